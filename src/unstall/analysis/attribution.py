@@ -1,0 +1,121 @@
+"""Spread the metered time of producing threads over stacks, in the proportions that the samplers saw."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from unstall.analysis.naming import Function, Stack, function_of
+from unstall.model.codes import Weight
+from unstall.model.run import Stream
+
+Shares = dict[Stack, float]
+
+# Samples that explain this much of the blocked time are scaled to all of it.
+_EXPLAINED = 0.9
+# A few chance samples must not be blown up to cover time that was lost in some other way.
+_MAX_SCALE = 2.0
+
+
+@dataclass
+class Evidence:
+    """The weights of one or more threads that do the same job, in nanoseconds."""
+
+    by_kind: dict[int, Shares] = field(default_factory=lambda: defaultdict(lambda: defaultdict(float)))
+    tails: dict[Function | None, Shares] = field(default_factory=lambda: defaultdict(lambda: defaultdict(float)))
+
+    def add(self, stream: Stream, sources: Collection[int] | None = None) -> None:
+        """Take in a stream's weights: those of `sources`, or all."""
+        rows = stream.weights
+        if sources is not None:
+            rows = rows[np.isin(rows["source"], list(sources))]
+        keys = (rows["landing"].astype(np.uint64) << 24 | rows["stack"] & 0xFFFFFF) << 8 | rows["kind"]
+        _, first, index = np.unique(keys, return_index=True, return_inverse=True)
+        sums = np.bincount(index, rows["nanoseconds"])
+        for row, nanoseconds in zip(rows[first][["kind", "stack", "landing"]].tolist(), sums.tolist(), strict=True):
+            kind, stack, landing = row[0], stream.stacks.get(row[1], ()), stream.stacks.get(row[2], ())
+            if nanoseconds > 0:
+                shares = self.tails[_leaf(landing)] if kind == Weight.TRACED_TAIL else self.by_kind[kind]
+                shares[stack] += nanoseconds
+
+    def total(self, kind: int) -> float:
+        """The sum of one kind of weight."""
+        return sum(self.by_kind[kind].values())
+
+
+@dataclass(frozen=True)
+class Attribution:
+    """Nanoseconds by stack. Time in the run queue is in `queued`; `unsampled` has no stack."""
+
+    cpu: Shares
+    blocked: Shares
+    queued: Shares
+    unsampled_cpu: float
+    unsampled_blocked: float
+
+
+def attribute(evidence: Evidence, *, awaits_workers: bool) -> Attribution:
+    """If the thread `awaits_workers`, blocked time that no sample explains was spent on them, and is left out."""
+    cpu_total, queued_total = evidence.total(Weight.TOTAL_CPU), evidence.total(Weight.TOTAL_QUEUED)
+    blocked_total = max(evidence.total(Weight.TOTAL_WALL) - cpu_total - queued_total, 0)
+    on_cpu = _move_tails(evidence)
+    helper_cpu = evidence.by_kind[Weight.HELPER_CPU]
+    blocked = _sum(evidence.by_kind[Weight.BLOCKED], evidence.by_kind[Weight.HELPER_BLOCKED])
+    sampled = sum(blocked.values()) + sum(helper_cpu.values())
+    unseen = {} if awaits_workers or sampled >= _EXPLAINED * blocked_total else _unseen(evidence, blocked_total)
+    scale = min(blocked_total / sampled, 1 if unseen or awaits_workers else _MAX_SCALE) if sampled else 0
+    rest = 0 if awaits_workers else max(blocked_total - scale * sampled, 0)
+    # With nothing else to go by, the rest is taken as waits for the GIL, which fall where the thread runs.
+    fallback = unseen or on_cpu or blocked
+    return Attribution(
+        cpu=_sum(_spread(cpu_total, on_cpu), _spread(scale * sum(helper_cpu.values()), helper_cpu)),
+        blocked=_sum(_spread(scale * sum(blocked.values()), blocked), _spread(rest, fallback)),
+        queued=_spread(queued_total, on_cpu or blocked),
+        unsampled_cpu=0 if on_cpu or awaits_workers else cpu_total,
+        unsampled_blocked=0 if fallback else rest,
+    )
+
+
+def _leaf(stack: Stack) -> Function | None:
+    return function_of(stack[-1]) if stack else None
+
+
+def _sum(first: Shares, second: Shares) -> Shares:
+    return {stack: first.get(stack, 0) + second.get(stack, 0) for stack in (*first, *second)}
+
+
+def _spread(total: float, shares: Shares) -> Shares:
+    whole = sum(shares.values())
+    return {stack: total * weight / whole for stack, weight in shares.items()} if whole and total else {}
+
+
+def _move_tails(evidence: Evidence) -> Shares:
+    """Give back to a function the CPU samples that landed in its caller, by the proportions of the trace."""
+    own: dict[Function | None, float] = defaultdict(float)
+    for stack, nanoseconds in evidence.by_kind[Weight.TRACED_OWN].items():
+        own[_leaf(stack)] += nanoseconds
+    moved: Shares = defaultdict(float)
+    for stack, weight in evidence.by_kind[Weight.CPU].items():
+        tails = evidence.tails.get(_leaf(stack), {})
+        whole = own[_leaf(stack)] + sum(tails.values())
+        moved[stack] += weight * own[_leaf(stack)] / whole if tails else weight
+        for origin, nanoseconds in tails.items():
+            moved[origin] += weight * nanoseconds / whole
+    return moved
+
+
+def _unseen(evidence: Evidence, blocked_total: float) -> Shares:
+    """Where the trace found more blocking than the watcher thread did: calls that block with the GIL held."""
+    seen: dict[Function | None, float] = defaultdict(float)
+    for stack, weight in evidence.by_kind[Weight.BLOCKED].items():
+        seen[_leaf(stack)] += weight
+    unseen = {}
+    for stack, expected in _spread(blocked_total, evidence.by_kind[Weight.TRACED_BLOCKED]).items():
+        explained = min(seen[_leaf(stack)], expected)
+        seen[_leaf(stack)] -= explained
+        if expected > explained:
+            unseen[stack] = expected - explained
+    return unseen

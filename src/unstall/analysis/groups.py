@@ -1,0 +1,131 @@
+"""Gather a run's rows by loader: one group for each loader and rank, however often it was rebuilt or wrapped."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from unstall.model.codes import Call, Seen
+from unstall.model.run import Run, Source, Stream
+
+if TYPE_CHECKING:
+    from unstall.model.run import Rows
+
+_PROBES_TO_TELL = 3
+
+
+@dataclass(frozen=True)
+class Part:
+    """What one consuming process recorded of a loader."""
+
+    stream: Stream
+    sources: tuple[int, ...]
+    calls: Rows
+    """Its `iter()` and `next()` calls, epoch by epoch."""
+    relayed: Rows
+
+
+@dataclass(eq=False)
+class Group:
+    """One loader on one rank."""
+
+    source: Source
+    evaluates: bool
+    """Its consumer turned gradients off, or built no graph while another loader's did."""
+    trains: bool = False
+    parts: list[Part] = field(default_factory=list)
+    workers: list[Stream] = field(default_factory=list)
+
+    def count(self, flag: int = 0) -> int:
+        """How many of its batches have the flag."""
+        return sum(
+            int(np.count_nonzero((part.calls["kind"] == Call.BATCH) & (part.calls["flags"] & flag == flag)))
+            for part in self.parts
+        )
+
+
+def gather(run: Run) -> list[Group]:
+    """The groups, in the order in which their processes started and first used them."""
+    workers: dict[tuple[str | None, int | None], list[Stream]] = defaultdict(list)
+    for stream in run.streams:
+        workers[stream.process.consumer, stream.process.source].append(stream)
+    groups: dict[tuple[int, str, bool], Group] = {}
+    consumers = [stream for stream in run.streams if stream.process.kind == "consumer"]
+    for stream in sorted(consumers, key=lambda s: s.process.started + s.process.unix_offset):
+        ids = np.array(sorted(stream.sources), dtype=np.int64)
+        index = _index_of(stream.calls["source"], ids)
+        members: dict[Group, list[int]] = defaultdict(list)
+        for position, source, inners, trains, evaluates in _outermost(stream, ids, index):
+            group = groups.setdefault((source.rank, source.key, evaluates), Group(source, evaluates))
+            group.trains |= trains
+            group.workers += [worker for id_ in (source.id, *inners) for worker in workers[stream.name, id_]]
+            members[group].append(position)
+        _split(stream, ids, index, members)
+    return list(groups.values())
+
+
+def _index_of(values: Rows, ids: Rows) -> Rows:
+    """Each value's position in the sorted `ids`; one past the end for a value that is not there."""
+    index = np.searchsorted(ids, values)
+    index[np.append(ids, -1)[index] != values] = len(ids)
+    return index
+
+
+def _outermost(stream: Stream, ids: Rows, index: Rows) -> list[tuple[int, Source, list[int], bool, bool]]:
+    """The sources that the training loop called itself: position, description, inner sources, and evidence."""
+
+    def tally(rows: Rows) -> list[int]:
+        return np.bincount(index[rows], minlength=len(ids) + 1).tolist()  # type: ignore[no-any-return]
+
+    flags = stream.calls["flags"]
+    batches, probes = tally(stream.calls["kind"] == Call.BATCH), tally(flags & Seen.PROBED != 0)
+    no_grad, graphs = tally(flags & Seen.NO_GRAD != 0), tally(flags & (Seen.GRAPH | Seen.NO_GRAD) == Seen.GRAPH)
+    inside: dict[int, list[int]] = defaultdict(list)
+    for link in stream.links:
+        if link.inner in stream.sources:
+            inside[link.outer].append(link.inner)
+    wrapped, some_train = {link.inner for link in stream.links}, any(graphs)
+    found = []
+    for at, id_ in enumerate(ids.tolist()):
+        if batches[at] or id_ not in wrapped:
+            inners = _reachable(id_, inside)
+            idle = some_train and not graphs[at] and probes[at] >= _PROBES_TO_TELL
+            source = _describe(stream.sources[id_], stream.sources[inners[-1]] if inners else None)
+            found.append((at, source, inners, graphs[at] > 0, idle or 0 < probes[at] == no_grad[at]))
+    return found
+
+
+def _reachable(outer: int, inside: dict[int, list[int]]) -> list[int]:
+    found, seen = [outer], {outer}
+    for source in found:
+        found += [inner for inner in dict.fromkeys(inside.get(source, ())) if inner not in seen]
+        seen.update(inside.get(source, ()))
+    return found[1:]
+
+
+def _describe(outer: Source, inner: Source | None) -> Source:
+    """A wrapper has the settings of the loader inside; one that a library added has its name and place too."""
+    if inner is None or outer.library == "torch":
+        return outer
+    if outer.library is not None:
+        return replace(inner, id=outer.id)
+    unset = {f.name: getattr(inner, f.name) for f in fields(outer) if getattr(outer, f.name) is None}
+    return replace(outer, key=f"{outer.key}/{inner.key}", **unset)
+
+
+def _split(stream: Stream, ids: Rows, index: Rows, members: dict[Group, list[int]]) -> None:
+    number = np.full(len(ids) + 1, len(members), dtype=np.int32)
+    for at, positions in enumerate(members.values()):
+        number[positions] = at
+    # One sort puts each group's rows together, epoch by epoch; its relayed rows, of epoch 0, come first.
+    keys = number[index].astype(np.int64) << 32 | stream.calls["epoch"]
+    calls = stream.calls
+    if np.any(keys[1:] < keys[:-1]):
+        order = np.argsort(keys, kind="stable")
+        keys, calls = keys[order], np.take(calls, order)
+    for at, (group, positions) in enumerate(members.items()):
+        first, middle, last = np.searchsorted(keys, [at << 32, at << 32 | 1, at + 1 << 32])
+        group.parts.append(Part(stream, tuple(ids[positions].tolist()), calls[middle:last], calls[first:middle]))

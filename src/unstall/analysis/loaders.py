@@ -1,0 +1,92 @@
+"""The figures of one loader."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from unstall.analysis import verdicts
+from unstall.analysis.groups import Group
+from unstall.analysis.stages import stages_of
+from unstall.analysis.timeline import Timeline
+from unstall.model.report import Loader, Percentiles, Span, WorkerTimes
+from unstall.model.run import Role
+
+if TYPE_CHECKING:
+    from unstall.model.run import Rows
+
+MAX_LISTED_EPOCHS = 10_000
+
+
+def summarise(group: Group, role: Role, timeline: Timeline) -> Loader:
+    """All that the report says about the group."""
+    source, batches = group.source, len(timeline.wait)
+    whole = _span(timeline, 0, batches, timeline.unused_wait)
+    # Until the queue of prefetched batches has turned over once, waits tell of start-up and not of the pipeline.
+    warm = min(max((source.num_workers or 0) * (source.prefetch_factor or 2), 2), max(batches // 4, 1), batches)
+    steady = _span(timeline, warm, batches) if batches > warm else None
+    fraction = steady.wait_fraction if steady else None
+    verdict = verdicts.of_loader(batches, fraction)
+    bounds = [*timeline.epoch_starts[: MAX_LISTED_EPOCHS + 1].tolist(), batches][: MAX_LISTED_EPOCHS + 1]
+    measured = steady is not None and timeline.wait_is_known
+    return Loader(
+        **vars(whole),
+        name=source.name,
+        role=role,
+        rank=source.rank,
+        location=source.location,
+        num_workers=source.num_workers,
+        batch_size=source.batch_size,
+        verdict=verdict,
+        max_speedup=None if verdict == "inconclusive" else verdicts.max_speedup(fraction),
+        background_seconds=timeline.background_seconds,
+        first_batch_seconds=float(timeline.wait[0]) if batches and timeline.wait_is_known else None,
+        warmup=_span(timeline, 0, warm) if batches else None,
+        steady=steady,
+        wait_percentiles=_percentiles(timeline.wait[warm:]) if measured else None,
+        step_percentiles=_percentiles(timeline.cycle[warm:] - timeline.wait[warm:]) if measured else None,
+        epoch_count=len(timeline.epoch_starts),
+        epochs=tuple(_span(timeline, first, last) for first, last in pairwise(bounds)),
+        worker_times=_worker_times(group),
+        stages=stages_of(group, whole.seconds, whole.wait_seconds),
+    )
+
+
+def _span(timeline: Timeline, first: int, last: int, more_wait: float = 0) -> Span:
+    counts = timeline.samples[first:last]
+    samples = None if (counts < 0).any() else int(counts.sum(dtype=np.int64))
+    seconds = float(timeline.cycle[first:last].sum()) + more_wait
+    wait = float(timeline.wait[first:last].sum()) + more_wait if timeline.wait_is_known else None
+    timed = seconds > 0 and last > first
+    return Span(
+        batches=last - first,
+        samples=samples,
+        seconds=seconds,
+        wait_seconds=wait,
+        wait_fraction=wait / seconds if wait is not None and seconds > 0 else None,
+        samples_per_second=samples / seconds if samples is not None and timed else None,
+        batches_per_second=(last - first) / seconds if timed else None,
+    )
+
+
+def _percentiles(seconds: Rows) -> Percentiles:
+    p50, p90, p99, most = np.percentile(seconds, [50, 90, 99, 100]).tolist()
+    return Percentiles(p50=p50, p90=p90, p99=p99, max=most)
+
+
+def _worker_times(group: Group) -> WorkerTimes | None:
+    if not (count := sum(len(worker.work) for worker in group.workers)):
+        return None
+
+    def mean(first: str, last: str) -> float:
+        return sum(float((worker.work[last] - worker.work[first]).sum()) for worker in group.workers) / count / 1e9
+
+    received = np.concatenate([part.calls["receive"][part.calls["receive"] >= 0] for part in group.parts])
+    return WorkerTimes(
+        fetch_seconds=mean("start", "fetched"),
+        collate_seconds=mean("fetched", "collated"),
+        hand_off_seconds=mean("sending", "sent"),
+        receive_seconds=float(received.mean()) / 1e6 if len(received) else None,
+    )

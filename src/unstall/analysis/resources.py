@@ -1,0 +1,61 @@
+"""Memory, CPU use and bytes read, from the readings of the process tree."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from unstall.model.report import Cpu, Io, Memory
+from unstall.model.run import Run, Stream
+
+
+def seconds(run: Run) -> float | None:
+    """How long the program ran."""
+    return max((_seconds(stream) for stream in _systems(run)), default=None)
+
+
+def memory(run: Run) -> Memory:
+    """Of the host that used most."""
+    peaks = [peak for stream in _systems(run) if (peak := int(stream.usage["peak"].max())) > 0]
+    averages = [average for stream in _systems(run) if (average := _average_memory(stream)) is not None]
+    return Memory(peak_bytes=max(peaks, default=None), average_bytes=max(averages, default=None))
+
+
+def cpu(run: Run) -> Cpu:
+    """Summed over hosts."""
+    nanoseconds, elapsed = _gained(run, "cpu"), seconds(run)
+    used = None if nanoseconds is None else nanoseconds / 1e9
+    limits = [limit for limit in (run.manifest.cores, run.manifest.cpu_limit) if limit]
+    cores_used = used / elapsed if used is not None and elapsed else None
+    return Cpu(seconds=used, cores_used=cores_used, cores_available=min(limits, default=None))
+
+
+def io(run: Run) -> Io:
+    """Summed over hosts."""
+    return Io(read_bytes=_gained(run, "read"), storage_read_bytes=_gained(run, "storage_read"))
+
+
+def _systems(run: Run) -> list[Stream]:
+    return [stream for stream in run.streams if stream.process.kind == "system" and len(stream.usage)]
+
+
+def _seconds(stream: Stream) -> float:
+    return (int(stream.usage["time"][-1]) - int(stream.usage["time"][0])) / 1e9
+
+
+def _average_memory(stream: Stream) -> int | None:
+    readings = stream.usage[stream.usage["memory"] >= 0]
+    spans = np.diff(readings["time"]).astype(float)
+    if spans.sum() <= 0:
+        return None
+    values = readings["memory"].astype(float)
+    return int(np.dot((values[1:] + values[:-1]) / 2, spans) / spans.sum())
+
+
+def _gained(run: Run, column: str) -> int | None:
+    """A counter's highest reading, since it falls back when a process is orphaned, less its first."""
+    gains = []
+    for stream in _systems(run):
+        known = stream.usage[column][stream.usage[column] >= 0]
+        if len(known) > 1:
+            gains.append(int(known.max()) - int(known[0]))
+    return sum(gains) if gains else None

@@ -1,0 +1,98 @@
+"""A loader's stages, largest first."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+
+from unstall.analysis import naming
+from unstall.analysis.attribution import Attribution, Evidence, attribute
+from unstall.analysis.groups import Group
+from unstall.model.codes import Weight
+from unstall.model.report import Stage
+from unstall.model.run import Frame
+
+HAND_OFF = "hand-off to the trainer"
+BOOKKEEPING = "loader bookkeeping"
+UNSAMPLED = "too short to sample"
+
+_SERIAL_SHARE = 0.05
+
+
+@dataclass
+class _Tally:
+    """One stage, in nanoseconds. `blame` is the part of its time that counts towards its share."""
+
+    blame: float = 0
+    cpu: float = 0
+    blocked: float = 0
+    queued: float = 0
+    lines: Counter[Frame] = field(default_factory=Counter)
+    details: Counter[str | None] = field(default_factory=Counter)
+
+
+_Tallies = dict[naming.Function | str, _Tally]
+
+
+def stages_of(group: Group, seconds: float, wait_seconds: float | None) -> tuple[Stage, ...]:
+    """The stages of the loader's workers and of its consuming thread, merged by function."""
+    serial, parallel = Evidence(), Evidence()
+    for part in group.parts:
+        serial.add(part.stream, part.sources)
+    for worker in group.workers:
+        parallel.add(worker)
+    has_workers = bool(group.workers or group.source.num_workers)
+    if has_workers and not parallel.total(Weight.TOTAL_WALL):
+        return ()
+    tallies: _Tallies = defaultdict(_Tally)
+    _add(tallies, attribute(serial, awaits_workers=has_workers), 1, awaits_workers=has_workers)
+    serial_ns = sum(tally.blame for tally in tallies.values())
+    hand_off = parallel.total(Weight.TOTAL_HAND_OFF)
+    weight = 1.0
+    if has_workers and wait_seconds is not None and serial_ns > _SERIAL_SHARE * seconds * 1e9:
+        # The loop waits for all of its own thread's work, but for the workers' only as far as the step did not hide it.
+        weight = min(max(wait_seconds * 1e9 - serial_ns, 0) / (parallel.total(Weight.TOTAL_WALL) + hand_off), 1)
+    _add(tallies, attribute(parallel, awaits_workers=False), weight, awaits_workers=False)
+    tallies[HAND_OFF] = _Tally(blame=weight * hand_off, cpu=hand_off)
+    whole = sum(tally.blame for tally in tallies.values())
+    ranked = sorted(tallies.items(), key=lambda item: -item[1].blame)
+    return tuple(_stage(key, tally, whole) for key, tally in ranked if whole and tally.cpu + tally.blocked > 0)
+
+
+def _add(tallies: _Tallies, times: Attribution, weight: float, *, awaits_workers: bool) -> None:
+    stacks = {
+        stack: (times.cpu.get(stack, 0), times.blocked.get(stack, 0), times.queued.get(stack, 0))
+        for stack in (*times.cpu, *times.blocked, *times.queued)
+    }
+    helpers = naming.shared_helpers((stack, sum(parts)) for stack, parts in stacks.items())
+    for stack, (cpu, blocked, queued) in stacks.items():
+        choice = naming.choose(stack, helpers)
+        frame = choice.frame
+        if awaits_workers and (frame is None or naming.deals_with_workers(stack)):
+            continue
+        tally = tallies[BOOKKEEPING if frame is None else naming.function_of(frame)]
+        total = cpu + blocked + queued
+        tally.blame += weight * total
+        tally.cpu, tally.blocked, tally.queued = tally.cpu + cpu, tally.blocked + blocked, tally.queued + queued
+        if frame is not None:
+            tally.lines[frame] += round(total)
+            tally.details[choice.detail] += round(total)
+    tally = tallies[UNSAMPLED]
+    tally.blame += weight * (times.unsampled_cpu + times.unsampled_blocked)
+    tally.cpu, tally.blocked = tally.cpu + times.unsampled_cpu, tally.blocked + times.unsampled_blocked
+
+
+def _stage(key: naming.Function | str, tally: _Tally, whole: float) -> Stage:
+    frame = tally.lines.most_common(1)[0][0] if tally.lines else None
+    return Stage(
+        name=naming.display_name(frame) if frame else str(key),
+        function=key[1] if frame else None,
+        location=f"{frame.short_file}:{frame.line}" if frame else None,
+        file=frame.file if frame else None,
+        line=frame.line if frame else None,
+        detail=tally.details.most_common(1)[0][0] if frame else None,
+        share=tally.blame / whole,
+        seconds=(tally.cpu + tally.blocked + tally.queued) / 1e9,
+        cpu_seconds=tally.cpu / 1e9,
+        blocked_seconds=tally.blocked / 1e9,
+    )

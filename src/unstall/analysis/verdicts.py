@@ -1,0 +1,85 @@
+"""Decide whether training waits for data."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from unstall.model.report import Loader, Verdict
+from unstall.model.run import Run
+
+MIN_BATCHES = 8
+INPUT_BOUND_FRACTION = 0.1
+
+_USE_WATCH = "unstall.watch(...)"
+
+
+@dataclass(frozen=True)
+class Decision:
+    """The verdict on a whole run. The figures are those of the steady state on the rank that waits most."""
+
+    verdict: Verdict
+    reason: str
+    wait_fraction: float | None = None
+
+
+def of_loader(batches: int, steady_wait_fraction: float | None) -> Verdict:
+    """The verdict on one loader."""
+    if batches < MIN_BATCHES or steady_wait_fraction is None:
+        return "inconclusive"
+    return "input-bound" if steady_wait_fraction >= INPUT_BOUND_FRACTION else "compute-bound"
+
+
+def max_speedup(wait_fraction: float | None) -> float | None:
+    """How much faster the loop would be if it never waited."""
+    return None if wait_fraction is None or wait_fraction >= 1 else 1 / (1 - wait_fraction)
+
+
+def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
+    """`beside` marks the loaders that feed the same steps as an earlier one, so that their seconds count once."""
+    if not loaders:
+        return Decision("inconclusive", _why_no_loader(run))
+    role = next(role for role in ("train", "eval", "unknown") if any(loader.role == role for loader in loaders))
+    judged = [(loader, twin) for loader, twin in zip(loaders, beside, strict=True) if loader.role == role]
+    waits: dict[int, float] = defaultdict(float)
+    seconds: dict[int, float] = defaultdict(float)
+    for loader, twin in judged:
+        if loader.verdict != "inconclusive" and loader.steady and loader.steady.wait_seconds is not None:
+            waits[loader.rank] += loader.steady.wait_seconds
+            seconds[loader.rank] += 0 if twin and seconds[loader.rank] else loader.steady.seconds
+    if not waits:
+        return Decision("inconclusive", _why_undecided(judged[0][0]))
+    rank = max(waits, key=lambda rank: waits[rank] / seconds[rank])
+    fraction = min(waits[rank] / seconds[rank], 1.0)
+    who = {"train": "Training", "eval": "Evaluation", "unknown": "The loop"}[role]
+    where = f" on rank {rank}" if len(waits) > 1 else ""
+    share = f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"
+    reason = f"{who}{where} waits for data {share} of the time, once warmed up."
+    return Decision(of_loader(MIN_BATCHES, fraction), reason, fraction)
+
+
+def _why_no_loader(run: Run) -> str:
+    if not run.attached:
+        return (
+            "No Python process reported in. That happens with python -I, -E or -S, with Python before 3.10, and when "
+            "a launcher or container replaces PYTHONPATH. Start unstall inside it, or use unstall.record() in the code."
+        )
+    if run.manifest.sources:
+        return (
+            f"No loader was seen, and {' and '.join(run.manifest.sources)} was not called. --source takes a function "
+            f"or method at the top level of a module. Check the name, or wrap the iterator in {_USE_WATCH}."
+        )
+    return (
+        "No loader was seen. If batches do not come from a torch DataLoader, name the function that returns them "
+        f"with --source FUNC, or wrap the iterator in {_USE_WATCH}."
+    )
+
+
+def _why_undecided(loader: Loader) -> str:
+    if loader.batches < MIN_BATCHES:
+        seen = "1 batch was" if loader.batches == 1 else f"{loader.batches} batches were"
+        return f"Only {seen} seen, too few to tell. Run for at least {MIN_BATCHES} batches, and better 50."
+    return (
+        "A background thread reads the loader, and the trainer's own wait could not be seen. Wrap what the "
+        f"training loop iterates over in {_USE_WATCH}, or name the function that it calls with --source FUNC."
+    )

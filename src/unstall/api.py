@@ -1,0 +1,105 @@
+"""The functions that `unstall` exports. Importing this module loads the standard library only."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+
+from unstall.capture.stages.labels import Labelled
+
+if TYPE_CHECKING:
+    from unstall.model.report import Report
+
+T = TypeVar("T")
+
+
+def load(folder: str | os.PathLike[str]) -> Report:
+    """The report on a run: finished, cut off or still growing. Raises UnstallError if it cannot be read."""
+    from unstall.analysis.summary import analyse
+    from unstall.runfile.reader import read_run
+
+    return analyse(read_run(Path(folder)))
+
+
+class Recording:
+    """What `record` yields. Once the block has ended, printing it shows the report's screen."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        """The run folder."""
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    def __repr__(self) -> str:
+        return f"Recording({str(self.path)!r})"
+
+    def __str__(self) -> str:
+        from unstall.report import terminal
+
+        return terminal.render(self.report())
+
+    def report(self) -> Report:
+        """The report on what has been recorded."""
+        return load(self.path)
+
+
+@contextlib.contextmanager
+def record(folder: str | os.PathLike[str] | None = None, *, force: bool = False) -> Iterator[Recording]:
+    """Record the torch DataLoaders and watched iterables that a `with` block iterates over.
+
+    Without `folder`, the run goes to a new one under ./unstall-runs. An existing run is replaced only with `force`.
+    """
+    from unstall.capture.recording import recorded
+
+    with recorded(None if folder is None else Path(folder), force=force) as path:
+        yield Recording(path)
+
+
+@overload
+def watch(
+    iterable: Iterator[T],
+    *,
+    name: str | None = None,
+    role: Literal["train", "eval"] | None = None,
+    count_fn: Callable[[T], int] | None = None,
+) -> Iterator[T]: ...
+@overload
+def watch(
+    iterable: Iterable[T],
+    *,
+    name: str | None = None,
+    role: Literal["train", "eval"] | None = None,
+    count_fn: Callable[[T], int] | None = None,
+) -> Iterable[T]: ...
+def watch(
+    iterable: Iterable[T],
+    *,
+    name: str | None = None,
+    role: Literal["train", "eval"] | None = None,
+    count_fn: Callable[[T], int] | None = None,
+) -> Any:
+    """Treat `iterable` as a loader under `unstall run` or `record`; at other times it is only passed through.
+
+    `count_fn` returns the number of samples in a batch, for batches whose structure does not tell.
+    """
+    from unstall.capture import watching
+
+    if not hasattr(type(iterable), "__iter__") and not hasattr(type(iterable), "__getitem__"):
+        hint = " Call it first, or name it with `unstall run --source`." if callable(iterable) else ""
+        raise TypeError(f"watch() needs an iterable, not a {type(iterable).__name__}.{hint}")
+    if role not in (None, "train", "eval"):
+        raise ValueError(f"role must be 'train' or 'eval', not {role!r}.")
+    if count_fn is not None and not callable(count_fn):
+        raise TypeError("count_fn must be a function that takes a batch and returns its number of samples.")
+    return watching.watch(iterable, None if name is None else str(name), role, count_fn)
+
+
+def stage(name: str) -> Labelled:
+    """Name a part of the input pipeline, as a `with` block or a decorator. The report shows it as one stage."""
+    if not isinstance(name, str) or not name:
+        raise TypeError('stage() needs a name, as in `with unstall.stage("decode"):` or `@unstall.stage("decode")`.')
+    return Labelled(name, depth=1)

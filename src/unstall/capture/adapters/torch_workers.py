@@ -1,0 +1,224 @@
+"""Record inside a DataLoader's worker processes, however they are started."""
+
+from __future__ import annotations
+
+import functools
+import os
+import runpy
+from collections import deque
+from collections.abc import Callable
+from multiprocessing.process import BaseProcess
+from time import monotonic_ns
+from types import ModuleType
+from typing import Any
+
+from unstall.capture import attach, functions, session
+from unstall.capture.adapters import torch_hand_off
+from unstall.capture.recorder import Recorder, close_current
+from unstall.capture.stages import kernel, threads
+from unstall.capture.stages.account import Account
+from unstall.capture.stages.stacks import root
+from unstall.capture.stages.watcher import current_frames
+from unstall.model.codes import UNKNOWN
+
+# torch's and torchdata's `_worker_loop` take these at the same places.
+_QUEUE_ARGUMENT, _WORKER_ID_ARGUMENT = 3, 10
+
+
+class _Assignment:
+    """Travels to the worker on its Process object. Unpickling it loads unstall there, whatever the environment."""
+
+    def __init__(self, fields: dict[str, Any]) -> None:
+        self.fields = fields
+
+    def __reduce__(self) -> Any:
+        return runpy.run_path, (session.BOOT_FILE, {"WORKER": self.fields})
+
+
+_spawned_with: dict[str, Any] | None = None
+_worker: _Worker | None = None
+
+
+def adapt(module: ModuleType) -> None:
+    """Hook the start of worker processes, and the fetchers that run the dataset with or without them."""
+    start, run, create_fetcher = BaseProcess.start, BaseProcess.run, module._DatasetKind.create_fetcher
+
+    @functools.wraps(start)
+    def assigning_start(self: Any) -> None:
+        if _is_worker(self):
+            _assign(self)
+        start(self)
+
+    @functools.wraps(run)
+    def recording_run(self: Any) -> None:
+        if not _is_worker(self):
+            # Under spawn, the main script was run again in a namespace that no import hook saw.
+            functions.search(getattr(self._target, "__globals__", {}))
+            run(self)
+        elif (worker := _begin_worker(self)) is None:
+            run(self)
+        else:
+            worker.run(run, self)
+
+    @functools.wraps(create_fetcher)
+    def create_timed_fetcher(*args: Any, **kwargs: Any) -> Any:
+        fetcher = create_fetcher(*args, **kwargs)
+        _time_fetcher(fetcher)
+        return fetcher
+
+    BaseProcess.start, BaseProcess.run = assigning_start, recording_run  # type: ignore[method-assign]
+    module._DatasetKind.create_fetcher = staticmethod(create_timed_fetcher)
+
+
+def prepare_spawned(fields: dict[str, Any]) -> None:
+    """Take the assignment in a fresh interpreter."""
+    global _spawned_with
+    _spawned_with = fields
+    attach.join(fields["folder"], fields["lease"])
+
+
+def _is_worker(process: Any) -> bool:
+    target = getattr(process, "_target", None)
+    return getattr(target, "__name__", "") == "_worker_loop" and len(process._args) > _WORKER_ID_ARGUMENT
+
+
+@session.guarded
+def _assign(process: Any) -> None:
+    if (recorder := session.recorder()) is None or (account := recorder.lanes.local.lane.account) is None:
+        return
+    account.has_workers = True
+    torch_hand_off.time_receiving(process._args[_QUEUE_ARGUMENT])
+    process._unstall = _Assignment(
+        {
+            "folder": recorder.session.folder,
+            "lease": recorder.session.lease,
+            "consumer": recorder.writer.name,
+            "source": account.source,
+            "age": (monotonic_ns() - recorder.started) / 1e9,
+        }
+    )
+
+
+@session.guarded
+def _begin_worker(process: Any) -> _Worker | None:
+    global _worker
+    _worker = None
+    assignment = getattr(process, "_unstall", None)
+    fields = assignment.fields if isinstance(assignment, _Assignment) else _spawned_with
+    if (current := session.current) is None:
+        return None
+    current.in_worker = True
+    if assignment is None or fields is None:
+        return None
+    current.recorder = recorder = Recorder(
+        current,
+        "worker",
+        fields["age"],
+        consumer=fields["consumer"],
+        source=fields["source"],
+        worker=process._args[_WORKER_ID_ARGUMENT],
+    )
+    _worker = _Worker(recorder, Account(fields["source"]), process._args[_QUEUE_ARGUMENT])
+    return _worker
+
+
+@session.guarded
+def _time_fetcher(fetcher: Any) -> None:
+    if _worker is not None and _worker.pid == os.getpid():
+        _worker.time_fetcher(fetcher)
+    elif (recorder := session.recorder()) is not None and fetcher.auto_collation:
+        collate, local = fetcher.collate_fn, recorder.lanes.local
+
+        def counting_collate(items: Any) -> Any:
+            count = len(items) if type(items) is list else UNKNOWN
+            batch = collate(items)
+            local.lane.items = count
+            return batch
+
+        fetcher.collate_fn = counting_collate
+
+
+class _Worker:
+    """The recording side of one worker process."""
+
+    def __init__(self, recorder: Recorder, account: Account, queue: Any) -> None:
+        self.pid = os.getpid()
+        self._recorder = recorder
+        self._account = account
+        self._lane = recorder.lanes.local.lane
+        self._fetches: deque[torch_hand_off.Fetch] = deque()
+        self._started: int | None = None
+        self._collating = 0
+        self._sender_cpu: dict[int | None, int] = {}
+        self._leased = os.path.isdir(recorder.session.lease) and session.ENVIRONMENT_FOLDER not in os.environ
+        torch_hand_off.time_sending(queue, self._fetches, recorder)
+        recorder.before_flush = self._before_flush
+
+    @root
+    def run(self, run: Callable[[Any], None], process: Any) -> None:
+        """Run the worker's loop. Its start-up, with `worker_init_fn`, counts as producing the first batch."""
+        self._started = monotonic_ns()
+        self._lane.account = self._account
+        self._lane.begin(self._account)
+        try:
+            run(process)
+        finally:
+            self._lane.account = None
+            close_current()
+
+    def time_fetcher(self, fetcher: Any) -> None:
+        """Time this epoch's fetcher."""
+        if (started := self._started) is not None:
+            self._started = self._lane.account = None
+            self._lane.end(self._account, started, monotonic_ns())
+        collate, counts_items, lane = fetcher.collate_fn, fetcher.auto_collation, self._lane
+
+        def timed_collate(items: Any) -> Any:
+            self._collating = monotonic_ns()
+            lane.items = len(items) if counts_items and type(items) is list else UNKNOWN
+            return collate(items)
+
+        fetcher.collate_fn = timed_collate
+        # A subclass and not a closure, whose cycle would keep each epoch's open files until a collection.
+        fetcher.__class__ = _timed_class(fetcher.__class__)
+
+    @root
+    def fetch(self, fetch: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
+        """Produce one batch."""
+        lane, account = self._lane, self._account
+        done = 0
+        start = monotonic_ns()
+        try:
+            lane.account = account
+            if start >= lane.due:
+                lane.begin(account)
+            batch = fetch(fetcher, index)
+            done = monotonic_ns()
+            return batch
+        finally:
+            lane.account = None
+            end = done or monotonic_ns()
+            self._fetches.append((lane.items, start, self._collating, done))
+            if end >= lane.due:
+                lane.end(account, start, end)
+            else:
+                account.unmetered += end - start
+
+    def _before_flush(self) -> None:
+        if self._leased and not os.path.isdir(self._recorder.session.lease):
+            self._recorder.abandon(None)  # a persistent worker has outlived its `record()` block
+            return
+        native_ids = threads.native_ids()
+        for thread, frame in current_frames().items():
+            if threads.sends_batches(frame) and (cpu := kernel.cpu_ns(native_ids.get(thread))) is not None:
+                self._sender_cpu[native_ids[thread]] = cpu
+        self._account.hand_off = sum(self._sender_cpu.values())
+        self._recorder.lanes.accounts[self._account.source] = self._account
+
+
+@functools.cache
+def _timed_class(base: Any) -> type:
+    def fetch(self: Any, index: Any) -> Any:
+        return base.fetch(self, index) if _worker is None else _worker.fetch(base.fetch, self, index)
+
+    return type(base.__name__, (base,), {"fetch": fetch})

@@ -1,0 +1,65 @@
+"""Join this process to a run, and adapt each library once the program has imported it."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+
+from unstall.capture import imports, session
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from types import ModuleType
+
+# The module whose import triggers it, and the adapter.
+_ADAPTERS = {
+    "torch.utils.data.dataloader": "torch",
+    "accelerate.data_loader": "wrappers",
+    "timm.data.loader": "wrappers",
+    "timm.data.naflex_loader": "wrappers",
+    "webdataset.pipeline": "wrappers",
+}
+_adapted: set[str] = set()
+
+
+def join(folder: str, lease: str) -> session.Session:
+    """Record this process's loaders into `folder` from now on."""
+    session.current = joined = session.Session(folder, lease)
+    for name in _ADAPTERS:
+        imports.after_import(name, _adapt)
+    return joined
+
+
+def from_environment() -> None:
+    """Join the run that `unstall run` named in the environment, if it did."""
+    folder = os.environ.get(session.ENVIRONMENT_FOLDER)
+    if not folder or session.current is not None:
+        return
+    join(folder, os.environ.get(session.ENVIRONMENT_LEASE, ""))
+    mark_attached(folder)
+    if names := os.environ.get(session.ENVIRONMENT_SOURCES):
+        from unstall.capture import functions
+
+        functions.intercept(names.splitlines())
+
+
+def as_spawned_worker(assignment: dict[str, object]) -> None:
+    """Prepare a fresh interpreter that is about to run a loader worker."""
+    from unstall.capture.adapters import torch_workers
+
+    torch_workers.prepare_spawned(assignment)
+
+
+@session.guarded
+def mark_attached(folder: str) -> None:
+    """Leave a sign that some process got this far, which tells "no loader" from "never got in"."""
+    from unstall.runfile import layout
+
+    os.close(os.open(os.path.join(folder, layout.ATTACHED), os.O_WRONLY | os.O_CREAT, 0o666))
+
+
+@session.guarded
+def _adapt(module: ModuleType) -> None:
+    if module.__name__ not in _adapted:
+        _adapted.add(module.__name__)
+        import_module(f"unstall.capture.adapters.{_ADAPTERS[module.__name__]}").adapt(module)

@@ -1,0 +1,219 @@
+"""Time one pass of the training loop over a source. `Epoch.pull` runs for every batch: keep it short."""
+
+from __future__ import annotations
+
+import operator
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from time import monotonic_ns
+from typing import Any
+
+from unstall.capture import relay, session
+from unstall.capture.feeds import Feed
+from unstall.capture.stages import kernel
+from unstall.capture.stages.account import Account
+from unstall.capture.stages.lanes import Lane
+from unstall.capture.stages.stacks import root
+from unstall.model.codes import UNKNOWN, Call, Seen
+from unstall.runfile import layout
+
+_pack = layout.CALLS.row.pack
+_BATCH = Call.BATCH
+_MAX_SAMPLES = 2**31 - 1
+
+
+class Epoch:
+    """One iterator over `feed`. `advance(iterator)` gets its next batch.
+
+    It holds no reference to the iterator, whose release must still stop its workers at once.
+    """
+
+    def __init__(self, feed: Feed, advance: Callable[[Any], Any]) -> None:
+        self.feed = feed
+        self.advance = advance
+        self._recorder = recorder = feed.recorder
+        self._id = next(recorder.ids) & 0xFFFFFFFF
+        self._local = recorder.lanes.local
+        self._account = feed.account
+        self._counter = feed.counter
+        self._add_row = recorder.writer.rows[layout.CALLS].extend
+        self._is_open = False
+        self._graph_nodes: int | None = None
+        self._main_cpu: int | None = None
+
+    @root
+    def open(self, make_iterator: Callable[[Any], Any], source: object) -> Any:
+        """Call `iter()`, which starts workers and is part of the wait."""
+        lane = self._local.lane
+        if lane.account is not None:
+            return self._open_inside(lane.account, make_iterator, source)
+        kind = Call.FAILED
+        start = monotonic_ns()
+        try:
+            lane.account = self._account
+            lane.begin(self._account)
+            iterator = make_iterator(source)
+            kind = Call.OPENED
+            return iterator
+        finally:
+            lane.account = None
+            self._finish(lane, start, kind)
+
+    @root
+    def pull(self, iterator: object) -> Any:
+        """Call `next()`."""
+        lane = self._local.lane
+        if lane.account is not None or self._recorder.closed:
+            return self._pull_inside(lane, iterator)
+        account = self._account
+        start = monotonic_ns()
+        try:
+            lane.account = account
+            if start >= lane.due:
+                self._begin(lane)
+            batch = self.advance(iterator)
+            end = monotonic_ns()
+        except BaseException as error:
+            lane.account = None
+            self._finish(lane, start, Call.EXHAUSTED if isinstance(error, StopIteration) else Call.FAILED)
+            raise
+        lane.account = None
+        items = lane.items
+        if items >= 0 and self.feed.trusts_items:
+            samples, flags = items, lane.flags
+        else:
+            samples = self._count(batch, items, account)
+            flags = lane.flags | Seen.GUESSED if self._counter.guessed else lane.flags
+        if end >= lane.due:
+            lane.items = samples
+            lane.end(account, start, end)
+            flags |= self._observe(lane) or 0
+        else:
+            account.unmetered += end - start
+        self._add_row(_pack(start, end, account.source, self._id, _BATCH, flags, samples, lane.ticket, lane.receive))
+        lane.items = lane.ticket = lane.receive = UNKNOWN
+        self._is_open = True
+        return batch
+
+    def release(self) -> None:
+        """Note that the program has let go of the iterator, as it does on `break`."""
+        if self._is_open and not self._recorder.closed:
+            now = monotonic_ns()
+            self._write(now, now, Call.RELEASED, 0)
+            self._is_open = False
+
+    __del__ = release
+
+    def _open_inside(self, outer: Account, make_iterator: Callable[[Any], Any], source: object) -> Any:
+        self.feed.feeds(outer)
+        outer.inner_counts.clear()
+        return make_iterator(source)
+
+    def _pull_inside(self, lane: Lane, iterator: object) -> Any:
+        """Within another source's call, only that one is timed; this one tells it what it can about the batch."""
+        batch = self.advance(iterator)
+        if (outer := lane.account) is not None and not self._recorder.closed:
+            self.feed.feeds(outer)
+            items, lane.items = lane.items, UNKNOWN
+            if items >= 0:
+                outer.inner_counts.append(items if self.feed.trusts_items else self._count(batch, items, outer))
+        return batch
+
+    def _begin(self, lane: Lane) -> None:
+        if not lane.is_main:
+            relay.follow(self.feed, lane)
+        lane.begin(self._account)
+
+    def _finish(self, lane: Lane, start: int, kind: int) -> None:
+        end = monotonic_ns()
+        lane.items = lane.ticket = lane.receive = UNKNOWN
+        if self._recorder.closed:
+            return
+        if end >= lane.due or kind == Call.OPENED:
+            lane.end(self._account, start, end)
+        if self._is_open or kind != Call.EXHAUSTED:
+            self._write(start, end, kind, lane.flags)
+        self._is_open = kind == Call.OPENED
+
+    def _write(self, start: int, end: int, kind: int, flags: int) -> None:
+        self._add_row(_pack(start, end, self.feed.id, self._id, kind, flags, UNKNOWN, UNKNOWN, UNKNOWN))
+
+    def _count(self, batch: object, items: int, account: Account) -> int:
+        expected = account.inner_counts.popleft() if items < 0 and account.inner_counts else items
+        if not self.feed.keeps_batches:
+            expected = UNKNOWN
+        if self.feed.count_fn is None:
+            try:
+                samples = self._counter.quick(batch)
+                if samples == expected or (expected < 0 and 0 <= samples <= _MAX_SAMPLES):
+                    return samples
+            except (LookupError, AttributeError, TypeError):
+                pass  # the first batch, or one of another structure
+        return self._count_slowly(batch, expected, collated=items >= 0)
+
+    def _count_slowly(self, batch: object, expected: int, *, collated: bool) -> int:
+        count_fn = self.feed.count_fn
+        try:
+            found = count_fn(batch) if count_fn else self._counter.survey(batch, expected, collated=collated)
+            samples = operator.index(found)
+        except Exception as error:
+            # This ran the user's code, or their batch's. A batch that cannot be counted is still timed.
+            if session.from_signal_handler(error):
+                raise
+            if expected < 0 or count_fn:
+                self._recorder.note(f"Counting the samples of a batch raised {type(error).__name__}.")
+            return UNKNOWN if count_fn else expected
+        return samples if 0 <= samples <= _MAX_SAMPLES else UNKNOWN
+
+    @session.guarded
+    def _observe(self, lane: Lane) -> int:
+        """What the consumer did since the last look: the evidence for whether it trains."""
+        flags = Seen.PROBED
+        if (autograd := autograd_state()) is not None:
+            enabled, nodes = autograd
+            flags |= 0 if enabled else Seen.NO_GRAD
+            flags |= Seen.GRAPH if self._graph_nodes not in (None, nodes) else 0
+            self._graph_nodes = nodes
+        if not lane.is_main:
+            main_cpu = kernel.cpu_ns(threading.main_thread().native_id)
+            flags |= Seen.MAIN_RAN if main_cpu is None or self._main_cpu not in (None, main_cpu) else 0
+            self._main_cpu = main_cpu
+        return flags
+
+
+def autograd_state() -> tuple[bool, int] | None:
+    """Whether torch records gradients on this thread, and how many graph nodes the thread has made."""
+    core = sys.modules.get("torch._C")
+    count_nodes = getattr(getattr(core, "_autograd", None), "_get_sequence_nr", None)
+    return (core.is_grad_enabled(), count_nodes()) if core is not None and count_nodes else None
+
+
+class TimedIterator:
+    """Stands in for an iterator that cannot carry its epoch itself, such as a generator."""
+
+    def __init__(self, iterator: Iterator[Any], epoch: Epoch) -> None:
+        self._unstall_pull = epoch.pull
+        self._unstall_iterator = iterator
+
+    def __iter__(self) -> TimedIterator:
+        return self
+
+    def __next__(self) -> Any:
+        return self._unstall_pull(self._unstall_iterator)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_unstall_iterator"), name)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return iter, (self._unstall_iterator,)
+
+
+class _SizedTimedIterator(TimedIterator):
+    def __len__(self) -> int:
+        return len(self._unstall_iterator)  # type: ignore[arg-type]
+
+
+def timed(iterator: Iterator[Any], epoch: Epoch) -> Iterator[Any]:
+    """An iterator that gives what `iterator` gives, and times it as `epoch`."""
+    return (_SizedTimedIterator if hasattr(type(iterator), "__len__") else TimedIterator)(iterator, epoch)

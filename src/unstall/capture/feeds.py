@@ -1,0 +1,87 @@
+"""A source of batches as the recorder knows it, and how a loader that is built anew is recognised."""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable
+from typing import Any
+from zlib import crc32
+
+from unstall.capture import places
+from unstall.capture.counting import SampleCounter
+from unstall.capture.recorder import Recorder
+from unstall.capture.stages.account import Account
+
+_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+
+
+class Feed:
+    """One source within one recorder."""
+
+    def __init__(self, recorder: Recorder, **description: object) -> None:
+        self.recorder = recorder
+        self.id = next(recorder.ids)
+        self.account = Account(self.id)
+        self.counter = SampleCounter()
+        self.count_fn: Callable[[Any], int] | None = None
+        self.trusts_items = False
+        """Whether each item that is collated is one sample, so that no look at the batch is needed."""
+        self.keeps_batches = True
+        """False for a wrapper that is known to regroup the samples of the loader inside."""
+        self._outer: int | None = None
+        recorder.writer.event("source", id=self.id, rank=_rank(), **description)
+
+    def feeds(self, outer: Account) -> None:
+        """Note that another source takes its batches from this one."""
+        if outer.source not in (self.id, self._outer):
+            self._outer = outer.source
+            outer.has_workers |= self.account.has_workers
+            self.recorder.writer.event("link", inner=self.id, outer=outer.source)
+
+
+class Origin:
+    """Where the user's code made a source.
+
+    Sources made by the same lines are one loader, rebuilt, unless several are made before any is used: those
+    stand side by side, like `{split: DataLoader(...) for split in splits}`, and each has a slot of its own.
+    """
+
+    def __init__(self) -> None:
+        self._lines = places.user_lines()
+        self._unused = _unused.setdefault(self._lines, weakref.WeakSet())
+        self._slot = len(self._unused)
+        self._unused.add(self)
+        self._feed: Feed | None = None
+
+    def feed(self, recorder: Recorder, make: Callable[..., Feed]) -> Feed:
+        """This source's feed. On first use in a recorder, `make(recorder, key=, location=)` creates it."""
+        if self._feed is None or self._feed.recorder is not recorder:
+            if self in self._unused:
+                self._unused.clear()
+            key = f"{crc32(repr(self._lines).encode(errors='replace')):08x}.{self._slot}"
+            self._feed = make(recorder, key=key, location=self._lines[0] if self._lines else None)
+        return self._feed
+
+
+_unused: dict[tuple[str, ...], weakref.WeakSet[Origin]] = {}
+_origins: dict[int, Origin] = {}
+
+
+def origin_of(source: object) -> Origin:
+    """The origin of one of the user's objects; the first call fixes it.
+
+    It is kept beside the object, because frameworks copy, pickle and rebuild loaders from their attributes.
+    """
+    if id(source) not in _origins:
+        weakref.finalize(source, _origins.pop, id(source), None).atexit = False
+        _origins[id(source)] = Origin()
+    return _origins[id(source)]
+
+
+def _rank() -> int:
+    distributed = sys.modules.get("torch.distributed")
+    if distributed is not None and distributed.is_available() and distributed.is_initialized():
+        return int(distributed.get_rank())
+    return next((int(os.environ[name]) for name in _RANK_VARIABLES if os.environ.get(name, "").isdecimal()), 0)

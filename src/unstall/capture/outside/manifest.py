@@ -1,0 +1,77 @@
+"""Describe the command and the machine. No environment value goes in, and secrets in arguments are masked."""
+
+from __future__ import annotations
+
+import os
+import platform
+import re
+import subprocess
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from unstall.model.run import Manifest
+from unstall.model.version import VERSION
+from unstall.runfile import layout
+
+_SECRET_NAME = re.compile(r"(?:^|[-_.])(?:token|secret|password|passwd|apikey|key|credentials?)$", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(://[^/:@\s]{0,256}):[^/@\s]{1,256}@")
+_MAX_ARGUMENTS, _MAX_ARGUMENT_LENGTH = 500, 1000
+_MASK = "***"
+
+
+def describe(command: Sequence[str], sources: Sequence[str] = ()) -> Manifest:
+    """The manifest for a run of `command` that starts now."""
+    quota, _, period = _control_group("cpu.max").partition(" ")
+    memory = _control_group("memory.max")
+    model = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    return Manifest(
+        format=layout.FORMAT_NAME,
+        version=layout.FORMAT_VERSION,
+        unstall=VERSION,
+        created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+        command=masked(command),
+        python=platform.python_version(),
+        platform=f"{platform.system()} {platform.release()} {platform.machine()}",
+        cpu=model[1] if model else None,
+        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
+        cpu_limit=int(quota) / int(period) if quota.isdecimal() and period.isdecimal() else None,
+        memory_limit_bytes=int(memory) if memory.isdecimal() else None,
+        git_commit=_git_commit(),
+        sources=tuple(sources),
+    )
+
+
+def masked(command: Sequence[str]) -> tuple[str, ...]:
+    """The command without the values of options named like secrets, and without passwords in URLs."""
+    shown, hide_next = [], False
+    for argument in command[:_MAX_ARGUMENTS]:
+        name, equals, _ = argument.partition("=")
+        secret = _SECRET_NAME.search(name[-32:]) is not None
+        if hide_next:
+            argument = _MASK
+        elif secret and equals:
+            argument = f"{name}={_MASK}"
+        shown.append(_URL_PASSWORD.sub(rf"\1:{_MASK}@", argument[: 2 * _MAX_ARGUMENT_LENGTH])[:_MAX_ARGUMENT_LENGTH])
+        hide_next = secret and not equals and argument.startswith("-")
+    return tuple(shown)
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
+
+
+def _control_group(setting: str) -> str:
+    groups = [line[3:] for line in _read(Path("/proc/self/cgroup")).splitlines() if line.startswith("0::")]
+    return _read(Path("/sys/fs/cgroup", groups[0].lstrip("/"), setting)) if groups else ""
+
+
+def _git_commit() -> str | None:
+    try:
+        done = subprocess.run(["git", "rev-parse", "HEAD"], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return done.stdout.decode(errors="replace").strip() if done.returncode == 0 else None

@@ -1,0 +1,52 @@
+"""Tell the user's code from libraries', and name places in it."""
+
+from __future__ import annotations
+
+import os
+import sys
+from types import CodeType, FrameType
+
+_OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STDLIB = os.path.dirname(os.__file__) + os.sep
+_LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+
+
+def origin(file: str) -> str:
+    """One of "own", "library", "stdlib" and "user"."""
+    if file.startswith(_OWN):
+        return "own"
+    if any(folder in file for folder in _LIBRARY_FOLDERS):
+        return "library"
+    if file.startswith((_STDLIB, "<frozen ")):
+        return "stdlib"
+    # Compiled extensions make up frames with a relative path, such as "h5py/_objects.pyx".
+    return "library" if file.endswith((".pyx", ".pxd")) or file.startswith("<__array_function__") else "user"
+
+
+def short(file: str) -> str:
+    """The path as an import statement would reach it: `train.py`, or `torchvision/datasets/folder.py`."""
+    roots = [entry + os.sep for entry in sys.path if isinstance(entry, str) and file.startswith(entry + os.sep)]
+    return file[len(max(roots, key=len)) :] if roots else os.path.basename(file)
+
+
+def qualified_name(code: CodeType, namespace: dict[str, object]) -> str:
+    """`Class.method` for a method, where the module's `namespace` stands in for what Python 3.10 does not store."""
+    if sys.version_info >= (3, 11):
+        return code.co_qualname
+    for owner in list(namespace.values()):
+        if issubclass(type(owner), type) and getattr(vars(owner).get(code.co_name), "__code__", None) is code:
+            return str(vars(owner)[code.co_name].__qualname__)
+    return code.co_name
+
+
+def user_lines() -> tuple[str, ...]:
+    """The lines of the user's code that led to this call, innermost first. A library's stand in if there are none."""
+    lines: dict[str, list[str]] = {"user": [], "library": []}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        kind = origin(file)
+        if kind == "user" or (kind == "library" and not lines["user"]):
+            lines[kind].append(f"{short(file)}:{frame.f_lineno}")
+        frame = frame.f_back
+    return tuple(lines["user"] or lines["library"])

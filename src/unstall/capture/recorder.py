@@ -1,0 +1,131 @@
+"""One process's stream, and the background thread that samples for it and writes it out."""
+
+from __future__ import annotations
+
+import _thread
+import atexit
+import itertools
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from time import monotonic_ns
+from typing import NoReturn
+
+from unstall.capture import session
+from unstall.capture.stages.lanes import Lanes
+from unstall.capture.stages.watcher import Watcher
+from unstall.runfile.writer import StreamWriter
+
+FLUSH_NS = 200_000_000
+_CLOSE_TIMEOUT_SECONDS = 5
+
+
+class Recorder:
+    """Owns the stream's writer and the stage probes. `age` is how long the run has gathered evidence already."""
+
+    def __init__(self, owner: session.Session, kind: str, age: float = 0, **process: object) -> None:
+        self.session = owner
+        self.closed = False
+        self.started = monotonic_ns()
+        self.writer = StreamWriter(owner.folder, kind, **process)
+        self.lanes = Lanes(self.writer, age)
+        self.ids = itertools.count(1)
+        self.before_flush: Callable[[], None] | None = None
+        self._notes: set[str] = set()
+        self._flushing = threading.RLock()
+        self.writer.flush()
+        _close_on_exit()
+        # A bare thread stays out of `threading.enumerate()`, which programs use to join or count theirs.
+        _thread.start_new_thread(session.guarded(self._watch), (Watcher(self.lanes, age),))
+
+    def note(self, text: str) -> None:
+        """Tell the reader of the report something, once."""
+        if text not in self._notes:
+            self._notes.add(text)
+            self.writer.event("note", text=text)
+
+    def close(self, error: str | None = None) -> None:
+        """Write the end of the stream; `error` names what stopped the program."""
+        if not self.closed and self._flushing.acquire(timeout=_CLOSE_TIMEOUT_SECONDS):
+            try:
+                self.writer.event("end", time=monotonic_ns(), error=error)
+                self._flush()
+            except OSError as failure:
+                self.session.fail(failure)
+            finally:
+                self._stop()
+                self._flushing.release()
+
+    def abandon(self, reason: str | None) -> None:
+        """Stop after a failure, and leave its reason in the run if the file can still take it."""
+        if self.closed:
+            return
+        self._stop()
+        if reason is not None and self._flushing.acquire(timeout=_CLOSE_TIMEOUT_SECONDS):
+            self.note(f"Recording stopped early in process {os.getpid()}: {reason}.")
+            try:
+                self.writer.flush()
+            except OSError:
+                pass  # the warning on stderr is all that is left
+            finally:
+                self._flushing.release()
+
+    def disown(self) -> None:
+        """In a forked child, let go of what belongs to the parent."""
+        self.closed = True
+        self.lanes.stop(forked=True)
+
+    def _stop(self) -> None:
+        self.closed = True
+        self.lanes.stop(forked=False)
+
+    def _watch(self, watcher: Watcher) -> None:
+        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        while not self.closed:
+            watcher.sample_for(FLUSH_NS)
+            with self._flushing:
+                try:
+                    if not self.closed:
+                        self._flush()
+                except OSError as failure:
+                    self.session.fail(failure)
+
+    def _flush(self) -> None:
+        if self.before_flush is not None:
+            self.before_flush()
+        self.lanes.write_totals()
+        self.writer.flush()
+
+
+@session.guarded
+def close_current(error: str | None = None) -> None:
+    """End this process's stream, if it has one."""
+    if session.current is not None and session.current.recorder is not None:
+        session.current.recorder.close(error)
+
+
+def _at_exit() -> None:
+    # The interpreter leaves an uncaught exception here. So does a prompt, or a test runner, that went on after it.
+    uncaught = getattr(sys, "last_traceback", None)
+    stopped = uncaught is not None and uncaught.tb_frame.f_back is None and not hasattr(sys, "ps1")
+    close_current(type(sys.last_value).__name__ if stopped else None)
+
+
+_os_exit = os._exit
+
+
+def _exit(status: int) -> NoReturn:
+    try:
+        close_current()
+    finally:
+        _os_exit(status)
+
+
+def _close_on_exit() -> None:
+    # Forked processes leave through os._exit, which runs no atexit function.
+    atexit.unregister(_at_exit)
+    atexit.register(_at_exit)
+    if os._exit is _os_exit:
+        os._exit = _exit

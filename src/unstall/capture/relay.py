@@ -1,0 +1,94 @@
+"""When a background thread drains a loader, time the trainer where it takes the batches from that thread.
+
+The queues and futures that such a thread fills are marked, and waits on marked ones are recorded. These
+hooks go in only once a loader is read off the main thread.
+"""
+
+from __future__ import annotations
+
+import functools
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future
+from time import monotonic_ns
+from typing import Any
+
+from unstall.capture import session
+from unstall.capture.feeds import Feed
+from unstall.capture.stages.lanes import Lane
+from unstall.model.codes import UNKNOWN, Call
+from unstall.runfile import layout
+
+_draining = threading.local()
+_carriers: weakref.WeakKeyDictionary[object, Feed] = weakref.WeakKeyDictionary()
+_hooked_at: int | None = None
+
+
+@session.guarded
+def follow(feed: Feed, lane: Lane) -> None:
+    """Note that the calling thread, which is not the main one, reads `feed`."""
+    global _hooked_at
+    _draining.feed, _draining.lane = feed, lane
+    if _hooked_at is None:
+        _hooked_at = monotonic_ns()
+        for owner, give, take in ((queue.Queue, "put", "get"), (Future, "set_result", "result")):
+            setattr(owner, give, _marking(getattr(owner, give)))
+            setattr(owner, take, _timed(getattr(owner, take)))
+
+
+def _marking(give: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(give)
+    def marking(self: object, *args: Any, **kwargs: Any) -> Any:
+        if hasattr(_draining, "feed") and _draining.lane.account is None:
+            _mark(self, _draining.feed)
+        return give(self, *args, **kwargs)
+
+    return marking
+
+
+@session.guarded
+def _mark(carrier: object, feed: Feed) -> None:
+    if type(carrier).__hash__ is object.__hash__ and _carriers.get(carrier) is not feed:
+        _carriers[carrier] = feed
+        if _hooked_at is not None and _main_thread_waits_unhooked():
+            _write(feed, _hooked_at)
+
+
+def _main_thread_waits_unhooked() -> bool:
+    """The trainer's first wait began before the hooks went in, and would be lost."""
+    from unstall.capture.stages.watcher import current_frames
+
+    frame = current_frames().get(threading.main_thread().ident or 0)
+    caller = frame.f_back if frame is not None else None
+    if caller is None or caller.f_back is None or caller.f_code.co_name not in ("get", "result"):
+        return False
+    return caller.f_globals["__name__"] in ("queue", Future.__module__) and caller.f_back.f_globals is not globals()
+
+
+def _timed(take: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(take)
+    def timed(self: object, *args: Any, **kwargs: Any) -> Any:
+        start = monotonic_ns()
+        item = take(self, *args, **kwargs)
+        if _carriers:
+            _taken(self, start)
+        return item
+
+    return timed
+
+
+@session.guarded
+def _taken(carrier: object, start: int) -> None:
+    feed = _carriers.get(carrier) if type(carrier).__hash__ is object.__hash__ else None
+    if feed is None or feed.recorder.closed or threading.get_ident() != threading.main_thread().ident:
+        return
+    if (outer := feed.recorder.lanes.local.lane.account) is not None:
+        feed.feeds(outer)  # a watched prefetcher: it is timed itself
+    else:
+        _write(feed, start)
+
+
+def _write(feed: Feed, start: int) -> None:
+    feed.recorder.writer.add(layout.CALLS, start, monotonic_ns(), feed.id, 0, Call.RELAYED, 0, *[UNKNOWN] * 3)

@@ -1,0 +1,127 @@
+"""Where this process records to, and the one guard between unstall's failures and the user's program.
+
+Every Python process of a profiled program loads this module, so it imports next to nothing.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from _thread import RLock
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import ParamSpec, TypeVar
+
+    from unstall.capture.recorder import Recorder
+
+    P = ParamSpec("P")
+    T = TypeVar("T")
+
+BOOT_FILE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "boot", "sitecustomize.py")
+ENVIRONMENT_FOLDER = "UNSTALL_RUN"
+ENVIRONMENT_LEASE = "UNSTALL_LEASE"
+ENVIRONMENT_SOURCES = "UNSTALL_SOURCES"
+WARNING_TOKEN = "unwarned"
+
+
+class Session:
+    """One process's part in a run.
+
+    `lease` is a temporary folder that lives as long as the run. The first process to fail removes a token
+    from it and warns, which keeps the warning single even when the run's own disk is the trouble.
+    """
+
+    def __init__(self, folder: str, lease: str) -> None:
+        self.folder = folder
+        self.lease = lease
+        self.recorder: Recorder | None = None
+        self.in_worker = False
+        self.failed = False
+        self.lock = RLock()
+
+    def fail(self, error: BaseException) -> None:
+        """Stop recording in this process, and warn unless another process has."""
+        if self.failed:
+            return
+        self.failed = True
+        cause = (error.strerror if isinstance(error, OSError) else None) or f"{type(error).__name__}: {error}"
+        if self.recorder is not None:
+            self.recorder.abandon(None if isinstance(error, OSError) else cause)
+        if self._first_to_fail():
+            warning = f"unstall: warning: recording to {self.folder} stopped ({cause}). The program runs on.\n"
+            try:  # noqa: SIM105 - contextlib is too heavy an import here
+                os.write(2, warning.encode(errors="replace"))
+            except OSError:
+                pass
+
+    def _first_to_fail(self) -> bool:
+        try:
+            os.unlink(os.path.join(self.lease or os.devnull, WARNING_TOKEN))
+        except OSError:
+            # Without a lease, as on another host, the workers leave the warning to their trainer.
+            return not self.in_worker and not os.path.isdir(self.lease)
+        return True
+
+
+current: Session | None = None
+
+
+def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
+    """Make a failure of `function` end the recording and not the program. It must not run the user's loader."""
+
+    def guard(*args: P.args, **kwargs: P.kwargs) -> T | None:
+        try:
+            return function(*args, **kwargs)
+        except Exception as error:
+            if from_signal_handler(error):
+                raise
+            if current is not None:
+                current.fail(error)
+            return None
+
+    return guard
+
+
+def from_signal_handler(error: BaseException) -> bool:
+    """Whether one of the program's signal handlers raised `error`; those run on top of whatever code is active."""
+    import signal
+
+    handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+    codes = [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
+    traceback = error.__traceback__
+    while traceback is not None:
+        frame = traceback.tb_frame
+        if frame.f_code in codes and not frame.f_globals.get("__name__", "").startswith("unstall."):
+            return True
+        traceback = traceback.tb_next
+    return False
+
+
+@guarded
+def recorder() -> Recorder | None:
+    """The recorder for loaders that this process consumes, opened on first use; None if there is to be none."""
+    session = current
+    if session is None or session.failed or session.in_worker or sys.is_finalizing():
+        return None
+    if session.recorder is None:
+        from unstall.capture.recorder import Recorder
+
+        with session.lock:
+            if session.recorder is None:
+                session.recorder = Recorder(session, "consumer")
+    return None if session.recorder.closed else session.recorder
+
+
+def _after_fork() -> None:
+    # The child inherits the parent's unwritten rows; keeping them would count each one twice.
+    global current
+    if (parent := current) is not None:
+        if parent.recorder is not None:
+            parent.recorder.disown()
+        current = Session(parent.folder, parent.lease)
+        current.in_worker, current.failed = parent.in_worker, parent.failed
+
+
+os.register_at_fork(after_in_child=_after_fork)

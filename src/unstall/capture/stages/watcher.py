@@ -1,0 +1,167 @@
+"""Sample, from a thread of our own, what the ticker cannot see: blocked time, and work on other threads."""
+
+from __future__ import annotations
+
+import gc
+import sys
+import threading
+from time import monotonic_ns, sleep
+from types import FrameType
+from typing import NamedTuple
+
+from unstall.capture.stages import kernel, threads
+from unstall.capture.stages.account import Account
+from unstall.capture.stages.lanes import Lane, Lanes
+from unstall.model.codes import Weight
+
+_FAST_NS = 3_000_000
+_SLOW_NS = 100_000_000
+_LOOKS_PER_SLOWDOWN = 600
+_PATIENCE = 25  # looks without a find before the watcher slows down
+_BLOCKED_SHARE = 0.05
+# A thread that asks for the GIL gets it where it is next released, or after the switch interval. At the usual
+# 5 ms it would see releases only, so the interval is lowered while other threads' work is sampled.
+_SWITCH_SECONDS = 0.0001
+_SECOND_LOOK_SECONDS = 0.0003
+_MIN_DUTY = 0.02
+
+
+class _Sighting(NamedTuple):
+    account: Account
+    stack: int
+    native_id: int | None
+    cpu: int | None
+    kinds: tuple[int, int]  # if it runs, and if it is blocked
+    weight: int
+
+
+class Watcher:
+    """Looks at the lanes at random moments, often while that finds something and ever less as evidence builds up."""
+
+    def __init__(self, lanes: Lanes, age: float) -> None:
+        self._lanes = lanes
+        self._looks = self._thread_looks = int(age * 100)
+        self._misses = 0
+        self._older = frozenset(current_frames())
+        self._threaded = False
+        self._duty = 1.0
+        self._main_cpu: int | None = None
+
+    def sample_for(self, nanoseconds: int) -> None:
+        """Sample until the time is up."""
+        deadline = monotonic_ns() + nanoseconds
+        lanes = self._lanes
+        # Other threads can only be sampled densely, so it is whole periods that become rare.
+        duty = max(1 / (1 + self._thread_looks // _LOOKS_PER_SLOWDOWN) ** 2, _MIN_DUTY)
+        self._duty = duty if lanes.random.random() < duty else 0
+        threaded = self._threaded
+        if self._duty:
+            self._threaded = False
+        while not lanes.stopped:
+            dense = bool(self._duty) and (threaded or self._threaded)
+            mean = _FAST_NS if dense else self._interval()
+            delay = int(lanes.random.expovariate(1) * mean)  # no memory, so it cannot follow the pipeline's rhythm
+            now = monotonic_ns()
+            if now + delay >= deadline:
+                sleep(max(deadline - now, 0) / 1e9)
+                break
+            self._set_switching(quick=dense and self._may_switch())
+            slept = kernel.times_slept()
+            sleep(delay / 1e9)
+            waited_for_gil = kernel.times_slept() - slept > 1
+            self._look(mean, max(monotonic_ns() - now - delay, 0) if waited_for_gil else 0)
+        lanes.restore_switch_interval()
+
+    def _interval(self) -> int:
+        accounts = list(self._lanes.accounts.values())
+        blocks = any(not a.has_workers and a.blocked > _BLOCKED_SHARE * a.wall for a in accounts)
+        if self._misses > (_PATIENCE * 10 if blocks else _PATIENCE):
+            return _SLOW_NS
+        return min(_FAST_NS * (1 + self._looks // _LOOKS_PER_SLOWDOWN), _SLOW_NS)
+
+    def _may_switch(self) -> bool:
+        """Not while a trainer runs beside the pipeline: quicker switching would hide their contest for the GIL."""
+        producing = [lane for lane in self._lanes.all() if lane.account is not None]
+        before, self._main_cpu = self._main_cpu, kernel.cpu_ns(threading.main_thread().native_id)
+        return any(lane.is_main for lane in producing) or (bool(producing) and self._main_is_parked(before))
+
+    def _main_is_parked(self, cpu_before: int | None) -> bool:
+        frame = current_frames().get(threading.main_thread().ident or 0)
+        return cpu_before == self._main_cpu and frame is not None and threads.waits_for_threads(frame)
+
+    def _set_switching(self, *, quick: bool) -> None:
+        if not quick:
+            self._lanes.restore_switch_interval()
+        elif self._lanes.switch_interval is None:
+            # Half a microsecond more, because the setter rounds down.
+            self._lanes.switch_interval = sys.getswitchinterval() + 5e-7
+            sys.setswitchinterval(_SWITCH_SECONDS)
+
+    def _look(self, weight: int, gil_wait: int) -> None:
+        self._misses += 1
+        self._looks += self._misses <= _PATIENCE
+        sightings = []
+        for lane in self._lanes.all():
+            if lane.ticker is not None and lane.ticker.is_displaced():
+                lane.drop_ticker(forked=False)
+            if (account := lane.account) is not None and lane.trace is None:
+                sightings += self._look_at(lane, account, weight, gil_wait)
+        if sightings:
+            self._write_sightings(sightings)
+
+    def _look_at(self, lane: Lane, account: Account, weight: int, gil_wait: int) -> list[_Sighting]:
+        frames = current_frames()
+        frames.pop(threading.get_ident(), None)
+        frame = frames.pop(lane.thread, None)
+        if frame is None or lane.account is not account or (account.has_workers and threads.waits_for_workers(frame)):
+            return []
+        helpers = threads.helpers(frame, frames, self._older) if threads.waits_for_threads(frame) else []
+        if helpers:
+            kinds, seen = (Weight.HELPER_CPU, Weight.HELPER_BLOCKED), {thread: frames[thread] for thread in helpers}
+        elif lane.ticker is None:
+            kinds, seen = (Weight.CPU, Weight.BLOCKED), {lane.thread: frame}
+        else:
+            if not gil_wait:  # or else the thread ran at the chosen moment, and has moved on since
+                stack = self._lanes.stacks.number(frame, lane.thread).id
+                del frame, frames  # a frame that is held keeps its variables alive
+                if kernel.is_asleep(lane.native_id):
+                    self._write(account, Weight.BLOCKED, weight, stack)
+            return []
+        self._threaded = True
+        if not self._duty:
+            return []
+        share = int((weight + gil_wait) / self._duty / len(seen))
+        ids = {**threads.native_ids(), lane.thread: lane.native_id}
+        stacks = {thread: self._lanes.stacks.number(frame, thread).id for thread, frame in seen.items()}
+        return [_Sighting(account, s, ids.get(t), kernel.cpu_ns(ids.get(t)), kinds, share) for t, s in stacks.items()]
+
+    def _write_sightings(self, sightings: list[_Sighting]) -> None:
+        """A thread's stack does not say whether it is blocked; whether its CPU clock moves on does."""
+        self._thread_looks += 1
+        sleep(_SECOND_LOOK_SECONDS)
+        for account, stack, native_id, cpu, kinds, weight in sightings:
+            if cpu is None:
+                for kind in kinds:  # not known here: the metered totals will split it
+                    self._write(account, kind, weight // 2, stack)
+            else:
+                self._write(account, kinds[kernel.cpu_ns(native_id) == cpu], weight, stack)
+
+    def _write(self, account: Account, kind: int, weight: int, stack: int) -> None:
+        self._lanes.write(account, kind, weight, stack)
+        if kind != Weight.CPU:
+            account.sampled_blocked += weight
+        if kind == Weight.BLOCKED:
+            self._misses = 0
+
+
+def current_frames() -> dict[int, FrameType]:
+    """Every thread's innermost frame."""
+    # Before Python 3.12 a collection can start inside this call, while it holds a lock that finalisers may need.
+    pause = sys.version_info < (3, 12) and gc.isenabled()
+    if pause:
+        gc.disable()
+    try:
+        return sys._current_frames()
+    finally:
+        if pause:
+            gc.enable()

@@ -1,0 +1,28 @@
+"""The `unstall` command. Each subcommand parses, calls and prints, and imports what it needs only when run."""
+
+from __future__ import annotations
+
+import sys
+
+import click
+
+from unstall.cli.demo import demo
+from unstall.cli.report import report
+from unstall.cli.run import run
+from unstall.model.errors import UnstallError, UsageError
+from unstall.model.version import VERSION
+
+
+@click.group(commands=[demo, report, run], context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(VERSION, prog_name="unstall")
+def _unstall() -> None:
+    """Find out whether training waits for data, and which line of the input pipeline is to blame."""
+
+
+def main() -> None:
+    """Run the command line; expected failures become one message and an exit code."""
+    try:
+        _unstall(prog_name="unstall")
+    except UnstallError as error:
+        click.echo(f"unstall: error: {error}", err=True)
+        sys.exit(2 if isinstance(error, UsageError) else 1)

@@ -1,0 +1,1 @@
+"""What `unstall demo` runs."""

@@ -1,0 +1,1 @@
+"""Plain frozen records that the layers pass to each other."""

@@ -1,0 +1,47 @@
+"""The numbers that stand in a run's binary rows. They are stored on disk: add to them, never renumber.
+
+They are plain integers because they are written for every batch, where an enum lookup would show.
+"""
+
+UNKNOWN = -1
+
+
+class Call:
+    """What a row of the `calls` table timed."""
+
+    OPENED = 0  # iter()
+    BATCH = 1  # a next() that gave a batch
+    EXHAUSTED = 2  # a next() that ended the epoch
+    FAILED = 3  # a call that raised
+    RELEASED = 4  # the program dropped an unfinished iterator
+    RELAYED = 5  # the trainer took a batch from the thread that drains the loader
+
+
+class Seen:
+    """Flags on a row of the `calls` table. All but OFF_MAIN and GUESSED are set on probed rows only."""
+
+    PROBED = 1
+    GRAPH = 2  # this thread built an autograd graph since the epoch's last probe
+    NO_GRAD = 4
+    OFF_MAIN = 8
+    MAIN_RAN = 16  # the main thread used the CPU since the epoch's last probe
+    GUESSED = 32  # the batch's structure allowed more than one count
+
+
+class Weight:
+    """What the nanoseconds in a row of the `weights` table stand for."""
+
+    # Sampled: an estimate of time spent at one stack.
+    CPU = 0
+    BLOCKED = 1
+    HELPER_CPU = 2  # the producing thread waited while another thread ran here
+    HELPER_BLOCKED = 3
+    # Metered: totals of the producing thread, with no stack.
+    TOTAL_WALL = 4
+    TOTAL_CPU = 5
+    TOTAL_QUEUED = 6  # runnable, but without a core
+    TOTAL_HAND_OFF = 7  # CPU time of a worker's threads that send batches
+    # Traced: exact timings of a few items, used as proportions.
+    TRACED_OWN = 8
+    TRACED_TAIL = 9  # time at `stack` that CPU samples show at `landing`
+    TRACED_BLOCKED = 10

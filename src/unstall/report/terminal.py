@@ -1,0 +1,194 @@
+"""The report as one screen: first the possible gain, then the cause, then the figures behind them."""
+
+from __future__ import annotations
+
+import io
+import shlex
+from collections.abc import Iterator
+from itertools import groupby
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from unstall.model.report import Loader, Report, Span, Stage
+from unstall.report import units
+
+_STYLES = {"input-bound": "bold red", "compute-bound": "bold green", "inconclusive": "bold yellow"}
+_ROLES = {"train": "Training loader", "eval": "Evaluation loader", "unknown": "Other loader"}
+_MAX_STAGES = 5
+_MAX_EPOCHS = 4
+_MAX_OTHERS = 8
+_MAX_COMMAND = 160
+_MIN_SHARE = 0.01
+_WIDE = 72
+
+
+def render(report: Report, *, width: int = 100, colour: bool = False) -> str:
+    """The text, with ANSI colours if asked for."""
+    output = io.StringIO()
+    console = Console(
+        file=output, width=max(width, 20), color_system="standard" if colour else None, force_jupyter=False
+    )
+    for part in _parts(report, wide=width >= _WIDE):
+        console.print(part)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def _text(value: str, style: str = "") -> Text:
+    """Names come from the user's code and files: they must not become markup or terminal commands."""
+    return Text("".join(c if c.isprintable() else "?" for c in value), style, overflow="fold")
+
+
+def _indented(part: RenderableType) -> Padding:
+    return Padding(part, (0, 0, 0, 2), expand=False)
+
+
+def _parts(report: Report, *, wide: bool) -> Iterator[RenderableType]:
+    yield Text.assemble((report.verdict.upper(), _STYLES[report.verdict]), "  ", _text(report.reason))
+    if report.max_speedup is not None:
+        yield _text(f"A perfect loader would make it at most {units.ratio(report.max_speedup)} as fast.")
+    # With several ranks, the one that waits most holds up the rest, so it is the one to show in full.
+    shown = max(_first_of_each_rank(report), key=_steady_wait, default=None)
+    if shown is not None:
+        if report.verdict == "input-bound" and (stage := next((s for s in shown.stages[:1] if s.location), None)):
+            yield _text(
+                f"Look first at {stage.name} ({stage.location}): {units.percent(stage.share)} of the loading time."
+            )
+        yield from _in_full(shown, report, wide=wide)
+    others = [loader for loader in report.loaders if loader is not shown]
+    for loader in others[:_MAX_OTHERS]:
+        yield from _in_brief(loader, report)
+    if len(others) > _MAX_OTHERS:
+        yield _text(f"{units.count(len(others) - _MAX_OTHERS, 'more loader')} in --json.", "dim")
+    yield Text()
+    yield from _program(report)
+    for note in report.notes:
+        yield Text.assemble(("Note: ", "yellow"), _text(note))
+
+
+def _first_of_each_rank(report: Report) -> list[Loader]:
+    leading = [loader for loader in report.loaders if loader.role == report.loaders[0].role]
+    return [next(loaders) for _, loaders in groupby(leading, key=lambda loader: loader.rank)]
+
+
+def _steady_wait(loader: Loader) -> float:
+    return (loader.steady.wait_fraction if loader.steady else None) or 0
+
+
+def _heading(loader: Loader, report: Report) -> Text:
+    facts = [loader.location] if loader.location else []
+    if any(other.rank for other in report.loaders):
+        facts.append(f"rank {loader.rank}")
+    if loader.num_workers is not None:
+        facts.append(units.count(loader.num_workers, "worker"))
+    if loader.batch_size is not None:
+        facts.append(f"batch size {loader.batch_size}")
+    return _text(f"{_ROLES[loader.role]}: {loader.name}", "bold") + _text(f" ({', '.join(facts)})" if facts else "")
+
+
+def _in_full(loader: Loader, report: Report, *, wide: bool) -> Iterator[RenderableType]:
+    yield Text()
+    yield _heading(loader, report)
+    if loader.stages:
+        yield _indented(_stage_table(loader.stages, wide=wide))
+        yield Text()
+    yield _indented(_span_table(loader, wide=wide))
+    yield Text()
+    for line in _details(loader):
+        yield _indented(_text(line))
+
+
+def _in_brief(loader: Loader, report: Report) -> Iterator[RenderableType]:
+    yield Text()
+    yield _heading(loader, report)
+    line = f"{units.count(loader.batches, 'batch', 'batches')} in {units.duration(loader.seconds)}"
+    if loader.samples_per_second is not None:
+        line += f", {units.number(loader.samples_per_second)} samples/s"
+    line += f"; waiting: {_wait(loader)}."
+    if loader.verdict == "input-bound" and loader.stages:
+        top = loader.stages[0]
+        line += f" Input-bound: {units.percent(top.share)} in {top.name}{f' ({top.location})' if top.location else ''}."
+    yield _indented(_text(line))
+
+
+def _table(*columns: str, left: tuple[int, ...]) -> Table:
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for at, column in enumerate(columns):
+        table.add_column(column, justify="left" if at in left else "right", overflow="fold")
+    return table
+
+
+def _stage_table(stages: tuple[Stage, ...], *, wide: bool) -> Table:
+    table = _table("share", "stage", "line", *(("on CPU", "blocked") if wide else ()), left=(1, 2))
+    listed = [stage for stage in stages[:_MAX_STAGES] if stage.share >= _MIN_SHARE]
+    for stage in listed:
+        name = _text(stage.name, "bold" if stage is stages[0] else "")
+        if stage.detail and wide:
+            name += _text(f" > {stage.detail}", "dim not bold")
+        times = (units.duration(stage.cpu_seconds), units.duration(stage.blocked_seconds)) if wide else ()
+        table.add_row(units.percent(stage.share), name, _text(stage.location or ""), *times)
+    if (rest := sum(stage.share for stage in stages[len(listed) :])) >= _MIN_SHARE:
+        table.add_row(units.percent(rest), units.count(len(stages) - len(listed), "other"))
+    return table
+
+
+def _wait(span: Span) -> str:
+    if span.wait_fraction is None:
+        return units.NOT_MEASURED
+    return f"{units.duration(span.wait_seconds)} ({units.percent(span.wait_fraction)})"
+
+
+def _span_table(loader: Loader, *, wide: bool) -> Table:
+    rows: list[tuple[str, Span | None]] = [("all", loader), ("warm-up", loader.warmup), ("steady", loader.steady)]
+    epochs = [(f"epoch {number}", span) for number, span in enumerate(loader.epochs, 1)]
+    if loader.epoch_count > 1:
+        rows += epochs if len(epochs) <= _MAX_EPOCHS + 1 else [*epochs[: _MAX_EPOCHS - 1], ("...", None), epochs[-1]]
+    columns = ("", "batches", "samples", "time", "waiting", "samples/s", "batches/s")
+    kept = range(len(columns)) if wide else (0, 1, 4, 5)
+    table = _table(*(columns[at] for at in kept), left=(0,))
+    for title, span in rows:
+        if span is not None:
+            counts = (units.number(span.batches), units.number(span.samples))
+            rates = (units.number(span.samples_per_second), units.number(span.batches_per_second))
+            cells = (title, *counts, units.duration(span.seconds), _wait(span), *rates)
+            table.add_row(*(cells[at] for at in kept))
+        elif title == "...":
+            table.add_row(title)
+    return table
+
+
+def _details(loader: Loader) -> Iterator[str]:
+    show = units.duration
+    line = f"First batch: {show(loader.first_batch_seconds)}."
+    if (wait := loader.wait_percentiles) is not None and (step := loader.step_percentiles) is not None:
+        yield f"{line} Median step: {show(step.p50)}."
+        tail = f"p90 {show(wait.p90)}, p99 {show(wait.p99)}, max {show(wait.max)}"
+        yield f"Wait per batch: median {show(wait.p50)}, {tail}."
+    else:
+        yield line
+    if (times := loader.worker_times) is not None:
+        yield (
+            f"Per batch: fetch {show(times.fetch_seconds)}, collate {show(times.collate_seconds)}, "
+            f"hand-off {show(times.hand_off_seconds)}, receive {show(times.receive_seconds)}."
+        )
+    if loader.background_seconds is not None:
+        yield f"A background thread spent {show(loader.background_seconds)} in next(); that is not the trainer's wait."
+
+
+def _program(report: Report) -> Iterator[RenderableType]:
+    command = shlex.join(report.command)
+    command = command if len(command) <= _MAX_COMMAND else command[: _MAX_COMMAND - 3] + "..."
+    ending = "" if report.complete else ", cut off"
+    yield _text("Program: ", "bold") + _text(f"{command} ({units.duration(report.seconds)}{ending})")
+    memory, cpu = report.memory, report.cpu
+    cores = units.NOT_MEASURED if cpu.cores_used is None else f"{cpu.cores_used:.1f} cores"
+    if cpu.cores_used is not None and cpu.cores_available is not None:
+        cores += f" of {cpu.cores_available:g}"
+    yield _indented(
+        _text(
+            f"Memory: peak {units.size(memory.peak_bytes)}, average {units.size(memory.average_bytes)}. "
+            f"CPU: {cores}. Read: {units.size(report.io.read_bytes)}."
+        )
+    )

@@ -1,0 +1,53 @@
+"""How figures are written for people. One that was not measured says so."""
+
+from __future__ import annotations
+
+NOT_MEASURED = "not measured"
+
+
+def duration(seconds: float | None) -> str:
+    """`840 µs`, `12 ms`, `6.1 s`, `3 min 20 s` or `2 h 5 min`."""
+    if seconds is None:
+        return NOT_MEASURED
+    if seconds < 0.000_999_5:
+        return f"{seconds * 1e6:.0f} µs"
+    if seconds < 0.999_5:
+        return f"{number(seconds * 1e3)} ms"
+    if seconds < 99.95:
+        return f"{seconds:.1f} s"
+    minutes, rest = divmod(round(seconds), 60)
+    return f"{minutes} min {rest} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
+
+
+def number(value: float | None) -> str:
+    """Whole from 10 up, and two figures below."""
+    if value is None:
+        return NOT_MEASURED
+    return f"{value:,.0f}" if value >= 9.95 or isinstance(value, int) else f"{value:.2g}"
+
+
+def percent(fraction: float | None) -> str:
+    """`72%`; a small share is not rounded to nothing."""
+    if fraction is None:
+        return NOT_MEASURED
+    return "<1%" if 0 < fraction < 0.005 else f"{fraction:.0%}"
+
+
+def size(count: int | None) -> str:
+    """Decimal units: `412 MB`."""
+    if count is None:
+        return NOT_MEASURED
+    for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if count >= scale * 0.9995:
+            return f"{number(count / scale)} {unit}"
+    return f"{count} B"
+
+
+def ratio(value: float) -> str:
+    """`3.6x`; close to 1, a second decimal tells a small gain from none."""
+    return f"{value:.2f}x" if value < 1.5 else f"{value:.1f}x" if value < 99.95 else f"{value:,.0f}x"
+
+
+def count(value: int, noun: str, plural: str | None = None) -> str:
+    """`1 epoch`, `2 epochs`."""
+    return f"{value:,} {noun if value == 1 else plural or noun + 's'}"

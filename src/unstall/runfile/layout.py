@@ -1,0 +1,40 @@
+"""Names and binary layouts shared by the writer and the reader."""
+
+from __future__ import annotations
+
+import struct
+
+FORMAT_NAME = "unstall-run"
+FORMAT_VERSION = 1
+
+MANIFEST = "manifest.json"
+ATTACHED = "attached"
+STREAM_SUFFIX = ".events"
+
+MAGIC = b"\x89UNSTALL"
+FILE_HEADER = struct.Struct("<8sI")
+BLOCK_HEADER = struct.Struct("<III")  # kind, length, CRC-32 of the payload
+CHECKSUM = struct.Struct("<I")  # of the block header, so that a damaged length is not taken for a torn tail
+
+MAX_MANIFEST_BYTES = 4 << 20
+MAX_BLOCK_BYTES = 64 << 20
+MAX_STREAMS = 1_000_000
+
+EVENTS_BLOCK = 1
+
+
+class Table:
+    """Rows of one fixed size. Each column is a name and a `struct` code."""
+
+    def __init__(self, block: int, **columns: str) -> None:
+        self.block = block
+        self.columns = columns
+        self.row = struct.Struct("<" + "".join(columns.values()))
+
+
+CALLS = Table(2, start="q", end="q", source="I", epoch="I", kind="B", flags="B", samples="i", ticket="i", receive="i")
+WORK = Table(3, ticket="i", items="i", start="q", fetched="q", collated="q", sending="q", sent="q", size="q")
+WEIGHTS = Table(4, time="q", source="I", kind="B", stack="I", landing="I", nanoseconds="q")
+USAGE = Table(5, time="q", memory="q", peak="q", cpu="q", read="q", storage_read="q", processes="i")
+
+TABLES = (CALLS, WORK, WEIGHTS, USAGE)

@@ -1,0 +1,100 @@
+"""Write one process's stream. This runs inside the user's processes: standard library only."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import sys
+import time
+from collections import deque
+from zlib import crc32
+
+from unstall.runfile import layout
+
+_ROWS_PER_BLOCK = 65_536
+_EVENTS_PER_BLOCK = 1024
+
+
+def _host_name() -> str:
+    return re.sub(r"[^A-Za-z0-9.]", "_", os.uname().nodename)[:64]
+
+
+def stream_pids(folder: str, kind: str) -> set[int]:
+    """The ids of this host's processes that have begun a stream of this kind."""
+    try:
+        names = [name.split("-") for name in os.listdir(folder)]
+    except OSError:
+        return set()
+    return {int(n[2]) for n in names if len(n) == 4 and n[:2] == [kind, _host_name()] and n[2].isdecimal()}
+
+
+class StreamWriter:
+    """Collects events and rows in memory, and appends them to the stream's file on `flush`.
+
+    Adding takes no lock and makes no system call, so any thread or signal handler may do it.
+    Only one thread at a time may flush.
+    """
+
+    def __init__(self, folder: str, kind: str, **process: object) -> None:
+        self.name = f"{kind}-{_host_name()}-{os.getpid()}-{os.urandom(4).hex()}"
+        self.rows = {table: bytearray() for table in layout.TABLES}
+        self._events: deque[dict[str, object]] = deque()
+        self._path = os.path.join(folder, self.name + layout.STREAM_SUFFIX)
+        self._unwritten = layout.FILE_HEADER.pack(layout.MAGIC, layout.FORMAT_VERSION)
+        self._flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        now = time.monotonic_ns()
+        self.event(
+            "process",
+            kind=kind,
+            host=_host_name(),
+            pid=os.getpid(),
+            python=sys.version.split()[0],
+            started=now,
+            unix_offset=time.time_ns() - now,
+            **process,
+        )
+
+    def event(self, name: str, /, **fields: object) -> None:
+        """Add one event; docs/run-format.md lists them."""
+        self._events.append({name: fields})
+
+    def add(self, table: layout.Table, *values: int) -> None:
+        """Add one row."""
+        self.rows[table].extend(table.row.pack(*values))
+
+    def flush(self) -> None:
+        """Append what was added. Raises OSError if the file cannot take it."""
+        # Rows are taken first and written last, so that no row precedes the event that it refers to.
+        tables = [_take_blocks(table, rows) for table, rows in self.rows.items()]
+        data = memoryview(b"".join([self._unwritten, *self._take_events(), *tables]))
+        if not data:
+            return
+        # No descriptor is kept: programs close and reuse descriptors that they do not own, and a network
+        # file system shows the data to other hosts once the file is closed.
+        descriptor = os.open(self._path, self._flags, 0o666)
+        self._unwritten, self._flags = b"", os.O_WRONLY | os.O_APPEND
+        try:
+            while data:
+                data = data[os.write(descriptor, data) :]
+        finally:
+            os.close(descriptor)
+
+    def _take_events(self) -> list[bytes]:
+        blocks = []
+        while count := min(len(self._events), _EVENTS_PER_BLOCK):
+            text = json.dumps([self._events.popleft() for _ in range(count)], separators=(",", ":"), ensure_ascii=False)
+            blocks.append(_block(layout.EVENTS_BLOCK, text.encode(errors="replace")))
+        return blocks
+
+
+def _take_blocks(table: layout.Table, rows: bytearray) -> bytes:
+    taken = bytes(rows)
+    del rows[: len(taken)]
+    step = _ROWS_PER_BLOCK * table.row.size
+    return b"".join(_block(table.block, taken[at : at + step]) for at in range(0, len(taken), step))
+
+
+def _block(kind: int, payload: bytes) -> bytes:
+    header = layout.BLOCK_HEADER.pack(kind, len(payload), crc32(payload))
+    return header + layout.CHECKSUM.pack(crc32(header)) + payload
