@@ -33,5 +33,5 @@ def cut_off(run: Run) -> str | None:
 
 
 def _stopped_mid_epoch(stream: Stream) -> bool:
-    kinds = stream.calls["kind"][stream.calls["kind"] != Call.RELAYED]
+    kinds = stream.calls["kind"][stream.calls["epoch"] != 0]
     return bool(np.any(kinds[-1:] != Call.EXHAUSTED))

@@ -11,6 +11,7 @@ from unstall.analysis import verdicts
 from unstall.analysis.groups import Group
 from unstall.analysis.stages import stages_of
 from unstall.analysis.timeline import Timeline
+from unstall.model.codes import Call
 from unstall.model.report import Loader, Percentiles, Span, WorkerTimes
 from unstall.model.run import Role
 
@@ -42,6 +43,7 @@ def summarise(group: Group, role: Role, timeline: Timeline) -> Loader:
         verdict=verdict,
         max_speedup=None if verdict == "inconclusive" else verdicts.max_speedup(fraction),
         background_seconds=timeline.background_seconds,
+        freeing_seconds=_freeing_seconds(group),
         first_batch_seconds=float(timeline.wait[0]) if batches and timeline.wait_is_known else None,
         warmup=_span(timeline, 0, warm) if batches else None,
         steady=steady,
@@ -74,6 +76,12 @@ def _span(timeline: Timeline, first: int, last: int, more_wait: float = 0) -> Sp
 def _percentiles(seconds: Rows) -> Percentiles:
     p50, p90, p99, most = np.percentile(seconds, [50, 90, 99, 100]).tolist()
     return Percentiles(p50=p50, p90=p90, p99=p99, max=most)
+
+
+def _freeing_seconds(group: Group) -> float | None:
+    """None if no freeing was slow enough to be recorded, or none could be timed."""
+    freed = [rows[rows["kind"] == Call.FREED] for part in group.parts for rows in (part.calls, part.relayed)]
+    return sum(float((rows["end"] - rows["start"]).sum()) for rows in freed) / 1e9 or None
 
 
 def _worker_times(group: Group) -> WorkerTimes | None:

@@ -60,6 +60,11 @@ def deals_with_workers(stack: Stack) -> bool:
     return any(_method(frame) in _WORKER_DEALINGS and frame.module.startswith(_MACHINERY) for frame in stack)
 
 
+def starts_worker(stack: Stack) -> bool:
+    """Whether a worker with this stack had not come to its first batch yet."""
+    return any(frame.function == "_worker_loop" for frame in stack[:3])
+
+
 def shared_helpers(weighted: Iterable[tuple[Stack, float]]) -> frozenset[Function]:
     """The user's functions that serve several of their stages. It is the callers that tell the stages apart."""
     callers: dict[Function, Counter[Function | None]] = defaultdict(Counter)
@@ -107,6 +112,8 @@ def _is_transform(frame: Frame) -> bool:
 def _library_function(stack: Stack) -> int | None:
     """The last function of the library that the loader called, before that one calls yet another."""
     chosen: int | None = None
+    if starts_worker(stack):
+        return None
     for at, frame in enumerate(stack):
         if frame.module == _COLLATE:
             return at

@@ -14,6 +14,7 @@ from unstall.model.run import Frame
 
 HAND_OFF = "hand-off to the trainer"
 BOOKKEEPING = "loader bookkeeping"
+START_UP = "worker start-up"
 UNSAMPLED = "too short to sample"
 
 _SERIAL_SHARE = 0.05
@@ -70,7 +71,9 @@ def _add(tallies: _Tallies, times: Attribution, weight: float, *, awaits_workers
         frame = choice.frame
         if awaits_workers and (frame is None or naming.deals_with_workers(stack)):
             continue
-        tally = tallies[BOOKKEEPING if frame is None else naming.function_of(frame)]
+        tally = tallies[
+            naming.function_of(frame) if frame else START_UP if naming.starts_worker(stack) else BOOKKEEPING
+        ]
         total = cpu + blocked + queued
         tally.blame += weight * total
         tally.cpu, tally.blocked, tally.queued = tally.cpu + cpu, tally.blocked + blocked, tally.queued + queued

@@ -60,12 +60,13 @@ def build(group: Group, *, training: list[Group], apart: list[Group], background
         cycles.append(np.bincount(owner, cycle, count) / 1e9)
         samples.append(calls["samples"][is_batch])
         firsts.append(np.diff(calls["epoch"][is_batch], prepend=0) != 0)
+    relays = sum(int(np.count_nonzero(part.relayed["kind"] == Call.RELAYED)) for part in group.parts)
     return Timeline(
         wait=np.concatenate(waits),
         cycle=np.concatenate(cycles),
         samples=np.concatenate(samples),
         epoch_starts=np.flatnonzero(np.concatenate(firsts)),
-        wait_is_known=not background or 2 * sum(len(part.relayed) for part in group.parts) >= group.count(),
+        wait_is_known=not background or 2 * relays >= group.count(),
         background_seconds=in_background if background else None,
         unused_wait=unused_wait,
     )
@@ -74,12 +75,13 @@ def build(group: Group, *, training: list[Group], apart: list[Group], background
 def _steps(calls: Rows) -> Rows:
     """The time from each batch to the epoch's next call."""
     gap = np.zeros(len(calls), np.int64)
-    continued = (calls["epoch"][1:] == calls["epoch"][:-1]) & (calls["kind"][:-1] == Call.BATCH)
+    kinds = calls["kind"]
+    continued = (calls["epoch"][1:] == calls["epoch"][:-1]) & ((kinds[:-1] == Call.BATCH) | (kinds[:-1] == Call.FREED))
     gap[:-1] = np.maximum(calls["start"][1:] - calls["end"][:-1], 0) * continued
     # After `break`, an iterator may be held long after its last step; a typical step bounds that one.
-    last = np.flatnonzero(continued & (calls["kind"][1:] == Call.RELEASED))
+    last = np.flatnonzero(continued & (kinds[1:] == Call.RELEASED))
     if len(last):
-        continued[last] = False
+        continued &= (kinds[1:] != Call.RELEASED) & (kinds[1:] != Call.FREED)
         if continued.any():
             gap[last] = np.minimum(gap[last], np.median(gap[:-1][continued]))
     return gap

@@ -85,7 +85,8 @@ class Epoch:
         else:
             samples = self._count(batch, items, account)
             flags = lane.flags | Seen.GUESSED if self._counter.guessed else lane.flags
-        if end >= lane.due:
+        probed = end >= lane.due
+        if probed:
             lane.items = samples
             lane.end(account, start, end)
             flags |= self._observe(lane) or 0
@@ -94,6 +95,10 @@ class Epoch:
         self._add_row(_pack(start, end, account.source, self._id, _BATCH, flags, samples, lane.ticket, lane.receive))
         lane.items = lane.ticket = lane.receive = UNKNOWN
         self._is_open = True
+        if probed and lane.is_main:
+            if self.feed.freeing.is_costly:
+                lane.due = 0
+            self.feed.freeing.watch(self._write_freed)
         return batch
 
     def release(self) -> None:
@@ -138,6 +143,9 @@ class Epoch:
 
     def _write(self, start: int, end: int, kind: int, flags: int) -> None:
         self._add_row(_pack(start, end, self.feed.id, self._id, kind, flags, UNKNOWN, UNKNOWN, UNKNOWN))
+
+    def _write_freed(self, start: int, end: int) -> None:
+        self._write(start, end, Call.FREED, 0)
 
     def _count(self, batch: object, items: int, account: Account) -> int:
         expected = account.inner_counts.popleft() if items < 0 and account.inner_counts else items

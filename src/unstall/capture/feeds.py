@@ -11,6 +11,7 @@ from zlib import crc32
 
 from unstall.capture import places
 from unstall.capture.counting import SampleCounter
+from unstall.capture.freeing import Freeing
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
 
@@ -25,6 +26,7 @@ class Feed:
         self.id = next(recorder.ids)
         self.account = Account(self.id)
         self.counter = SampleCounter()
+        self.freeing = Freeing()
         self.count_fn: Callable[[Any], int] | None = None
         self.trusts_items = False
         """Whether each item that is collated is one sample, so that no look at the batch is needed."""

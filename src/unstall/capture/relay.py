@@ -17,7 +17,9 @@ from typing import Any
 
 from unstall.capture import session
 from unstall.capture.feeds import Feed
+from unstall.capture.freeing import time_assignment
 from unstall.capture.stages.lanes import Lane
+from unstall.capture.stages.watcher import current_frames
 from unstall.model.codes import UNKNOWN, Call
 from unstall.runfile import layout
 
@@ -53,13 +55,11 @@ def _mark(carrier: object, feed: Feed) -> None:
     if type(carrier).__hash__ is object.__hash__ and _carriers.get(carrier) is not feed:
         _carriers[carrier] = feed
         if _hooked_at is not None and _main_thread_waits_unhooked():
-            _write(feed, _hooked_at)
+            _write(feed, Call.RELAYED, _hooked_at, monotonic_ns())
 
 
 def _main_thread_waits_unhooked() -> bool:
     """The trainer's first wait began before the hooks went in, and would be lost."""
-    from unstall.capture.stages.watcher import current_frames
-
     frame = current_frames().get(threading.main_thread().ident or 0)
     caller = frame.f_back if frame is not None else None
     if caller is None or caller.f_back is None or caller.f_code.co_name not in ("get", "result"):
@@ -87,8 +87,10 @@ def _taken(carrier: object, start: int) -> None:
     if (outer := feed.recorder.lanes.local.lane.account) is not None:
         feed.feeds(outer)  # a watched prefetcher: it is timed itself
     else:
-        _write(feed, start)
+        _write(feed, Call.RELAYED, start, monotonic_ns())
+        # Freeing a tensor lets go of the GIL, and now and then the other thread keeps it: so each one is timed.
+        time_assignment(functools.partial(_write, feed, Call.FREED))
 
 
-def _write(feed: Feed, start: int) -> None:
-    feed.recorder.writer.add(layout.CALLS, start, monotonic_ns(), feed.id, 0, Call.RELAYED, 0, *[UNKNOWN] * 3)
+def _write(feed: Feed, kind: int, start: int, end: int) -> None:
+    feed.recorder.writer.add(layout.CALLS, start, end, feed.id, 0, kind, 0, UNKNOWN, UNKNOWN, UNKNOWN)

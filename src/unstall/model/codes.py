@@ -15,6 +15,7 @@ class Call:
     FAILED = 3  # a call that raised
     RELEASED = 4  # the program dropped an unfinished iterator
     RELAYED = 5  # the trainer took a batch from the thread that drains the loader
+    FREED = 6  # the assignment after next(), which let go of the batch before
 
 
 class Seen:

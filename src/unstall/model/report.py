@@ -75,6 +75,7 @@ class Loader(Span):
     verdict: Verdict
     max_speedup: float | None
     background_seconds: float | None
+    freeing_seconds: float | None
     first_batch_seconds: float | None
     warmup: Span | None
     steady: Span | None

@@ -173,6 +173,8 @@ def _details(loader: Loader) -> Iterator[str]:
             f"Per batch: fetch {show(times.fetch_seconds)}, collate {show(times.collate_seconds)}, "
             f"hand-off {show(times.hand_off_seconds)}, receive {show(times.receive_seconds)}."
         )
+    if loader.freeing_seconds and loader.freeing_seconds >= _MIN_SHARE * loader.seconds:
+        yield f"Of the waiting, {show(loader.freeing_seconds)} went on freeing used batches."
     if loader.background_seconds is not None:
         yield f"A background thread spent {show(loader.background_seconds)} in next(); that is not the trainer's wait."
 

@@ -24,6 +24,8 @@ _BLOCKED_SHARE = 0.05
 _SWITCH_SECONDS = 0.0001
 _SECOND_LOOK_SECONDS = 0.0003
 _MIN_DUTY = 0.02
+# Quicker switching eases a trainer's contest with a prefetch thread for the GIL, so beside one it is soon made rare.
+_CONTEST_WEIGHT = 20
 
 
 class _Sighting(NamedTuple):
@@ -45,7 +47,6 @@ class Watcher:
         self._older = frozenset(current_frames())
         self._threaded = False
         self._duty = 1.0
-        self._main_cpu: int | None = None
 
     def sample_for(self, nanoseconds: int) -> None:
         """Sample until the time is up."""
@@ -65,7 +66,7 @@ class Watcher:
             if now + delay >= deadline:
                 sleep(max(deadline - now, 0) / 1e9)
                 break
-            self._set_switching(quick=dense and self._may_switch())
+            self._set_switching(quick=dense)
             slept = kernel.times_slept()
             sleep(delay / 1e9)
             waited_for_gil = kernel.times_slept() - slept > 1
@@ -78,16 +79,6 @@ class Watcher:
         if self._misses > (_PATIENCE * 10 if blocks else _PATIENCE):
             return _SLOW_NS
         return min(_FAST_NS * (1 + self._looks // _LOOKS_PER_SLOWDOWN), _SLOW_NS)
-
-    def _may_switch(self) -> bool:
-        """Not while a trainer runs beside the pipeline: quicker switching would hide their contest for the GIL."""
-        producing = [lane for lane in self._lanes.all() if lane.account is not None]
-        before, self._main_cpu = self._main_cpu, kernel.cpu_ns(threading.main_thread().native_id)
-        return any(lane.is_main for lane in producing) or (bool(producing) and self._main_is_parked(before))
-
-    def _main_is_parked(self, cpu_before: int | None) -> bool:
-        frame = current_frames().get(threading.main_thread().ident or 0)
-        return cpu_before == self._main_cpu and frame is not None and threads.waits_for_threads(frame)
 
     def _set_switching(self, *, quick: bool) -> None:
         if not quick:
@@ -128,8 +119,9 @@ class Watcher:
                     self._write(account, Weight.BLOCKED, weight, stack)
             return []
         self._threaded = True
-        if not self._duty:
+        if self._lanes.switch_interval is None:
             return []
+        self._thread_looks += _CONTEST_WEIGHT if _trainer_runs_beside(lane, frames) else 1
         share = int((weight + gil_wait) / self._duty / len(seen))
         ids = {**threads.native_ids(), lane.thread: lane.native_id}
         stacks = {thread: self._lanes.stacks.number(frame, thread).id for thread, frame in seen.items()}
@@ -137,7 +129,6 @@ class Watcher:
 
     def _write_sightings(self, sightings: list[_Sighting]) -> None:
         """A thread's stack does not say whether it is blocked; whether its CPU clock moves on does."""
-        self._thread_looks += 1
         sleep(_SECOND_LOOK_SECONDS)
         for account, stack, native_id, cpu, kinds, weight in sightings:
             if cpu is None:
@@ -152,6 +143,11 @@ class Watcher:
             account.sampled_blocked += weight
         if kind == Weight.BLOCKED:
             self._misses = 0
+
+
+def _trainer_runs_beside(lane: Lane, others: dict[int, FrameType]) -> bool:
+    main = others.get(threading.main_thread().ident or 0)
+    return not lane.is_main and main is not None and not threads.waits_for_threads(main)
 
 
 def current_frames() -> dict[int, FrameType]:
