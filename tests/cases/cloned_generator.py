@@ -39,7 +39,7 @@ def main():
     loader = DataLoader(Images(), batch_size=64, shuffle=True, num_workers=2, worker_init_fn=reseed if FIXED else None)
     samples, wait, draws = 0, 0.0, set()
     start = mark = time.perf_counter()
-    for images, labels, gains in loader:
+    for _images, labels, gains in loader:
         wait += time.perf_counter() - mark
         time.sleep(0.12)  # the accelerator step
         samples += len(labels)

@@ -40,7 +40,7 @@ def main(folder):
 
     samples, wait = 0, 0.0
     start = mark = time.perf_counter()
-    for expression, labels in loader:
+    for _expression, labels in loader:
         wait += time.perf_counter() - mark
         time.sleep(0.012)  # the accelerator step
         samples += len(labels)

@@ -44,7 +44,7 @@ def main(folder):
 
     samples, wait = 0, 0.0
     start = mark = time.perf_counter()
-    for charge, energy in loader:
+    for _charge, energy in loader:
         wait += time.perf_counter() - mark
         time.sleep(0.012)  # the accelerator step
         samples += len(energy)

@@ -23,11 +23,11 @@ class Detections(Dataset):
 
     def __getitem__(self, i):
         rows = self.table[i, :, : 1 + i % 5]
-        return torch.zeros(3, 16, 16), {name: torch.tensor(row) for name, row in zip(FIELDS, rows)}
+        return torch.zeros(3, 16, 16), {name: torch.tensor(row) for name, row in zip(FIELDS, rows, strict=False)}
 
 
 def collate_detections(items):
-    images, targets = zip(*items)
+    images, targets = zip(*items, strict=False)
     if FIXED:
         packed = torch.stack([torch.cat([target[name] for target in targets]) for name in FIELDS])
         targets = packed, [len(target["boxes"]) for target in targets]
@@ -37,7 +37,7 @@ def collate_detections(items):
 def train(loader):
     samples, wait = 0, 0.0
     start = mark = time.perf_counter()
-    for images, targets in loader:
+    for images, _targets in loader:
         wait += time.perf_counter() - mark
         time.sleep(0.04)  # accelerator step
         samples += len(images)

@@ -55,7 +55,7 @@ if __name__ == "__main__":
     loader = torch.utils.data.DataLoader(dataset, batch_size=8, shuffle=True, num_workers=2)
     samples, wait = 0, 0.0
     start = mark = time.perf_counter()
-    for images, labels in loader:
+    for _images, labels in loader:
         wait += time.perf_counter() - mark
         time.sleep(0.025)  # the accelerator step
         samples += len(labels)

@@ -45,7 +45,7 @@ def main(folder):
     loader = torch.utils.data.DataLoader(Shards(paths), batch_size=16, num_workers=2)
     samples, wait = 0, 0.0
     start = mark = time.perf_counter()
-    for photos, labels in loader:
+    for _photos, labels in loader:
         wait += time.perf_counter() - mark
         time.sleep(0.015)  # the accelerator step
         samples += len(labels)

@@ -29,7 +29,7 @@ def main():
         loader = DataLoader(table, batch_size=BATCH, shuffle=True)
     for _ in range(EPOCHS):
         mark = time.perf_counter()
-        for features, weights, labels in loader:
+        for _features, _weights, labels in loader:
             wait += time.perf_counter() - mark
             time.sleep(0.008)  # the accelerator step
             samples += len(labels)

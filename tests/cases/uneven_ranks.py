@@ -39,7 +39,7 @@ def main():
 
     samples, wait = 0, 0.0
     start = mark = time.perf_counter()
-    for scans, labels in loader:
+    for _scans, labels in loader:
         wait += time.perf_counter() - mark
         time.sleep(0.012)  # the accelerator step
         dist.all_reduce(gradients)

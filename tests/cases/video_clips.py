@@ -54,7 +54,7 @@ if __name__ == "__main__":
     loader = torch.utils.data.DataLoader(Clips(480), batch_size=8, shuffle=True, num_workers=2)
     samples, wait = 0, 0.0
     start = mark = time.perf_counter()
-    for videos, labels in loader:
+    for _videos, labels in loader:
         wait += time.perf_counter() - mark
         time.sleep(0.011)  # the accelerator step
         samples += len(labels)

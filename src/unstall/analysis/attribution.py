@@ -62,17 +62,19 @@ def attribute(evidence: Evidence, *, awaits_workers: bool) -> Attribution:
     cpu_total, queued_total = evidence.total(Weight.TOTAL_CPU), evidence.total(Weight.TOTAL_QUEUED)
     blocked_total = max(evidence.total(Weight.TOTAL_WALL) - cpu_total - queued_total, 0)
     on_cpu = _move_tails(evidence)
-    helper_cpu = evidence.by_kind[Weight.HELPER_CPU]
-    blocked = _sum(evidence.by_kind[Weight.BLOCKED], evidence.by_kind[Weight.HELPER_BLOCKED])
+    helper_cpu, helper_blocked = _in_helpers(evidence)
+    blocked = _sum(evidence.by_kind[Weight.BLOCKED], helper_blocked)
     sampled = sum(blocked.values()) + sum(helper_cpu.values())
     unseen = {} if awaits_workers or sampled >= _EXPLAINED * blocked_total else _unseen(evidence, blocked_total)
-    scale = min(blocked_total / sampled, 1 if unseen or awaits_workers else _MAX_SCALE) if sampled else 0
-    rest = 0 if awaits_workers else max(blocked_total - scale * sampled, 0)
+    unseen = _spread(min(sum(unseen.values()), blocked_total - sampled), unseen)
+    left = blocked_total - sum(unseen.values())
+    scale = min(left / sampled, 1 if awaits_workers else _MAX_SCALE) if sampled else 0
+    rest = 0 if awaits_workers else max(left - scale * sampled, 0)
     # With nothing else to go by, the rest is taken as waits for the GIL, which fall where the thread runs.
-    fallback = unseen or on_cpu or blocked
+    fallback = on_cpu or blocked
     return Attribution(
         cpu=_sum(_spread(cpu_total, on_cpu), _spread(scale * sum(helper_cpu.values()), helper_cpu)),
-        blocked=_sum(_spread(scale * sum(blocked.values()), blocked), _spread(rest, fallback)),
+        blocked=_sum(_spread(scale * sum(blocked.values()), blocked), unseen, _spread(rest, fallback)),
         queued=_spread(queued_total, on_cpu or blocked),
         unsampled_cpu=0 if on_cpu or awaits_workers else cpu_total,
         unsampled_blocked=0 if fallback else rest,
@@ -83,8 +85,8 @@ def _leaf(stack: Stack) -> Function | None:
     return function_of(stack[-1]) if stack else None
 
 
-def _sum(first: Shares, second: Shares) -> Shares:
-    return {stack: first.get(stack, 0) + second.get(stack, 0) for stack in (*first, *second)}
+def _sum(*parts: Shares) -> Shares:
+    return {stack: sum(part.get(stack, 0) for part in parts) for some in parts for stack in some}
 
 
 def _spread(total: float, shares: Shares) -> Shares:
@@ -107,13 +109,28 @@ def _move_tails(evidence: Evidence) -> Shares:
     return moved
 
 
+def _in_helpers(evidence: Evidence) -> tuple[Shares, Shares]:
+    """The waits for other threads, moved to where those ran and to where they were blocked."""
+    cpu, blocked = evidence.total(Weight.HELPER_CPU), evidence.total(Weight.HELPER_BLOCKED)
+    if not cpu + blocked:
+        return {}, evidence.by_kind[Weight.HELPER_WAIT]
+    scale = evidence.total(Weight.HELPER_WAIT) / (cpu + blocked)
+    return (
+        _spread(scale * cpu, evidence.by_kind[Weight.HELPER_CPU]),
+        _spread(scale * blocked, evidence.by_kind[Weight.HELPER_BLOCKED]),
+    )
+
+
 def _unseen(evidence: Evidence, blocked_total: float) -> Shares:
     """Where the trace found more blocking than the watcher thread did: calls that block with the GIL held."""
     seen: dict[Function | None, float] = defaultdict(float)
     for stack, weight in evidence.by_kind[Weight.BLOCKED].items():
         seen[_leaf(stack)] += weight
     unseen = {}
+    waits = {_leaf(stack) for stack in evidence.by_kind[Weight.HELPER_WAIT]}
     for stack, expected in _spread(blocked_total, evidence.by_kind[Weight.TRACED_BLOCKED]).items():
+        if _leaf(stack) in waits:
+            continue
         explained = min(seen[_leaf(stack)], expected)
         seen[_leaf(stack)] -= explained
         if expected > explained:

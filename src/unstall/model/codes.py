@@ -35,14 +35,15 @@ class Weight:
     # Sampled: an estimate of time spent at one stack.
     CPU = 0
     BLOCKED = 1
-    HELPER_CPU = 2  # the producing thread waited while another thread ran here
-    HELPER_BLOCKED = 3
+    HELPER_WAIT = 2  # the producing thread waited for other threads
+    HELPER_CPU = 3  # where those ran meanwhile, as proportions
+    HELPER_BLOCKED = 4
     # Metered: totals of the producing thread, with no stack.
-    TOTAL_WALL = 4
-    TOTAL_CPU = 5
-    TOTAL_QUEUED = 6  # runnable, but without a core
-    TOTAL_HAND_OFF = 7  # CPU time of a worker's threads that send batches
+    TOTAL_WALL = 5
+    TOTAL_CPU = 6
+    TOTAL_QUEUED = 7  # runnable, but without a core
+    TOTAL_HAND_OFF = 8  # CPU time of a worker's threads that send batches
     # Traced: exact timings of a few items, used as proportions.
-    TRACED_OWN = 8
-    TRACED_TAIL = 9  # time at `stack` that CPU samples show at `landing`
-    TRACED_BLOCKED = 10
+    TRACED_OWN = 9
+    TRACED_TAIL = 10  # time at `stack` that CPU samples show at `landing`
+    TRACED_BLOCKED = 11

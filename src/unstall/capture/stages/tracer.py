@@ -9,6 +9,7 @@ of these as they are, so it gives the proportions by which the analysis moves th
 from __future__ import annotations
 
 import dis
+import inspect
 import sys
 import threading
 from collections.abc import Callable
@@ -21,6 +22,8 @@ from unstall.capture.stages.stacks import StackTable
 from unstall.model.codes import Weight
 
 _NOTABLE_NS = 20_000
+_DENSE_EVENTS = 400
+_DEPTH_CHANGES = {"call": 1, "return": -1}
 _BLOCKED_SHARE = 0.05
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
@@ -30,6 +33,19 @@ Timing = tuple[int, int, int, int]  # kind, stack, landing, nanoseconds
 def is_available() -> bool:
     """Python 3.10 writes a traced frame's variables back, which can undo another thread's assignment."""
     return sys.version_info >= (3, 11) and sys.getprofile() is None
+
+
+class _OnReturn:
+    """Set as a frame's idle `f_trace`, it is released when the frame returns, which needs no tracing."""
+
+    def __init__(self, call: Callable[[], None]) -> None:
+        self._call = call
+
+    def __call__(self, *event: object) -> None:
+        """A debugger may have turned tracing on since."""
+
+    def __del__(self) -> None:
+        self._call()
 
 
 class Trace:
@@ -48,6 +64,10 @@ class Trace:
         self._started = self._last = monotonic_ns()
         self._deadline = self._started + limit_ns
         self._off_cpu = self._read_off_cpu()
+        # The present run of quick events: its length, and the lowest depth of the stack in its second half.
+        self._dense = self._floor = self._depth = 0
+        self._skipped: list[int] | None = None
+        self._stopped = False
 
     def start(self) -> None:
         """Begin with the next call."""
@@ -55,6 +75,7 @@ class Trace:
 
     def stop(self) -> list[Timing]:
         """End, and return what was measured."""
+        self._stopped = True
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
         timings = self._timings + [(Weight.TRACED_OWN, stack, 0, ns) for stack, ns in self._own.values()]
@@ -68,10 +89,35 @@ class Trace:
 
     def _on_event(self, frame: FrameType, event: str, _: object) -> None:
         now = monotonic_ns()
-        if not self._count(frame, event, now - self._last) or now > self._deadline:
+        gap = now - self._last
+        self._depth += _DEPTH_CHANGES.get(event, 0)
+        self._dense = 0 if gap > _NOTABLE_NS else self._dense + 1
+        self._floor = self._depth if self._dense <= _DENSE_EVENTS // 2 else min(self._floor, self._depth)
+        if not self._count(frame, event, gap) or now > self._deadline:
             sys.setprofile(None)
             self._on_limit()
+        elif self._dense > _DENSE_EVENTS and event != "return":
+            self._skip(frame)
         self._last = monotonic_ns()
+
+    def _skip(self, frame: FrameType) -> None:
+        """Code that makes many quick calls runs tens of times slower traced, so let it finish untraced."""
+        for _ in range(self._depth - self._floor):
+            frame = frame.f_back or frame
+        self._dense = 0
+        if frame.f_code.co_flags & inspect.CO_GENERATOR or frame.f_trace is not None or sys.gettrace() is not None:
+            return
+        self._skipped = self._own.get(id(frame.f_code))
+        sys.setprofile(None)
+        frame.f_trace = _OnReturn(self._resume)
+
+    def _resume(self) -> None:
+        if not self._stopped and threading.get_ident() == self._thread and sys.getprofile() is None:
+            if self._skipped is not None:
+                self._skipped[1] += monotonic_ns() - self._last
+            self._off_cpu = self._read_off_cpu()
+            self._last = monotonic_ns()
+            self.start()
 
     @session.guarded
     def _count(self, frame: FrameType, event: str, gap: int) -> bool:

@@ -33,7 +33,7 @@ class _Sighting(NamedTuple):
     stack: int
     native_id: int | None
     cpu: int | None
-    kinds: tuple[int, int]  # if it runs, and if it is blocked
+    is_helper: bool
     weight: int
 
 
@@ -107,42 +107,54 @@ class Watcher:
         if frame is None or lane.account is not account or (account.has_workers and threads.waits_for_workers(frame)):
             return []
         helpers = threads.helpers(frame, frames, self._older) if threads.waits_for_threads(frame) else []
+        sightings = []
+        if helpers or lane.ticker is None:
+            self._threaded = True
+            if self._lanes.switch_interval is not None:
+                self._thread_looks += _CONTEST_WEIGHT if _trainer_runs_beside(lane, frames) else 1
+                seen = {thread: frames[thread] for thread in helpers} or {lane.thread: frame}
+                sightings = self._sight(seen, lane, account, int((weight + gil_wait) / self._duty))
+                del seen
         if helpers:
-            kinds, seen = (Weight.HELPER_CPU, Weight.HELPER_BLOCKED), {thread: frames[thread] for thread in helpers}
-        elif lane.ticker is None:
-            kinds, seen = (Weight.CPU, Weight.BLOCKED), {lane.thread: frame}
-        else:
-            if not gil_wait:  # or else the thread ran at the chosen moment, and has moved on since
-                stack = self._lanes.stacks.number(frame, lane.thread).id
-                del frame, frames  # a frame that is held keeps its variables alive
-                if kernel.is_asleep(lane.native_id):
-                    self._write(account, Weight.BLOCKED, weight, stack)
-            return []
-        self._threaded = True
-        if self._lanes.switch_interval is None:
-            return []
-        self._thread_looks += _CONTEST_WEIGHT if _trainer_runs_beside(lane, frames) else 1
-        share = int((weight + gil_wait) / self._duty / len(seen))
+            self._write_blocked(account, Weight.HELPER_WAIT, weight + gil_wait, self._stack(frame, lane.thread))
+        elif not gil_wait:  # or else the thread ran at the chosen moment, and has moved on since
+            stack = self._stack(frame, lane.thread)
+            del frame, frames  # a frame that is held keeps its variables alive
+            if kernel.is_asleep(lane.native_id):
+                self._write_blocked(account, Weight.BLOCKED, weight, stack)
+        return sightings
+
+    def _sight(self, seen: dict[int, FrameType], lane: Lane, account: Account, weight: int) -> list[_Sighting]:
         ids = {**threads.native_ids(), lane.thread: lane.native_id}
-        stacks = {thread: self._lanes.stacks.number(frame, thread).id for thread, frame in seen.items()}
-        return [_Sighting(account, s, ids.get(t), kernel.cpu_ns(ids.get(t)), kinds, share) for t, s in stacks.items()]
+        return [
+            _Sighting(
+                account,
+                self._stack(frame, thread),
+                ids.get(thread),
+                kernel.cpu_ns(ids.get(thread)),
+                thread != lane.thread,
+                weight // len(seen),
+            )
+            for thread, frame in seen.items()
+        ]
+
+    def _stack(self, frame: FrameType, thread: int) -> int:
+        return self._lanes.stacks.number(frame, thread).id
 
     def _write_sightings(self, sightings: list[_Sighting]) -> None:
         """A thread's stack does not say whether it is blocked; whether its CPU clock moves on does."""
         sleep(_SECOND_LOOK_SECONDS)
-        for account, stack, native_id, cpu, kinds, weight in sightings:
-            if cpu is None:
-                for kind in kinds:  # not known here: the metered totals will split it
-                    self._write(account, kind, weight // 2, stack)
-            else:
-                self._write(account, kinds[kernel.cpu_ns(native_id) == cpu], weight, stack)
+        for account, stack, native_id, cpu, is_helper, weight in sightings:
+            runs = native_id is None or kernel.cpu_ns(native_id) != cpu or not kernel.is_asleep(native_id)
+            if is_helper:
+                self._lanes.write(account, Weight.HELPER_CPU if runs else Weight.HELPER_BLOCKED, weight, stack)
+            elif runs:
+                self._lanes.write(account, Weight.CPU, weight, stack)
 
-    def _write(self, account: Account, kind: int, weight: int, stack: int) -> None:
+    def _write_blocked(self, account: Account, kind: int, weight: int, stack: int) -> None:
         self._lanes.write(account, kind, weight, stack)
-        if kind != Weight.CPU:
-            account.sampled_blocked += weight
-        if kind == Weight.BLOCKED:
-            self._misses = 0
+        account.sampled_blocked += weight
+        self._misses = 0
 
 
 def _trainer_runs_beside(lane: Lane, others: dict[int, FrameType]) -> bool:
