@@ -74,7 +74,7 @@ class SampleCounter:
         votes = Counter(column.sizes[0] for column in columns)
         if collated:
             size = columns[0].sizes[0]
-            dropped_some = len(votes) == 1 and size < expected and (self._confirmed or 2 * size >= expected)
+            dropped_some = len(votes) == 1 and size < expected and (self._confirmed or 2 * size >= expected > 2)
             return size if dropped_some else expected
         # Time-major sequences beside their labels tie on the first axis; the second one settles it.
         second = {size for column in columns for size in column.sizes[1:]}
@@ -89,11 +89,8 @@ def _unlearned(batch: object) -> int:
 
 
 def _is_one_sample(value: object) -> bool:
-    if isinstance(value, Mapping):
-        return all(map(_is_one_sample, itertools.islice(value.values(), MAX_COLUMNS)))
-    if isinstance(value, (tuple, list)):
-        return all(isinstance(item, _SCALARS) or _shape(item) == () for item in value[:MAX_COLUMNS])
-    return isinstance(value, _SCALARS) or _shape(value) == ()
+    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, (tuple, list)) else [value]
+    return all(isinstance(part, _SCALARS) or _shape(part) == () for part in itertools.islice(parts, MAX_COLUMNS))
 
 
 def _shape(value: object) -> tuple[int, ...] | None:

@@ -55,7 +55,8 @@ class Tree:
     def read(self) -> Usage | None:
         """None once the root has ended."""
         before, self._members = self._members, {}
-        spike = cpu = read = storage_read = 0
+        spiked = []
+        cpu = read = storage_read = 0
         for pid, parent in self._walk():
             try:
                 member = self._member(pid, before.get(pid))
@@ -67,7 +68,7 @@ class Tree:
                 self._memory += member.anonymous - before[pid].anonymous
                 member.private = max(before[pid].private + member.anonymous - before[pid].anonymous, 0)
                 if member.high_water > before[pid].high_water:
-                    spike = max(spike, member.high_water - member.resident)
+                    spiked.append(member)
             else:
                 member.private = self._private_at_first_sight(member, self._members.get(parent))
                 self._memory += member.private
@@ -84,6 +85,7 @@ class Tree:
         if self._pss_is_due():
             self._measure_pss()
         memory = max(self._memory, 0)
+        spike = max([0, *(member.high_water - member.resident for member in spiked)])
         return Usage(memory, memory + spike, cpu, read, storage_read, len(self._members))
 
     def is_alive(self) -> bool:
@@ -139,8 +141,8 @@ class Tree:
                 total += member.private
             else:
                 member.private, total = info.uss, total + info.pss
-                # It may have grown since its status was read, and that must not be added twice.
-                member.anonymous = info.rss - info.shared
+                # It may have changed since its status was read, and that must not count twice.
+                member.resident, member.anonymous = info.rss, info.rss - info.shared
         self._memory = total
         self._pss_seconds = time.thread_time() - began
         self._measured = (total, time.monotonic(), self._pss_seconds, len(self._members))

@@ -50,14 +50,10 @@ def helpers(waiter: FrameType, others: dict[int, FrameType], older: frozenset[in
     A heartbeat or logging thread looks busy too. So if the wait is on a pool, pool threads come first, and
     then threads that are not among the `older` ones, which were there before the first batch.
     """
-    on_pool = _in_pool(waiter)
-    ranks = {
-        thread: (on_pool and _in_pool(frame), thread not in older)
-        for thread, frame in others.items()
-        if not (waits_for_threads(frame) or sends_batches(frame) or waits_for_workers(frame))
-    }
-    best = max(ranks.values(), default=None)
-    return [thread for thread, rank in ranks.items() if rank == best]
+    if _in_pool(waiter):
+        others = {thread: frame for thread, frame in others.items() if _in_pool(frame)} or others
+    busy = [t for t, f in others.items() if not (waits_for_threads(f) or sends_batches(f) or waits_for_workers(f))]
+    return [thread for thread in busy if thread not in older] or busy
 
 
 def _in_pool(frame: FrameType) -> bool:

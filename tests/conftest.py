@@ -1,0 +1,31 @@
+import itertools
+
+import pytest
+from support import profile, write
+
+import unstall
+
+
+@pytest.fixture
+def run_source(tmp_path):
+    """Write `train.py` and profile it."""
+    numbers = itertools.count()
+
+    def run(source, *arguments, options=(), **more):
+        write(tmp_path / "train.py", source)
+        return profile(tmp_path / f"run{next(numbers)}", *options, "train.py", *arguments, cwd=tmp_path, **more)
+
+    return run
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """Call a function inside `unstall.record`, and return the report."""
+    numbers = itertools.count()
+
+    def record(function):
+        with unstall.record(tmp_path / f"recorded{next(numbers)}") as recording:
+            function()
+        return recording.report()
+
+    return record

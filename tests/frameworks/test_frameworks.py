@@ -1,0 +1,26 @@
+"""Real training frameworks. They have an environment of their own: `make test-frameworks`."""
+
+from pathlib import Path
+
+import pytest
+from support import profile
+
+PROGRAMS = Path(__file__).parent / "programs"
+
+
+@pytest.mark.parametrize("framework", ["lightning", "transformers", "timm", "webdataset", "torchdata"])
+@pytest.mark.parametrize("flags", ["", "--starved", "--starved --no-workers"])
+def test_samples_and_verdict(tmp_path, framework, flags):
+    outcome = profile(tmp_path / "run", PROGRAMS / f"with_{framework}.py", *flags.split(), cwd=tmp_path)
+    report = outcome.report
+    assert [(loader.role, loader.samples) for loader in report.loaders] == list(outcome.printed.items())
+    assert (report.complete, report.notes, report.loaders[0].epoch_count) == (True, (), 2)
+    assert report.verdict == ("input-bound" if flags else "compute-bound")
+    if flags:
+        assert report.loaders[0].stages[0].name == "fetch"
+
+
+@pytest.mark.parametrize("flags", [[], ["--v2"]])
+def test_a_library_s_transform_is_the_stage(tmp_path, flags):
+    stages = profile(tmp_path / "run", PROGRAMS / "with_torchvision.py", *flags, cwd=tmp_path).loader.stages
+    assert stages[0].name == "GaussianBlur" and stages[0].location.startswith("torchvision/transforms/")

@@ -1,0 +1,60 @@
+"""Write runs with planted times, so that the arithmetic is tested without sleeping. Times are in milliseconds."""
+
+import itertools
+
+from unstall.capture.outside import manifest
+from unstall.model.codes import UNKNOWN, Call, Seen
+from unstall.runfile import folder as folders
+from unstall.runfile import layout
+from unstall.runfile.writer import StreamWriter
+
+MS = 1_000_000
+TRAINS = Seen.PROBED | Seen.GRAPH
+
+
+class Synthetic:
+    def __init__(self, folder):
+        if not (folder / layout.MANIFEST).exists():
+            folders.create(folder, manifest.describe(["python", "train.py"]))
+            (folder / layout.ATTACHED).touch()
+        self.folder, self.now = folder, 0
+        self.writer = StreamWriter(str(folder), "consumer")
+        self.ids = itertools.count(1)
+
+    def source(self, name="Images", **fields):
+        id_ = next(self.ids)
+        self.writer.event("source", **{"id": id_, "key": name, "name": name, "rank": 0, **fields})
+        return id_
+
+    def call(self, source, epoch, kind, wait, step=0, samples=UNKNOWN, flags=0):
+        end = self.now + round(wait * MS)
+        self.writer.add(layout.CALLS, self.now, end, source, epoch, kind, flags, samples, UNKNOWN, UNKNOWN)
+        self.now = end + round(step * MS)
+
+    def epoch(self, source, waits, step, samples=4, flags=0, opening=0, ending=Call.EXHAUSTED, after=None):
+        """`after` maps a batch's number to something that happens in its step."""
+        epoch = next(self.ids)
+        self.call(source, epoch, Call.OPENED, opening)
+        for number, wait in enumerate(waits):
+            self.call(source, epoch, Call.BATCH, wait, step, samples, flags)
+            (after or {}).get(number, lambda: None)()
+        if ending is not None:
+            self.call(source, epoch, ending, 0)
+
+    def weigh(self, source, kind, milliseconds, stack=0, landing=0):
+        self.writer.add(layout.WEIGHTS, self.now, source, kind, stack, landing, round(milliseconds * MS))
+
+    def stack(self, *functions):
+        """Of the user's functions, outermost first."""
+        frames = [next(self.ids) for _ in functions]
+        for id_, function in zip(frames, functions, strict=True):
+            at = {"function": function, "module": "train", "file": "/p/train.py", "short_file": "train.py"}
+            self.writer.event("frame", id=id_, at={**at, "line": 7, "origin": "user"})
+        id_ = next(self.ids)
+        self.writer.event("stack", id=id_, frames=frames)
+        return id_
+
+    def close(self):
+        self.writer.event("end", time=self.now)
+        self.writer.flush()
+        return self.folder
