@@ -1,19 +1,22 @@
 """What unstall and its peers add to a pipeline that never stops loading, each with its defaults.
 
-Machines drift by far more than 1%, so a plain process and a profiled one take turns, epoch by epoch, and the one
-that rests is frozen with all its helpers. Each repeat starts a new pair, and is one observation. The row
+Machines drift by far more than 1%, so a plain process and a profiled one take turns of some tens of milliseconds,
+and the one that rests is frozen with all its helpers. Without workers, both are held to one core, so that a tool's
+own processes take their time from the pipeline too. Each repeat starts a new pair, and is one observation. The row
 "nothing" profiles neither side, and shows the noise.
 """
 
 import argparse
 import contextlib
 import os
+import signal
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -40,21 +43,33 @@ T_95 = {2: 12.71, 3: 4.3, 4: 3.18, 5: 2.78, 6: 2.57, 8: 2.36, 10: 2.26, 15: 2.14
 class Side:
     """One workload, with whatever processes its tool runs."""
 
-    def __init__(self, process: psutil.Process, connection: socket.socket) -> None:
-        self.root, self.connection, self.answers = process, connection, connection.makefile()
-        self.frozen: list[psutil.Process] = []
+    def __init__(self, root: psutil.Process, connection: socket.socket) -> None:
+        self.root, self.connection, self.pids = root, connection, []
 
-    def epoch(self) -> float:
-        for process in reversed(self.frozen):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.resume()
+    def prepare(self, cores: set[int]) -> None:
+        """Take the first turn, which starts the workers, and freeze."""
+        self.turn()
+        tree = [self.root, *self.root.children(recursive=True)]
+        for process in tree:
+            for thread in process.threads():
+                os.sched_setaffinity(thread.id, cores)
+        self.pids = [process.pid for process in tree]
+        self.signal(signal.SIGSTOP, self.pids)
+
+    def turn(self) -> float:
+        start = time.perf_counter()
+        self.signal(signal.SIGCONT, reversed(self.pids))
         self.connection.sendall(b"+")
-        seconds = float(self.answers.readline())
-        self.frozen = [self.root, *self.root.children(recursive=True)]
-        for process in self.frozen:
-            with contextlib.suppress(psutil.NoSuchProcess):
-                process.suspend()
-        return seconds
+        if not self.connection.recv(1):
+            sys.exit("A workload ended early. Run its command by hand to see why.")
+        self.signal(signal.SIGSTOP, self.pids)
+        return time.perf_counter() - start
+
+    @staticmethod
+    def signal(number: int, pids: Iterable[int]) -> None:
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
 
 
 @contextlib.contextmanager
@@ -75,17 +90,19 @@ def started(tool: str, pipeline: str, photos: str) -> Iterator[Side]:
             root.wait()
 
 
-def one_pair(tool: str, pipeline: str, photos: str, turns: int) -> tuple[float, float]:
-    """Seconds per batch without the tool and with it. Only the first epoch, which starts the workers, is left out."""
+def one_pair(tool: str, pipeline: str, photos: str, duration: float) -> tuple[float, float]:
+    """Seconds per batch without the tool and with it, over the first `duration` seconds of each."""
+    batches, workers = PIPELINES[pipeline]
+    cores = sorted(os.sched_getaffinity(0))
     with started("nothing", pipeline, photos) as plain, started(tool, pipeline, photos) as profiled:
-        seconds = {plain: 0.0, profiled: 0.0}
+        seconds, turns = {plain: 0.0, profiled: 0.0}, 0
         for side in seconds:
-            side.epoch()
-        for turn in range(turns):
-            for side in (plain, profiled) if turn % 2 else (profiled, plain):
-                seconds[side] += side.epoch()
-    batches = turns * PIPELINES[pipeline][0]
-    return seconds[plain] / batches, seconds[profiled] / batches
+            side.prepare(set(cores[-max(workers, 1) :]))
+        while sum(seconds.values()) < 2 * duration:
+            turns += 1
+            for side in seconds:
+                seconds[side] += side.turn()
+    return seconds[plain] / turns / batches, seconds[profiled] / turns / batches
 
 
 def with_interval(values: list[float], unit: str) -> str:
@@ -96,7 +113,9 @@ def with_interval(values: list[float], unit: str) -> str:
 def make_photos(folder: str) -> None:
     random = np.random.default_rng(0)
     for number in range(32):
-        Image.fromarray(random.integers(0, 256, (94, 125, 3), np.uint8)).resize((500, 375)).save(f"{folder}/{number}.jpg")
+        Image.fromarray(random.integers(0, 256, (94, 125, 3), np.uint8)).resize((500, 375)).save(
+            f"{folder}/{number}.jpg"
+        )
 
 
 def main() -> None:
@@ -105,7 +124,7 @@ def main() -> None:
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--repeats", type=int, default=10, help="pairs of processes for unstall and for the noise")
     parser.add_argument("--peer-repeats", type=int, default=3)
-    parser.add_argument("--turns", type=int, default=30)
+    parser.add_argument("--seconds", type=float, default=10, help="for each side of a pair")
     options = parser.parse_args()
     rows = {tool: [tool] for tool in options.tools}
     titles = []
@@ -115,13 +134,13 @@ def main() -> None:
             plain_seconds = []
             for tool in options.tools:
                 repeats = options.repeats if tool in ("nothing", "unstall") else options.peer_repeats
-                pairs = [one_pair(tool, pipeline, photos, options.turns) for _ in range(max(repeats, 2))]
+                pairs = [one_pair(tool, pipeline, photos, options.seconds) for _ in range(max(repeats, 2))]
                 plain_seconds += [plain for plain, _ in pairs]
                 if pipeline.startswith("jpeg"):
                     rows[tool].append(with_interval([100 * (b / a - 1) for a, b in pairs], "%"))
                 else:
                     rows[tool].append(with_interval([1e6 * (b - a) for a, b in pairs], " µs"))
-                progress(f"{pipeline}, {tool}: {rows[tool][-1]}")
+                progress(f"{pipeline}, {tool}: {rows[tool][-1]}; ratios {[round(b / a, 3) for a, b in pairs]}")
             titles.append(f"{pipeline} ({statistics.mean(plain_seconds) * 1e6:,.0f} µs a batch)")
     print_table(["added by", *titles], list(rows.values()))
 

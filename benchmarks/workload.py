@@ -1,9 +1,10 @@
-"""The program that overhead.py measures: it runs one epoch for each byte on a socket, and answers with its seconds.
+"""The program that overhead.py measures: it takes one turn of batches for each byte on a socket.
 
 Usage: workload.py SOCKET PIPELINE TOOL PHOTOS
 """
 
 import contextlib
+import itertools
 import socket
 import sys
 import time
@@ -15,20 +16,20 @@ import torch
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset
 
-# Batches in an epoch, each about a fifth of a second, and workers.
-PIPELINES = {"jpeg": (5, 0), "jpeg-2-workers": (10, 2), "trivial": (4000, 0), "trivial-2-workers": (600, 2)}
+# Batches in a turn, which lasts some 20 to 50 ms, and workers.
+PIPELINES = {"jpeg": (1, 0), "jpeg-2-workers": (2, 2), "trivial": (1000, 0), "trivial-2-workers": (300, 2)}
+BATCHES = 10**7
 
 
 class Photos(Dataset):
-    def __init__(self, folder: str, count: int) -> None:
-        paths = sorted(Path(folder).glob("*.jpg"))
-        self.paths = [paths[number % len(paths)] for number in range(count)]
+    def __init__(self, folder: str) -> None:
+        self.paths = sorted(Path(folder).glob("*.jpg"))
 
     def __len__(self) -> int:
-        return len(self.paths)
+        return BATCHES
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
-        with Image.open(self.paths[index]) as photo:
+        with Image.open(self.paths[index % len(self.paths)]) as photo:
             small = ImageOps.mirror(photo.convert("RGB").resize((128, 128), Image.Resampling.BILINEAR))
         return torch.from_numpy(np.array(small)).permute(2, 0, 1).float().div(255), index % 10
 
@@ -42,12 +43,11 @@ def bare_timing(loader: Iterable, waits: list[float]) -> Iterator:
 
 
 def make_loader(pipeline: str, photos: str) -> DataLoader:
-    batches, workers = PIPELINES[pipeline]
-    options = {"num_workers": workers, "persistent_workers": workers > 0}
+    workers = PIPELINES[pipeline][1]
     if pipeline.startswith("jpeg"):
-        return DataLoader(Photos(photos, 16 * batches), 16, **options)
+        return DataLoader(Photos(photos), 16, num_workers=workers)
     # With workers the batches are plain lists, which need no shared memory.
-    return DataLoader(range(batches), 1, collate_fn=list if workers else None, **options)
+    return DataLoader(range(BATCHES), 1, num_workers=workers, collate_fn=list if workers else None)
 
 
 def main(address: str, pipeline: str, tool: str, photos: str) -> None:
@@ -60,13 +60,13 @@ def main(address: str, pipeline: str, tool: str, photos: str) -> None:
     profiler = torch.profiler.profile() if tool == "torch.profiler" else contextlib.nullcontext()
     with socket.socket(socket.AF_UNIX) as driver, profiler:
         driver.connect(address)
+        batches = bare_timing(loader, waits) if tool == "bare timing wrapper" else iter(loader)
         while driver.recv(1):
-            start = time.perf_counter()
-            for _ in bare_timing(loader, waits) if tool == "bare timing wrapper" else loader:
+            for _ in itertools.islice(batches, PIPELINES[pipeline][0]):
                 if tool == "TraceML":
                     with traceml_ai.trace_step(model):
                         pass
-            driver.sendall(b"%r\n" % (time.perf_counter() - start))
+            driver.sendall(b"+")
 
 
 if __name__ == "__main__":

@@ -18,7 +18,6 @@ from unstall.capture.stages.stacks import root
 from unstall.model.codes import UNKNOWN, Call, Seen
 from unstall.runfile import layout
 
-_pack = layout.CALLS.row.pack
 _BATCH = Call.BATCH
 _MAX_SAMPLES = 2**31 - 1
 
@@ -37,7 +36,7 @@ class Epoch:
         self._local = recorder.lanes.local
         self._account = feed.account
         self._counter = feed.counter
-        self._add_row = recorder.writer.rows[layout.CALLS].extend
+        self._rows = recorder.writer.rows[layout.CALLS]
         self._is_open = False
         self._graph_nodes: int | None = None
         self._main_cpu: int | None = None
@@ -79,21 +78,20 @@ class Epoch:
             self._finish(lane, start, Call.EXHAUSTED if isinstance(error, StopIteration) else Call.FAILED)
             raise
         lane.account = None
-        items = lane.items
-        if items >= 0 and self.feed.trusts_items:
-            samples, flags = items, lane.flags
-        else:
-            samples = self._count(batch, items, account)
-            flags = lane.flags | Seen.GUESSED if self._counter.guessed else lane.flags
+        samples, flags = account.items, lane.flags
+        if samples < 0 or not self.feed.trusts_items:
+            samples = self._count(batch, samples, account)
+            if self._counter.guessed:
+                flags |= Seen.GUESSED
         probed = end >= lane.due
         if probed:
-            lane.items = samples
+            account.items = samples
             lane.end(account, start, end)
             flags |= self._observe(lane) or 0
         else:
             account.unmetered += end - start
-        self._add_row(_pack(start, end, account.source, self._id, _BATCH, flags, samples, lane.ticket, lane.receive))
-        lane.items = lane.ticket = lane.receive = UNKNOWN
+        self._rows += (start, end, account.source, self._id, _BATCH, flags, samples, account.ticket, account.receive)
+        account.items = UNKNOWN
         self._is_open = True
         if probed and lane.is_main:
             if self.feed.freeing.is_costly:
@@ -120,7 +118,9 @@ class Epoch:
         batch = self.advance(iterator)
         if (outer := lane.account) is not None and not self._recorder.closed:
             self.feed.feeds(outer)
-            items, lane.items = lane.items, UNKNOWN
+            own = self._account
+            items, own.items = own.items, UNKNOWN
+            outer.ticket, outer.receive = own.ticket, own.receive
             if items >= 0:
                 outer.inner_counts.append(items if self.feed.trusts_items else self._count(batch, items, outer))
         return batch
@@ -132,7 +132,7 @@ class Epoch:
 
     def _finish(self, lane: Lane, start: int, kind: int) -> None:
         end = monotonic_ns()
-        lane.items = lane.ticket = lane.receive = UNKNOWN
+        self._account.items = UNKNOWN
         if self._recorder.closed:
             return
         if end >= lane.due or kind == Call.OPENED:
@@ -142,7 +142,7 @@ class Epoch:
         self._is_open = kind == Call.OPENED
 
     def _write(self, start: int, end: int, kind: int, flags: int) -> None:
-        self._add_row(_pack(start, end, self.feed.id, self._id, kind, flags, UNKNOWN, UNKNOWN, UNKNOWN))
+        self._rows += (start, end, self.feed.id, self._id, kind, flags, UNKNOWN, UNKNOWN, UNKNOWN)
 
     def _write_freed(self, start: int, end: int) -> None:
         self._write(start, end, Call.FREED, 0)

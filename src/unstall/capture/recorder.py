@@ -15,22 +15,24 @@ from typing import NoReturn
 
 from unstall.capture import session
 from unstall.capture.stages.lanes import Lanes
+from unstall.capture.stages.pace import Pace
 from unstall.capture.stages.watcher import Watcher
 from unstall.runfile.writer import StreamWriter
 
-FLUSH_NS = 200_000_000
+# A kill loses the last period. The first ones are shorter, so that a short run leaves something too.
+_FIRST_FLUSH_NS, _FLUSH_NS = 100_000_000, 450_000_000
 _CLOSE_TIMEOUT_SECONDS = 5
 
 
 class Recorder:
-    """Owns the stream's writer and the stage probes. `age` is how long the run has gathered evidence already."""
+    """Owns the stream's writer and the stage probes."""
 
-    def __init__(self, owner: session.Session, kind: str, age: float = 0, **process: object) -> None:
+    def __init__(self, owner: session.Session, kind: str, pace: Pace | None = None, **process: object) -> None:
         self.session = owner
         self.closed = False
         self.started = monotonic_ns()
         self.writer = StreamWriter(owner.folder, kind, **process)
-        self.lanes = Lanes(self.writer, age)
+        self.lanes = Lanes(self.writer, pace or Pace())
         self.ids = itertools.count(1)
         self.before_flush: Callable[[], None] | None = None
         self._notes: set[str] = set()
@@ -38,7 +40,7 @@ class Recorder:
         self.writer.flush()
         _close_on_exit()
         # A bare thread stays out of `threading.enumerate()`, which programs use to join or count theirs.
-        _thread.start_new_thread(session.guarded(self._watch), (Watcher(self.lanes, age),))
+        _thread.start_new_thread(session.guarded(self._watch), (Watcher(self.lanes),))
 
     def note(self, text: str) -> None:
         """Tell the reader of the report something, once."""
@@ -83,8 +85,10 @@ class Recorder:
 
     def _watch(self, watcher: Watcher) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        period = _FIRST_FLUSH_NS
         while not self.closed:
-            watcher.sample_for(FLUSH_NS)
+            watcher.sample_for(period)
+            period = min(period + _FIRST_FLUSH_NS // 2, _FLUSH_NS)
             with self._flushing:
                 try:
                     if not self.closed:

@@ -15,6 +15,7 @@ from unstall.capture.adapters import torch_hand_off, torch_workers
 from unstall.capture.epochs import Epoch, timed
 from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.recorder import Recorder
+from unstall.capture.stages.account import Account
 
 _RANDOM_SAMPLERS = frozenset({"RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"})
 _SAMPLER_DEPTH = 4
@@ -59,14 +60,34 @@ def _timed_iter(original: Callable[[Any], Any], iterator_class: type, original_n
         epoch = _new_epoch(self)
         if epoch is None:
             return original(self)
-        iterator: Any = epoch.open(original, self)
+        outer, torch_workers.opening.loader = torch_workers.opening.loader, self
+        try:
+            iterator: Any = epoch.open(original, self)
+        finally:
+            torch_workers.opening.loader = outer
         if not isinstance(iterator, iterator_class):
             return timed(iterator, epoch)
-        epoch.advance = torch_hand_off.receiving(original_next, iterator, epoch.feed.recorder) or original_next
+        epoch.advance = torch_hand_off.receiving(original_next, iterator, epoch.feed.account) or original_next
+        _count_items(iterator, epoch.feed.account)
         iterator._unstall_epoch = epoch  # type: ignore[attr-defined]
         return iterator
 
     return __iter__
+
+
+@session.guarded
+def _count_items(iterator: Any, account: Account) -> None:
+    """Without workers, the number of items in a batch is seen where they are collated."""
+    fetcher = getattr(iterator, "_dataset_fetcher", None)
+    if fetcher is not None and fetcher.auto_collation:
+        collate = fetcher.collate_fn
+
+        def counting_collate(items: Any) -> Any:
+            if type(items) is list:
+                account.items = len(items)
+            return collate(items)
+
+        fetcher.collate_fn = counting_collate
 
 
 @session.guarded

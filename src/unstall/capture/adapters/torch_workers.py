@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import runpy
+import threading
 from collections import deque
 from collections.abc import Callable
 from multiprocessing.process import BaseProcess
@@ -17,12 +18,15 @@ from unstall.capture.adapters import torch_hand_off
 from unstall.capture.recorder import Recorder, close_current
 from unstall.capture.stages import kernel, threads
 from unstall.capture.stages.account import Account
+from unstall.capture.stages.pace import Pace
 from unstall.capture.stages.stacks import root
 from unstall.capture.stages.watcher import current_frames
 from unstall.model.codes import UNKNOWN
 
 # torch's and torchdata's `_worker_loop` take these at the same places.
-_QUEUE_ARGUMENT, _WORKER_ID_ARGUMENT = 3, 10
+_QUEUE_ARGUMENT, _WORKER_ID_ARGUMENT, _WORKER_COUNT_ARGUMENT = 3, 10, 11
+# Timing a batch's hand-off costs about 20 microseconds, so it is done for every batch only if they are this far apart.
+_TIMED_EVERY_NS = 2_000_000
 
 
 class _Assignment:
@@ -35,12 +39,19 @@ class _Assignment:
         return runpy.run_path, (session.BOOT_FILE, {"WORKER": self.fields})
 
 
+class _Opening(threading.local):
+    loader: Any = None
+
+
+opening = _Opening()
+"""The loader whose `__iter__` this thread is in, which is where workers start."""
+
 _spawned_with: dict[str, Any] | None = None
 _worker: _Worker | None = None
 
 
 def adapt(module: ModuleType) -> None:
-    """Hook the start of worker processes, and the fetchers that run the dataset with or without them."""
+    """Hook the start of worker processes, and the fetchers that run the dataset in them."""
     start, run, create_fetcher = BaseProcess.start, BaseProcess.run, module._DatasetKind.create_fetcher
 
     @functools.wraps(start)
@@ -79,21 +90,25 @@ def prepare_spawned(fields: dict[str, Any]) -> None:
 
 def _is_worker(process: Any) -> bool:
     target = getattr(process, "_target", None)
-    return getattr(target, "__name__", "") == "_worker_loop" and len(process._args) > _WORKER_ID_ARGUMENT
+    return getattr(target, "__name__", "") == "_worker_loop" and len(process._args) > _WORKER_COUNT_ARGUMENT
 
 
 @session.guarded
 def _assign(process: Any) -> None:
     if (recorder := session.recorder()) is None or (account := recorder.lanes.local.lane.account) is None:
         return
+    if opening.loader is None:  # the iterator was made in some other way, and cannot be told about its workers
+        return
     account.has_workers = True
-    torch_hand_off.time_receiving(process._args[_QUEUE_ARGUMENT])
+    usual_items = torch_hand_off.usual_items(opening.loader)
     process._unstall = _Assignment(
         {
             "folder": recorder.session.folder,
             "lease": recorder.session.lease,
             "consumer": recorder.writer.name,
             "source": account.source,
+            "inbox": torch_hand_off.time_receiving(process._args[_QUEUE_ARGUMENT], usual_items),
+            "usual_items": usual_items,
             "age": (monotonic_ns() - recorder.started) / 1e9,
         }
     )
@@ -113,12 +128,12 @@ def _begin_worker(process: Any) -> _Worker | None:
     current.recorder = recorder = Recorder(
         current,
         "worker",
-        fields["age"],
+        Pace(fields["age"], process._args[_WORKER_COUNT_ARGUMENT]),
         consumer=fields["consumer"],
         source=fields["source"],
         worker=process._args[_WORKER_ID_ARGUMENT],
     )
-    _worker = _Worker(recorder, Account(fields["source"]), process._args[_QUEUE_ARGUMENT])
+    _worker = _Worker(recorder, fields, process._args[_QUEUE_ARGUMENT])
     return _worker
 
 
@@ -126,32 +141,24 @@ def _begin_worker(process: Any) -> _Worker | None:
 def _time_fetcher(fetcher: Any) -> None:
     if _worker is not None and _worker.pid == os.getpid():
         _worker.time_fetcher(fetcher)
-    elif (recorder := session.recorder()) is not None and fetcher.auto_collation:
-        collate, local = fetcher.collate_fn, recorder.lanes.local
-
-        def counting_collate(items: Any) -> Any:
-            count = len(items) if type(items) is list else UNKNOWN
-            batch = collate(items)
-            local.lane.items = count
-            return batch
-
-        fetcher.collate_fn = counting_collate
 
 
 class _Worker:
     """The recording side of one worker process."""
 
-    def __init__(self, recorder: Recorder, account: Account, queue: Any) -> None:
+    def __init__(self, recorder: Recorder, assignment: dict[str, Any], queue: Any) -> None:
         self.pid = os.getpid()
         self._recorder = recorder
-        self._account = account
+        self._account = Account(assignment["source"])
+        self._usual_items = assignment["usual_items"]
+        self._quick_until = 0
         self._lane = recorder.lanes.local.lane
-        self._fetches: deque[torch_hand_off.Fetch] = deque()
+        self._fetches: deque[torch_hand_off.Fetch | None] = deque()
         self._started: int | None = None
         self._collating = 0
         self._sender_cpu: dict[int | None, int] = {}
         self._leased = os.path.isdir(recorder.session.lease) and session.ENVIRONMENT_FOLDER not in os.environ
-        torch_hand_off.time_sending(queue, self._fetches, recorder)
+        torch_hand_off.time_sending(queue, assignment["inbox"], self._fetches, recorder)
         recorder.before_flush = self._before_flush
 
     @root
@@ -171,11 +178,11 @@ class _Worker:
         if (started := self._started) is not None:
             self._started = self._lane.account = None
             self._lane.end(self._account, started, monotonic_ns())
-        collate, counts_items, lane = fetcher.collate_fn, fetcher.auto_collation, self._lane
+        collate, counts_items, account = fetcher.collate_fn, fetcher.auto_collation, self._account
 
         def timed_collate(items: Any) -> Any:
             self._collating = monotonic_ns()
-            lane.items = len(items) if counts_items and type(items) is list else UNKNOWN
+            account.items = len(items) if counts_items and type(items) is list else UNKNOWN
             return collate(items)
 
         fetcher.collate_fn = timed_collate
@@ -198,8 +205,11 @@ class _Worker:
         finally:
             lane.account = None
             end = done or monotonic_ns()
-            self._fetches.append((lane.items, start, self._collating, done))
-            if end >= lane.due:
+            probed = end >= lane.due
+            timed = probed or end >= self._quick_until or account.items != self._usual_items
+            self._quick_until = end + _TIMED_EVERY_NS
+            self._fetches.append((account.items, start, self._collating, done) if done and timed else None)
+            if probed:
                 lane.end(account, start, end)
             else:
                 account.unmetered += end - start

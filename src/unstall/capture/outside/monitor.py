@@ -14,7 +14,7 @@ from unstall.model.codes import UNKNOWN
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 
-_BUDGET = 0.003
+_BUDGET = 0.001
 _INTERVAL_LIMITS = (0.1, 1.0)
 
 
@@ -24,6 +24,7 @@ class Monitor:
     def __init__(self, folder: str, lease: str, root: int) -> None:
         self.tree = Tree(root)
         self._session = Session(folder, lease)
+        self._started = time.monotonic()
         self._writer = StreamWriter(folder, "system")
 
     def sample(self) -> float:
@@ -33,7 +34,9 @@ class Monitor:
             self.add(usage)
         self._flush()
         cost = time.thread_time() - began - self.tree.take_pss_seconds()
-        return min(max(cost / _BUDGET, _INTERVAL_LIMITS[0]), _INTERVAL_LIMITS[1])
+        # A young run is read more often than the budget allows, or a short one would have too few readings.
+        interval = min(cost / _BUDGET, (time.monotonic() - self._started) / 4)
+        return min(max(interval, _INTERVAL_LIMITS[0]), _INTERVAL_LIMITS[1])
 
     def add(self, usage: Usage) -> None:
         """Add a reading."""

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 
-from unstall.model.codes import Weight
+from unstall.model.codes import UNKNOWN, Weight
 
 # Shorter calls are metered only now and then, and stand in for those in between.
-SHORT_NS = 50_000_000
+SHORT_NS = 80_000_000
 
 
 class Account:
@@ -18,6 +18,8 @@ class Account:
         self.has_workers = False
         self.inner_counts: deque[int] = deque(maxlen=2)
         """For a wrapper, the sizes of the batches that it took from the loader inside; it may read one ahead."""
+        # What the hooks deeper in the present call have learned about its batch.
+        self.items = self.ticket = self.receive = UNKNOWN
         self.calls = 0  # those that were metered
         self.item_ns = 0
         self.wall = self.cpu = self.queued = 0

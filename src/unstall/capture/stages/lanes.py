@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import random
 import sys
 import threading
@@ -14,18 +13,16 @@ from unstall.capture import session
 from unstall.capture.stages import tracer
 from unstall.capture.stages.account import SHORT_NS, Account
 from unstall.capture.stages.kernel import RunQueue
+from unstall.capture.stages.pace import Pace
 from unstall.capture.stages.stacks import StackTable
 from unstall.capture.stages.ticker import Ticker
-from unstall.model.codes import UNKNOWN, Seen, Weight
+from unstall.model.codes import Seen, Weight
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 
 # Metering a call costs some tens of microseconds, so after the first few it runs at most this often.
-_METER_EVERY_NS = 10_000_000
+_METER_EVERY_NS = 20_000_000
 _ALWAYS_METERED = 16
-# Every tick is sampled at first; the gap grows by one tick for each so many samples.
-_SAMPLES_PER_SLOWDOWN = 600
-_MAX_TICKS_PER_SAMPLE = 50
 _TRACE_BUDGET = 0.002
 _TRACE_ITEMS = 4
 _TRACE_LIMITS_NS = (10_000_000, 300_000_000)
@@ -36,11 +33,11 @@ _NEVER = 1 << 62
 class Lanes:
     """The lanes of one process, and what they share."""
 
-    def __init__(self, writer: StreamWriter, age: float) -> None:
+    def __init__(self, writer: StreamWriter, pace: Pace) -> None:
         self.writer = writer
         self.stacks = StackTable(writer)
         self.random = random.Random()  # the program's own random state stays untouched
-        self.age = age
+        self.pace = pace
         self.stopped = False
         self.switch_interval: float | None = None
         """The program's own, while the watcher has it lowered."""
@@ -108,17 +105,14 @@ class Lane:
         self.native_id = threading.get_native_id()
         self.is_main = self.thread == threading.main_thread().ident
         self.flags = 0 if self.is_main else Seen.OFF_MAIN
-        # What the hooks deeper in the call learn about the batch, for the caller to pick up.
-        self.items = self.ticket = self.receive = UNKNOWN
         self.ticker: Ticker | None = None
         self.trace: tracer.Trace | None = None
         self._lanes = lanes
         self._queue = RunQueue()
-        self._begun = self._armed = False
+        self._begun = False
         self._reading = (monotonic_ns(), thread_time_ns(), self._queue.waited_ns())
         self._unmetered = 0
-        self._samples = int(lanes.age * 100)
-        self._weight = 0
+        self._sampled = 0
         self._trace_due = 0
         if self.is_main and not lanes.stopped:
             self.ticker = Ticker.create(self._on_tick)
@@ -129,8 +123,9 @@ class Lane:
         self._begun = True
         self._read()
         if self.ticker is not None:
-            if not self._armed:
-                self._arm(self.ticker)
+            period = self._lanes.pace.slowdown(self._sampled)
+            if self.ticker.period != period:
+                self._arm(self.ticker, period)
             if self._reading[0] >= self._trace_due and _needs_trace(account) and tracer.is_available():
                 limit = min(max(_TRACE_ITEMS * account.item_ns, _TRACE_LIMITS_NS[0]), _TRACE_LIMITS_NS[1])
                 self.trace = tracer.Trace(self._lanes.stacks, self._queue, limit, lambda: self._end_trace(account))
@@ -143,7 +138,7 @@ class Lane:
         if self.trace is not None:
             self._end_trace(account)
         else:
-            account.item_ns = (end - start) // max(self.items, 1)
+            account.item_ns = (end - start) // max(account.items, 1)
         if self._begun:
             account.add(*self._read())
             account.calls += 1
@@ -156,10 +151,9 @@ class Lane:
             return
         self._begun = False
         self.due = start + _METER_EVERY_NS if account.calls >= _ALWAYS_METERED else 0
-        if self._armed and self.ticker is not None and account.unmetered == self._unmetered:
+        if self.ticker is not None and account.unmetered == self._unmetered:
             # Calls come seldom enough for each to be metered, so no signal needs to fall into the training step.
-            self._armed = False
-            self.ticker.arm(0)
+            self.ticker.disarm()
         self._unmetered = account.unmetered
 
     def stop(self, *, forked: bool) -> None:
@@ -181,33 +175,27 @@ class Lane:
         self._reading = now = (monotonic_ns(), thread_time_ns(), self._queue.waited_ns())
         return now[0] - wall, now[1] - cpu, now[2] - queued
 
-    def _arm(self, ticker: Ticker) -> None:
-        # A geometric gap has no memory, so it cannot fall into step with the pipeline, wherever it starts.
-        mean = min(1 + self._samples // _SAMPLES_PER_SLOWDOWN, _MAX_TICKS_PER_SAMPLE)
-        ticks = 1 if mean == 1 else 1 + int(math.log1p(-self._lanes.random.random()) / math.log1p(-1 / mean))
-        self._weight = mean * ticker.tick_ns
-        self._armed = True
-        ticker.arm(ticks)
-
-    def _on_tick(self, _: int, frame: FrameType | None) -> None:
-        self._armed = False
-        if self.account is None:
-            self.due = 0  # the next call arms the timer again
-        else:
-            self._sample(self.account, frame)
+    def _arm(self, ticker: Ticker, period: int) -> None:
+        # Each tick of the call is as likely as any other to be sampled, wherever the call starts.
+        ticker.arm(1 + int(period * self._lanes.random.random()), period)
 
     @session.guarded
-    def _sample(self, account: Account, frame: FrameType | None) -> None:
-        if (ticker := self.ticker) is None:
+    def _on_tick(self, _: int, frame: FrameType | None) -> None:
+        ticker, account = self.ticker, self.account
+        if ticker is None or not ticker.period:
             return
-        if self.trace is None:
-            weight = self._weight + ticker.late_ns()
+        weight = ticker.take_ns()
+        if account is None:
+            if monotonic_ns() >= self.due:  # the next call will be metered, and arm the timer again
+                ticker.disarm()
+        elif weight and self.trace is None:
             stack = self._lanes.stacks.number(frame, self.thread, interrupted=True)
             self._lanes.write(account, Weight.CPU, weight, stack.id)
-            self._samples += 1
+            self._sampled += weight
             account.ticks += weight
             account.dispatch_ticks += weight * stack.dispatches
-        self._arm(ticker)
+            if (period := self._lanes.pace.slowdown(self._sampled)) > ticker.period:
+                self._arm(ticker, period)
 
     @session.guarded
     def _end_trace(self, account: Account) -> None:

@@ -33,13 +33,15 @@ class _SigEvent(ctypes.Structure):
 
 
 class Ticker:
-    """A one-shot timer. Make it with `create`, and use it on the main thread."""
+    """A periodic timer. Make it with `create`, and use it on the main thread."""
 
     def __init__(self, timer: ctypes.c_void_p, handler: Callable[[int, FrameType | None], object]) -> None:
         self.tick_ns = max(int(time.clock_getres(_TICK_CLOCK) * 1e9), 1_000_000)
         self._timer: ctypes.c_void_p | None = timer
         self._handler = handler
         self._setting = (ctypes.c_long * 4)()  # struct itimerspec
+        self.period = 0
+        """In ticks; 0 while it is disarmed."""
         self._due = 0
         self._set = libc.timer_settime
 
@@ -56,17 +58,30 @@ class Ticker:
         signal.siginterrupt(_SIGNAL, False)
         return cls(timer, handler)
 
-    def arm(self, ticks: int) -> None:
-        """Signal at the thread's `ticks`-th tick from now; 0 disarms."""
-        if self._timer is not None:
-            self._due = time.clock_gettime_ns(_TICK_CLOCK) + ticks * self.tick_ns if ticks else 0
-            delay = ticks * self.tick_ns - self.tick_ns // 2 if ticks else 0
-            self._setting[2], self._setting[3] = divmod(delay, 1_000_000_000)
-            self._set(self._timer, 0, self._setting, None)
+    def arm(self, first: int, period: int) -> None:
+        """Signal at the thread's `first`-th tick from now, and then every `period` ticks."""
+        # Half a tick early, so that the tick meant is the one that passes the time.
+        delay = first * self.tick_ns - self.tick_ns // 2
+        self._due = time.clock_gettime_ns(_TICK_CLOCK) + delay
+        self._program(delay, period)
 
-    def late_ns(self) -> int:
-        """The ticks that have passed since the signal, because native code kept the handler from running."""
-        return max(time.clock_gettime_ns(_TICK_CLOCK) - self._due, 0) if self._due else 0
+    def disarm(self) -> None:
+        """Send no more signals."""
+        if self.period:
+            self._program(0, 0)
+
+    def take_ns(self) -> int:
+        """The time that the signals since the last call stand for: several, if native code held the handler up."""
+        step = self.period * self.tick_ns
+        passed = max((time.clock_gettime_ns(_TICK_CLOCK) - self._due) // step + 1, 0) * step
+        self._due += passed
+        return passed
+
+    def _program(self, delay: int, period: int) -> None:
+        if self._timer is not None:
+            self.period = period
+            self._setting[:] = [*divmod(period * self.tick_ns, 1_000_000_000), *divmod(delay, 1_000_000_000)]
+            self._set(self._timer, 0, self._setting, None)
 
     def is_displaced(self) -> bool:
         """Whether the program has taken the signal for itself."""

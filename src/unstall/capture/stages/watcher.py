@@ -15,9 +15,10 @@ from unstall.capture.stages.lanes import Lane, Lanes
 from unstall.model.codes import Weight
 
 _FAST_NS = 3_000_000
-_SLOW_NS = 100_000_000
+_SEARCHING_NS = 50_000_000  # the meter shows blocked time, but looks have not found it for a while
+_SLOW_NS = 300_000_000
 _LOOKS_PER_SLOWDOWN = 600
-_PATIENCE = 25  # looks without a find before the watcher slows down
+_PATIENCE = 16  # looks without a find before the watcher slows down
 _BLOCKED_SHARE = 0.05
 # A thread that asks for the GIL gets it where it is next released, or after the switch interval. At the usual
 # 5 ms it would see releases only, so the interval is lowered while other threads' work is sampled.
@@ -40,9 +41,10 @@ class _Sighting(NamedTuple):
 class Watcher:
     """Looks at the lanes at random moments, often while that finds something and ever less as evidence builds up."""
 
-    def __init__(self, lanes: Lanes, age: float) -> None:
+    def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
-        self._looks = self._thread_looks = int(age * 100)
+        self._sampled = 0
+        self._thread_looks = int(lanes.pace.age * 100)
         self._misses = 0
         self._older = frozenset(current_frames())
         self._threaded = False
@@ -76,9 +78,12 @@ class Watcher:
     def _interval(self) -> int:
         accounts = list(self._lanes.accounts.values())
         blocks = any(not a.has_workers and a.blocked > _BLOCKED_SHARE * a.wall for a in accounts)
-        if self._misses > (_PATIENCE * 10 if blocks else _PATIENCE):
-            return _SLOW_NS
-        return min(_FAST_NS * (1 + self._looks // _LOOKS_PER_SLOWDOWN), _SLOW_NS)
+        interval = _FAST_NS * self._lanes.pace.slowdown(self._sampled)
+        if self._misses <= _PATIENCE:
+            return interval
+        if blocks:
+            return max(interval, _SEARCHING_NS) if self._misses > 10 * _PATIENCE else interval
+        return _SLOW_NS
 
     def _set_switching(self, *, quick: bool) -> None:
         if not quick:
@@ -90,7 +95,7 @@ class Watcher:
 
     def _look(self, weight: int, gil_wait: int) -> None:
         self._misses += 1
-        self._looks += self._misses <= _PATIENCE
+        self._sampled += weight if self._misses <= 10 * _PATIENCE and weight < _SLOW_NS else 0
         sightings = []
         for lane in self._lanes.all():
             if lane.ticker is not None and lane.ticker.is_displaced():
