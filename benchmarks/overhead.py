@@ -1,75 +1,66 @@
 """What unstall and its peers add to a pipeline that never stops loading, each with its defaults.
 
-Machines drift by far more than 1%, so a plain process and a profiled one take turns of some tens of milliseconds,
-and the one that rests is frozen with all its helpers. Without workers, both are held to one core, so that a tool's
-own processes take their time from the pipeline too. Each repeat starts a new pair, and is one observation. The row
-"nothing" profiles neither side, and shows the noise.
+Machines drift by far more than 1%, so a plain process and a profiled one run at once on one core, in step. The
+figure is the extra CPU time per batch over all of a tool's processes and threads, which is the slowdown when no
+core is to spare. Each repeat starts a new pair and is one observation. The row "nothing" profiles neither side and
+shows the noise, most of which comes from where a process's memory happens to lie; crossover.py removes that too.
 """
 
 import argparse
 import contextlib
 import os
-import signal
+import queue
 import socket
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
-import numpy as np
 import psutil
-from common import BIN, UNSTALL, print_table, progress
-from PIL import Image
-from workload import PIPELINES
+from common import BIN, UNSTALL, added, cpu_seconds, print_table, progress
+from workload import PIPELINES, make_photos
 
 WORKLOAD = str(Path(__file__).with_name("workload.py"))
 PLAIN = [sys.executable, WORKLOAD]
+FREE_PORT = "<a free port>"
 TOOLS = {
     "nothing": PLAIN,
     "unstall": [*UNSTALL, "run", WORKLOAD],
     "bare timing wrapper": PLAIN,
-    "TraceML": [BIN / "traceml", "run", WORKLOAD, "--args"],
+    "TraceML": [BIN / "traceml", "run", "--aggregator-port", FREE_PORT, "--master-port", FREE_PORT, WORKLOAD, "--args"],
     "torch.profiler": PLAIN,
     "py-spy": [BIN / "py-spy", "record", "--subprocesses", "-o", "profile.svg", "--", *PLAIN],
     "viztracer": [BIN / "viztracer", "--", WORKLOAD],
 }
-# Student's t for a 95% interval, by the number of observations; the next smaller entry serves in between.
-T_95 = {2: 12.71, 3: 4.3, 4: 3.18, 5: 2.78, 6: 2.57, 8: 2.36, 10: 2.26, 15: 2.14, 20: 2.09, 30: 2.05}
+MAX_AT_ONCE = 2
 
 
-class Side:
+class Side(NamedTuple):
     """One workload, with whatever processes its tool runs."""
 
-    def __init__(self, root: psutil.Process, connection: socket.socket) -> None:
-        self.root, self.connection, self.pids = root, connection, []
+    root: psutil.Process
+    connection: socket.socket
 
-    def prepare(self, cores: set[int]) -> None:
-        """Take the first turn, which starts the workers, and freeze."""
-        self.turn()
-        tree = [self.root, *self.root.children(recursive=True)]
-        for process in tree:
-            for thread in process.threads():
-                os.sched_setaffinity(thread.id, cores)
-        self.pids = [process.pid for process in tree]
-        self.signal(signal.SIGSTOP, self.pids)
+    def threads(self) -> list[tuple[int, int]]:
+        return [(p.pid, thread.id) for p in [self.root, *self.root.children(recursive=True)] for thread in p.threads()]
 
-    def turn(self) -> float:
-        start = time.perf_counter()
-        self.signal(signal.SIGCONT, reversed(self.pids))
-        self.connection.sendall(b"+")
-        if not self.connection.recv(1):
+
+def take_turn(sides: list[Side]) -> None:
+    for side in sides:
+        side.connection.sendall(b"+")
+    for side in sides:
+        if not side.connection.recv(1):
             sys.exit("A workload ended early. Run its command by hand to see why.")
-        self.signal(signal.SIGSTOP, self.pids)
-        return time.perf_counter() - start
 
-    @staticmethod
-    def signal(number: int, pids: Iterable[int]) -> None:
-        for pid in pids:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
+
+def free_port() -> str:
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return str(server.getsockname()[1])
 
 
 @contextlib.contextmanager
@@ -79,7 +70,8 @@ def started(tool: str, pipeline: str, photos: str) -> Iterator[Side]:
         server.listen()
         server.settimeout(120)
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "env": {**os.environ, "TMPDIR": folder}}
-        root = psutil.Popen([*TOOLS[tool], address, pipeline, tool, photos], cwd=folder, **quiet)
+        command = [free_port() if word == FREE_PORT else word for word in TOOLS[tool]]
+        root = psutil.Popen([*command, address, pipeline, tool, photos], cwd=folder, **quiet)
         try:
             with server.accept()[0] as connection:
                 yield Side(root, connection)
@@ -90,40 +82,37 @@ def started(tool: str, pipeline: str, photos: str) -> Iterator[Side]:
             root.wait()
 
 
-def one_pair(tool: str, pipeline: str, photos: str, duration: float) -> tuple[float, float]:
-    """Seconds per batch without the tool and with it, over the first `duration` seconds of each."""
-    batches, workers = PIPELINES[pipeline]
-    cores = sorted(os.sched_getaffinity(0))
+def one_pair(tool: str, pipeline: str, photos: str, duration: float, cores: queue.Queue[int]) -> tuple[float, float]:
+    """CPU seconds per batch without the tool and with it. The first turn, which starts the workers, is left out."""
+    core = cores.get()
     with started("nothing", pipeline, photos) as plain, started(tool, pipeline, photos) as profiled:
-        seconds, turns = {plain: 0.0, profiled: 0.0}, 0
-        for side in seconds:
-            side.prepare(set(cores[-max(workers, 1) :]))
-        while sum(seconds.values()) < 2 * duration:
-            turns += 1
-            for side in seconds:
-                seconds[side] += side.turn()
-    return seconds[plain] / turns / batches, seconds[profiled] / turns / batches
+        take_turn([plain, profiled])
+        for _, thread in plain.threads() + profiled.threads():
+            os.sched_setaffinity(thread, {core})
+        before = [cpu_seconds(side.threads()) for side in (plain, profiled)]
+        deadline, batches = time.monotonic() + 2 * duration, 0
+        while time.monotonic() < deadline:
+            take_turn([plain, profiled])
+            batches += PIPELINES[pipeline][0]
+        after = [cpu_seconds(side.threads()) for side in (plain, profiled)]
+    cores.put(core)
+    return (after[0] - before[0]) / batches, (after[1] - before[1]) / batches
 
 
-def with_interval(values: list[float], unit: str) -> str:
-    t = T_95[max(count for count in T_95 if count <= len(values))]
-    return f"{statistics.mean(values):+.1f} ± {t * statistics.stdev(values) / len(values) ** 0.5:.1f}{unit}"
-
-
-def make_photos(folder: str) -> None:
-    random = np.random.default_rng(0)
-    for number in range(32):
-        Image.fromarray(random.integers(0, 256, (94, 125, 3), np.uint8)).resize((500, 375)).save(
-            f"{folder}/{number}.jpg"
-        )
+def measure(tool: str, pipeline: str, photos: str, duration: float, repeats: int) -> list[tuple[float, float]]:
+    cores: queue.Queue[int] = queue.Queue()
+    for core in sorted(os.sched_getaffinity(0))[:MAX_AT_ONCE]:
+        cores.put(core)
+    with ThreadPoolExecutor(cores.qsize()) as pool:
+        return list(pool.map(lambda _: one_pair(tool, pipeline, photos, duration, cores), range(max(repeats, 2))))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=list(PIPELINES))
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
-    parser.add_argument("--repeats", type=int, default=10, help="pairs of processes for unstall and for the noise")
-    parser.add_argument("--peer-repeats", type=int, default=3)
+    parser.add_argument("--repeats", type=int, default=8, help="pairs of processes for unstall and for the noise")
+    parser.add_argument("--peer-repeats", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=10, help="for each side of a pair")
     options = parser.parse_args()
     rows = {tool: [tool] for tool in options.tools}
@@ -134,13 +123,10 @@ def main() -> None:
             plain_seconds = []
             for tool in options.tools:
                 repeats = options.repeats if tool in ("nothing", "unstall") else options.peer_repeats
-                pairs = [one_pair(tool, pipeline, photos, options.seconds) for _ in range(max(repeats, 2))]
+                pairs = measure(tool, pipeline, photos, options.seconds, repeats)
                 plain_seconds += [plain for plain, _ in pairs]
-                if pipeline.startswith("jpeg"):
-                    rows[tool].append(with_interval([100 * (b / a - 1) for a, b in pairs], "%"))
-                else:
-                    rows[tool].append(with_interval([1e6 * (b - a) for a, b in pairs], " µs"))
-                progress(f"{pipeline}, {tool}: {rows[tool][-1]}; ratios {[round(b / a, 3) for a, b in pairs]}")
+                rows[tool].append(added(pipeline, pairs))
+                progress(f"{pipeline}, {tool}: {rows[tool][-1]}")
             titles.append(f"{pipeline} ({statistics.mean(plain_seconds) * 1e6:,.0f} µs a batch)")
     print_table(["added by", *titles], list(rows.values()))
 

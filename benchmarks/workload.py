@@ -34,6 +34,14 @@ class Photos(Dataset):
         return torch.from_numpy(np.array(small)).permute(2, 0, 1).float().div(255), index % 10
 
 
+def make_photos(folder: str) -> None:
+    random = np.random.default_rng(0)
+    for number in range(32):
+        Image.fromarray(random.integers(0, 256, (94, 125, 3), np.uint8)).resize((500, 375)).save(
+            f"{folder}/{number}.jpg"
+        )
+
+
 def bare_timing(loader: Iterable, waits: list[float]) -> Iterator:
     start = time.perf_counter()
     for batch in loader:

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import queue
 import signal
@@ -15,6 +16,8 @@ from pytest import approx
 from support import stage_named
 
 import unstall
+from unstall.model.codes import Call
+from unstall.runfile.reader import read_run
 
 
 def read():
@@ -217,3 +220,18 @@ print(loaded - sys.stdlib_module_names, "torch" in sys.modules)
     assert (
         subprocess.run([sys.executable, "-c", source], capture_output=True, text=True).stdout == "{'unstall'} False\n"
     )
+
+
+def test_very_quick_batches_are_all_recorded_in_order(tmp_path):
+    sizes = [1 + number % 5 for number in range(200_000)]
+    with unstall.record(tmp_path):
+        watched = unstall.watch([["x"] * size for size in sizes])
+        drained = sum(1 for _ in watched)
+        next(itertools.islice(watched, 150_000, None))
+        held = iter(watched)
+        next(itertools.islice(held, 50_000, None))
+    calls = read_run(tmp_path).streams[0].calls
+    calls = calls[np.argsort(calls["epoch"], kind="stable")]
+    assert calls["samples"][calls["kind"] == Call.BATCH].tolist() == sizes + sizes[:150_001] + sizes[:50_001]
+    assert (calls["start"][1:] >= calls["end"][:-1]).all()
+    assert [epoch.batches for epoch in unstall.load(tmp_path).loaders[0].epochs] == [drained, 150_001, 50_001]

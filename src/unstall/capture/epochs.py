@@ -10,6 +10,7 @@ from time import monotonic_ns
 from typing import Any
 
 from unstall.capture import relay, session
+from unstall.capture.backlog import Backlog
 from unstall.capture.feeds import Feed
 from unstall.capture.stages import kernel
 from unstall.capture.stages.account import Account
@@ -18,7 +19,6 @@ from unstall.capture.stages.stacks import root
 from unstall.model.codes import UNKNOWN, Call, Seen
 from unstall.runfile import layout
 
-_BATCH = Call.BATCH
 _MAX_SAMPLES = 2**31 - 1
 
 
@@ -37,6 +37,9 @@ class Epoch:
         self._account = feed.account
         self._counter = feed.counter
         self._rows = recorder.writer.rows[layout.CALLS]
+        self._backlog = Backlog(recorder.writer, feed.account, self._id)
+        self._quick: list[int] | None = None  # the backlog's values, while batches are unremarkable
+        self._trusts_items = feed.trusts_items
         self._is_open = False
         self._graph_nodes: int | None = None
         self._main_cpu: int | None = None
@@ -63,13 +66,12 @@ class Epoch:
     def pull(self, iterator: object) -> Any:
         """Call `next()`."""
         lane = self._local.lane
-        if lane.account is not None or self._recorder.closed:
-            return self._pull_inside(lane, iterator)
-        account = self._account
         start = monotonic_ns()
+        if lane.account is not None or ((due := start >= lane.due) and self._recorder.closed):
+            return self._pull_inside(lane, iterator)
         try:
-            lane.account = account
-            if start >= lane.due:
+            lane.account = account = self._account
+            if due:
                 self._begin(lane)
             batch = self.advance(iterator)
             end = monotonic_ns()
@@ -78,33 +80,62 @@ class Epoch:
             self._finish(lane, start, Call.EXHAUSTED if isinstance(error, StopIteration) else Call.FAILED)
             raise
         lane.account = None
-        samples, flags = account.items, lane.flags
-        if samples < 0 or not self.feed.trusts_items:
+        samples = account.items
+        if samples < 0 or not self._trusts_items:
+            account.items = UNKNOWN
             samples = self._count(batch, samples, account)
-            if self._counter.guessed:
-                flags |= Seen.GUESSED
+        if end < lane.due and self._quick is not None:
+            self._quick += (start, end, samples)
+        else:
+            self._write_batch(lane, start, end, samples)
+        return batch
+
+    def _write_batch(self, lane: Lane, start: int, end: int, samples: int) -> None:
+        account = self._account
+        flags = lane.flags | Seen.GUESSED if self._counter.guessed else lane.flags
+        if self._backlog.values:
+            self._backlog.drain()
         probed = end >= lane.due
         if probed:
             account.items = samples
             lane.end(account, start, end)
-            flags |= self._observe(lane) or 0
         else:
             account.unmetered += end - start
-        self._rows += (start, end, account.source, self._id, _BATCH, flags, samples, account.ticket, account.receive)
+            if not flags and account.ticket == UNKNOWN:
+                self._recorder.backlogs.add(self._backlog)
+                self._quick = self._backlog.values
+        flags |= (self._observe(lane) or 0) if probed else 0
+        self._rows += (
+            start,
+            end,
+            account.source,
+            self._id,
+            Call.BATCH,
+            flags,
+            samples,
+            account.ticket,
+            account.receive,
+        )
         account.items = UNKNOWN
         self._is_open = True
         if probed and lane.is_main:
             if self.feed.freeing.is_costly:
                 lane.due = 0
             self.feed.freeing.watch(self._write_freed)
-        return batch
+        elif probed:
+            self._quick = None
 
     def release(self) -> None:
         """Note that the program has let go of the iterator, as it does on `break`."""
-        if self._is_open and not self._recorder.closed:
-            now = monotonic_ns()
-            self._write(now, now, Call.RELEASED, 0)
-            self._is_open = False
+        if self._recorder.closed:
+            return
+        now = monotonic_ns()
+        row = self._row(now, now, Call.RELEASED, 0) if self._is_open else ()
+        self._is_open = False
+        if self._backlog not in self._recorder.backlogs:
+            self._rows += row
+        elif self._backlog.last_row is None:
+            self._backlog.last_row = row
 
     __del__ = release
 
@@ -122,7 +153,7 @@ class Epoch:
             items, own.items = own.items, UNKNOWN
             outer.ticket, outer.receive = own.ticket, own.receive
             if items >= 0:
-                outer.inner_counts.append(items if self.feed.trusts_items else self._count(batch, items, outer))
+                outer.inner_counts.append(items if self._trusts_items else self._count(batch, items, outer))
         return batch
 
     def _begin(self, lane: Lane) -> None:
@@ -135,17 +166,19 @@ class Epoch:
         self._account.items = UNKNOWN
         if self._recorder.closed:
             return
+        if self._backlog.values:
+            self._backlog.drain()
         if end >= lane.due or kind == Call.OPENED:
             lane.end(self._account, start, end)
         if self._is_open or kind != Call.EXHAUSTED:
-            self._write(start, end, kind, lane.flags)
-        self._is_open = kind == Call.OPENED
+            self._rows += self._row(start, end, kind, lane.flags)
+        self._is_open, self._quick = kind == Call.OPENED, None
 
-    def _write(self, start: int, end: int, kind: int, flags: int) -> None:
-        self._rows += (start, end, self.feed.id, self._id, kind, flags, UNKNOWN, UNKNOWN, UNKNOWN)
+    def _row(self, start: int, end: int, kind: int, flags: int) -> tuple[int, ...]:
+        return start, end, self.feed.id, self._id, kind, flags, UNKNOWN, UNKNOWN, UNKNOWN
 
     def _write_freed(self, start: int, end: int) -> None:
-        self._write(start, end, Call.FREED, 0)
+        self._rows += self._row(start, end, Call.FREED, 0)
 
     def _count(self, batch: object, items: int, account: Account) -> int:
         expected = account.inner_counts.popleft() if items < 0 and account.inner_counts else items
@@ -162,6 +195,8 @@ class Epoch:
 
     def _count_slowly(self, batch: object, expected: int, *, collated: bool) -> int:
         count_fn = self.feed.count_fn
+        if count_fn is None:
+            self._quick = None  # the count may turn out a guess, which takes a flag
         try:
             found = count_fn(batch) if count_fn else self._counter.survey(batch, expected, collated=collated)
             samples = operator.index(found)

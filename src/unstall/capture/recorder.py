@@ -14,9 +14,11 @@ from time import monotonic_ns
 from typing import NoReturn
 
 from unstall.capture import session
+from unstall.capture.backlog import Backlog
 from unstall.capture.stages.lanes import Lanes
 from unstall.capture.stages.pace import Pace
 from unstall.capture.stages.watcher import Watcher
+from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 
 # A kill loses the last period. The first ones are shorter, so that a short run leaves something too.
@@ -35,6 +37,7 @@ class Recorder:
         self.lanes = Lanes(self.writer, pace or Pace())
         self.ids = itertools.count(1)
         self.before_flush: Callable[[], None] | None = None
+        self.backlogs: set[Backlog] = set()
         self._notes: set[str] = set()
         self._flushing = threading.RLock()
         self.writer.flush()
@@ -99,6 +102,12 @@ class Recorder:
     def _flush(self) -> None:
         if self.before_flush is not None:
             self.before_flush()
+        for backlog in self.backlogs.copy():
+            last_row = backlog.last_row
+            backlog.drain()
+            if last_row is not None:
+                self.backlogs.discard(backlog)
+                self.writer.add(layout.CALLS, *last_row)
         self.lanes.write_totals()
         self.writer.flush()
 

@@ -6,8 +6,10 @@ import json
 import os
 import re
 import sys
+import threading
 import time
 from collections import deque
+from collections.abc import Iterable
 from zlib import crc32
 
 from unstall.runfile import layout
@@ -32,7 +34,7 @@ def stream_pids(folder: str, kind: str) -> set[int]:
 class StreamWriter:
     """Collects events and rows in memory, and appends them to the stream's file on `flush`.
 
-    Adding takes no lock and makes no system call, so any thread or signal handler may do it.
+    `event` and `add` take no lock and make no system call, so any thread or signal handler may call them.
     Only one thread at a time may flush.
     """
 
@@ -40,6 +42,8 @@ class StreamWriter:
         self.name = f"{kind}-{_host_name()}-{os.getpid()}-{os.urandom(4).hex()}"
         self.rows: dict[layout.Table, list[int]] = {table: [] for table in layout.TABLES}
         """Each table's values, row after row. Packing them in bulk costs a tenth of packing each row as it comes."""
+        self._packed: dict[layout.Table, list[bytes]] = {table: [] for table in layout.TABLES}
+        self.packing = threading.RLock()
         self._events: deque[dict[str, object]] = deque()
         self._path = os.path.join(folder, self.name + layout.STREAM_SUFFIX)
         self._unwritten = layout.FILE_HEADER.pack(layout.MAGIC, layout.FORMAT_VERSION)
@@ -64,10 +68,22 @@ class StreamWriter:
         """Add one row."""
         self.rows[table] += values
 
+    def pack(self, table: layout.Table) -> None:
+        """Pack the rows that the table has so far."""
+        values = self.rows[table]
+        with self.packing:
+            taken = values[:]
+            del values[: len(taken)]
+            self.add_columns(table, *[iter(taken)] * len(table.columns))
+
+    def add_columns(self, table: layout.Table, *columns: Iterable[int]) -> None:
+        """Add many rows, ahead of any that are not packed yet. The caller holds `packing`."""
+        self._packed[table].append(b"".join(map(table.row.pack, *columns)))
+
     def flush(self) -> None:
         """Append what was added. Raises OSError if the file cannot take it."""
         # Rows are taken first and written last, so that no row precedes the event that it refers to.
-        tables = [_take_blocks(table, rows) for table, rows in self.rows.items()]
+        tables = [block for table in layout.TABLES for block in self._take_rows(table)]
         data = memoryview(b"".join([self._unwritten, *self._take_events(), *tables]))
         if not data:
             return
@@ -81,22 +97,19 @@ class StreamWriter:
         finally:
             os.close(descriptor)
 
+    def _take_rows(self, table: layout.Table) -> list[bytes]:
+        with self.packing:
+            self.pack(table)
+            rows, self._packed[table] = b"".join(self._packed[table]), []
+        step = _ROWS_PER_BLOCK * table.row.size
+        return [_block(table.block, rows[at : at + step]) for at in range(0, len(rows), step)]
+
     def _take_events(self) -> list[bytes]:
         blocks = []
         while count := min(len(self._events), _EVENTS_PER_BLOCK):
             text = json.dumps([self._events.popleft() for _ in range(count)], separators=(",", ":"), ensure_ascii=False)
             blocks.append(_block(layout.EVENTS_BLOCK, text.encode(errors="replace")))
         return blocks
-
-
-def _take_blocks(table: layout.Table, values: list[int]) -> bytes:
-    blocks, width = [], len(table.columns)
-    while taken := values[: _ROWS_PER_BLOCK * width]:
-        del values[: len(taken)]
-        blocks.append(_block(table.block, b"".join(map(table.row.pack, *[iter(taken)] * width))))
-        if len(taken) < _ROWS_PER_BLOCK * width:
-            break
-    return b"".join(blocks)
 
 
 def _block(kind: int, payload: bytes) -> bytes:

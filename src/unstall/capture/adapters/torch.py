@@ -16,6 +16,7 @@ from unstall.capture.epochs import Epoch, timed
 from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
+from unstall.model.codes import UNKNOWN
 
 _RANDOM_SAMPLERS = frozenset({"RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"})
 _SAMPLER_DEPTH = 4
@@ -83,8 +84,7 @@ def _count_items(iterator: Any, account: Account) -> None:
         collate = fetcher.collate_fn
 
         def counting_collate(items: Any) -> Any:
-            if type(items) is list:
-                account.items = len(items)
+            account.items = len(items) if type(items) is list else UNKNOWN
             return collate(items)
 
         fetcher.collate_fn = counting_collate

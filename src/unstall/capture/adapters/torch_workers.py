@@ -197,7 +197,7 @@ class _Worker:
         start = monotonic_ns()
         try:
             lane.account = account
-            if start >= lane.due:
+            if start >= lane.due and not self._recorder.closed:
                 lane.begin(account)
             batch = fetch(fetcher, index)
             done = monotonic_ns()
@@ -209,7 +209,7 @@ class _Worker:
             timed = probed or end >= self._quick_until or account.items != self._usual_items
             self._quick_until = end + _TIMED_EVERY_NS
             self._fetches.append((account.items, start, self._collating, done) if done and timed else None)
-            if probed:
+            if probed and not self._recorder.closed:
                 lane.end(account, start, end)
             else:
                 account.unmetered += end - start

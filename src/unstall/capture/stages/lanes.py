@@ -27,7 +27,6 @@ _TRACE_BUDGET = 0.002
 _TRACE_ITEMS = 4
 _TRACE_LIMITS_NS = (10_000_000, 300_000_000)
 _WORTH_TRACING = 0.05
-_NEVER = 1 << 62
 
 
 class Lanes:
@@ -158,7 +157,7 @@ class Lane:
 
     def stop(self, *, forked: bool) -> None:
         """End this lane's probes for good."""
-        self.due = _NEVER
+        self.due = 0  # the next call then finds that the recording has ended
         if self.trace is not None and self.thread == threading.get_ident():
             self.trace.stop()
         self.drop_ticker(forked=forked)
@@ -185,17 +184,17 @@ class Lane:
         if ticker is None or not ticker.period:
             return
         weight = ticker.take_ns()
-        if account is None:
-            if monotonic_ns() >= self.due:  # the next call will be metered, and arm the timer again
-                ticker.disarm()
-        elif weight and self.trace is None:
+        self._sampled += weight
+        if account is None and monotonic_ns() >= self.due:  # the next call will be metered, and arm the timer again
+            ticker.disarm()
+            return
+        if account is not None and weight and self.trace is None:
             stack = self._lanes.stacks.number(frame, self.thread, interrupted=True)
             self._lanes.write(account, Weight.CPU, weight, stack.id)
-            self._sampled += weight
             account.ticks += weight
             account.dispatch_ticks += weight * stack.dispatches
-            if (period := self._lanes.pace.slowdown(self._sampled)) > ticker.period:
-                self._arm(ticker, period)
+        if (period := self._lanes.pace.slowdown(self._sampled)) > ticker.period:
+            self._arm(ticker, period)
 
     @session.guarded
     def _end_trace(self, account: Account) -> None:

@@ -1,0 +1,47 @@
+# Each target makes the environment that it needs.
+PYTHON ?= python3
+PINNED := -c requirements/constraints.txt
+
+.PHONY: demo test lint test-frameworks test-wheel benchmarks
+
+demo: .venv/ready
+	.venv/bin/unstall demo
+
+test: lint
+	.venv/bin/pytest
+
+lint: .venv/ready
+	.venv/bin/ruff check
+	.venv/bin/ruff format --check
+	.venv/bin/mypy
+	.venv/bin/lint-imports
+
+test-frameworks: .venvs/frameworks/ready
+	.venvs/frameworks/bin/pytest tests/frameworks
+
+# The demo, from a wheel that is installed and run outside the checkout.
+test-wheel: .venv/ready
+	set -e; away=$$(mktemp -d); trap 'rm -rf "$$away"' EXIT; \
+	.venv/bin/python -m build --quiet --outdir "$$away"; \
+	$(PYTHON) -m venv "$$away/venv"; \
+	"$$away/venv/bin/pip" install --quiet $(PINNED) "$$(echo "$$away"/*.whl)[demo]"; \
+	cd "$$away"; venv/bin/unstall demo > shown; cat shown; \
+	grep -q '^Look first at blur (train.py:' shown; grep -q '^Gain: .*x as fast' shown
+
+benchmarks: .venvs/peers/ready
+	set -e; for name in cases stages overhead crossover scale; do .venvs/peers/bin/python benchmarks/$$name.py; done
+
+.venv/ready: pyproject.toml requirements/constraints.txt
+	$(PYTHON) -m venv .venv
+	.venv/bin/pip install --quiet $(PINNED) -e '.[demo,dev]'
+	touch $@
+
+.venvs/frameworks/ready: pyproject.toml requirements/frameworks.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r requirements/frameworks.txt -e .
+	touch $@
+
+.venvs/peers/ready: pyproject.toml requirements/peers.txt requirements/constraints.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet $(PINNED) -r requirements/peers.txt -e '.[demo]'
+	touch $@
