@@ -258,3 +258,15 @@ def test_runs_get_folders_of_their_own_and_hold_no_secrets(tmp_path):
     first, _ = (tmp_path / "unstall-runs").iterdir()
     assert all(b"SECRET" not in path.read_bytes() for path in first.iterdir())
     assert json.loads((first / "manifest.json").read_text())["command"][-1] == "gpt2"
+
+
+def test_the_recorder_s_memory_is_flat(run_source):
+    outcome = run_source("""
+        import itertools, json, resource, unstall
+        batches, peaks = iter(unstall.watch(itertools.repeat([1]))), []
+        for count in (300_000, 2_700_000):
+            next(itertools.islice(batches, count - 1, None))
+            peaks.append(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
+        print(peaks[1] - peaks[0])
+    """)
+    assert outcome.printed < 8000 and outcome.loader.batches == 3_000_000

@@ -95,6 +95,7 @@ class Epoch:
         flags = lane.flags | Seen.GUESSED if self._counter.guessed else lane.flags
         if self._backlog.values:
             self._backlog.drain()
+            self._recorder.flush_if_full()
         probed = end >= lane.due
         if probed:
             account.items = samples

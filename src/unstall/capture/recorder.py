@@ -23,6 +23,7 @@ from unstall.runfile.writer import StreamWriter
 
 # A kill loses the last period. The first ones are shorter, so that a short run leaves something too.
 _FIRST_FLUSH_NS, _FLUSH_NS = 100_000_000, 450_000_000
+_FULL_BYTES = 1 << 20
 _CLOSE_TIMEOUT_SECONDS = 5
 
 
@@ -50,6 +51,12 @@ class Recorder:
         if text not in self._notes:
             self._notes.add(text)
             self.writer.event("note", text=text)
+
+    @session.guarded
+    def flush_if_full(self) -> None:
+        """Keep memory flat when batches come faster than the background thread's period allows for."""
+        if self.writer.packed_bytes > _FULL_BYTES:
+            self._flush_if_open()
 
     def close(self, error: str | None = None) -> None:
         """Write the end of the stream; `error` names what stopped the program."""
@@ -92,12 +99,15 @@ class Recorder:
         while not self.closed:
             watcher.sample_for(period)
             period = min(period + _FIRST_FLUSH_NS // 2, _FLUSH_NS)
-            with self._flushing:
-                try:
-                    if not self.closed:
-                        self._flush()
-                except OSError as failure:
-                    self.session.fail(failure)
+            self._flush_if_open()
+
+    def _flush_if_open(self) -> None:
+        with self._flushing:
+            try:
+                if not self.closed:
+                    self._flush()
+            except OSError as failure:
+                self.session.fail(failure)
 
     def _flush(self) -> None:
         if self.before_flush is not None:

@@ -60,6 +60,11 @@ class StreamWriter:
             **process,
         )
 
+    @property
+    def packed_bytes(self) -> int:
+        """The size of the packed rows that wait for a flush."""
+        return sum(sum(map(len, chunks)) for chunks in self._packed.values())
+
     def event(self, name: str, /, **fields: object) -> None:
         """Add one event; docs/run-format.md lists them."""
         self._events.append({name: fields})

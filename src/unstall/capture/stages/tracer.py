@@ -12,6 +12,7 @@ import dis
 import inspect
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from time import monotonic_ns, thread_time_ns
 from types import CodeType, FrameType
@@ -24,7 +25,7 @@ from unstall.model.codes import Weight
 _NOTABLE_NS = 20_000
 _DENSE_EVENTS = 400
 _DEPTH_CHANGES = {"call": 1, "return": -1}
-_BLOCKED_SHARE = 0.05
+_BLOCKED_SHARES = (0.2, 0.03)  # of the trace, for blocking that was seen once and that was seen again
 _JUMPS = frozenset(dis.hasjrel + dis.hasjabs)
 
 Timing = tuple[int, int, int, int]  # kind, stack, landing, nanoseconds
@@ -79,13 +80,17 @@ class Trace:
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
         timings = self._timings + [(Weight.TRACED_OWN, stack, 0, ns) for stack, ns in self._own.values()]
-        blocked = sum(ns for kind, _, _, ns in timings if kind == Weight.TRACED_BLOCKED)
-        typical = blocked > _BLOCKED_SHARE * (self._last - self._started)
-        merged: dict[tuple[int, int, int], int] = {}
-        for kind, stack, landing, ns in timings:
-            if typical or kind != Weight.TRACED_BLOCKED:
-                merged[kind, stack, landing] = merged.get((kind, stack, landing), 0) + ns
-        return [(*key, ns) for key, ns in merged.items()]
+        totals: Counter[tuple[int, int, int]] = Counter()
+        for kind, stack, landing, nanoseconds in timings:
+            totals[kind, stack, landing] += nanoseconds
+        counts = Counter(timing[:3] for timing in timings)
+        length = self._last - self._started
+        # One short hold-up, such as a wait for the GIL, says nothing about the other items.
+        return [
+            (*key, nanoseconds)
+            for key, nanoseconds in totals.items()
+            if key[0] != Weight.TRACED_BLOCKED or nanoseconds > length * _BLOCKED_SHARES[counts[key] > 1]
+        ]
 
     def _on_event(self, frame: FrameType, event: str, _: object) -> None:
         now = monotonic_ns()
