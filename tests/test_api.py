@@ -235,3 +235,19 @@ def test_very_quick_batches_are_all_recorded_in_order(tmp_path):
     assert calls["samples"][calls["kind"] == Call.BATCH].tolist() == sizes + sizes[:150_001] + sizes[:50_001]
     assert (calls["start"][1:] >= calls["end"][:-1]).all()
     assert [epoch.batches for epoch in unstall.load(tmp_path).loaders[0].epochs] == [drained, 150_001, 50_001]
+
+
+def test_a_label_around_the_whole_loop_hides_no_stage(recorded):
+    train = unstall.stage("everything")(lambda: drain(unstall.watch(batches())))
+    assert recorded(train).loaders[0].stages[0].name == "read"
+
+
+def test_a_batch_that_resists_inspection_is_delivered(recorded):
+    class Hostile:
+        @property
+        def shape(self):
+            raise OSError("closed")
+
+    delivered = []
+    report = recorded(lambda: delivered.extend(unstall.watch([np.ones(3), Hostile(), np.ones(3)])))
+    assert (len(delivered), report.complete, report.loaders[0].samples) == (3, True, None)

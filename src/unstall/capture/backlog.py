@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from itertools import repeat
 
+from unstall.capture import session
 from unstall.capture.stages.account import Account
 from unstall.model.codes import UNKNOWN, Call
 from unstall.runfile import layout
@@ -22,6 +23,7 @@ class Backlog:
         self._account = account
         self._epoch = epoch
 
+    @session.guarded
     def drain(self) -> None:
         """Hand the batches to the writer, behind the rows that it has already. Any thread may call this."""
         with self._writer.packing:

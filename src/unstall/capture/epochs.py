@@ -192,6 +192,9 @@ class Epoch:
                     return samples
             except (LookupError, AttributeError, TypeError):
                 pass  # the first batch, or one of another structure
+            except Exception as error:
+                if session.from_signal_handler(error):
+                    raise
         return self._count_slowly(batch, expected, collated=items >= 0)
 
     def _count_slowly(self, batch: object, expected: int, *, collated: bool) -> int:

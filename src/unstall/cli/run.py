@@ -7,6 +7,7 @@ import re
 import shlex
 import shutil
 import sys
+import traceback
 from pathlib import Path
 
 import click
@@ -55,6 +56,8 @@ def run(ctx: click.Context, output: Path | None, sources: tuple[str, ...], force
     status = launch.launch(command, folder, sources)
     try:
         _summarise(folder)
+    except Exception:  # noqa: BLE001 - a bug of ours is shown, but must not change the program's exit status
+        traceback.print_exc()
     finally:
         signals.exit_like(status)
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import sys
 from contextlib import ContextDecorator
 from threading import get_ident
+from types import FrameType
 
 Label = tuple[str, str, int]  # name, file, line
 
-# The open labels of each thread, innermost last. Samplers read it from other threads.
-active: dict[int, list[Label]] = {}
+# The open labels of each thread, innermost last, with the id of the frame that opened each.
+active: dict[int, list[tuple[Label, int]]] = {}
 
 
 class Labelled(ContextDecorator):
@@ -21,14 +22,22 @@ class Labelled(ContextDecorator):
 
     def __enter__(self) -> None:
         self._thread = get_ident()
-        active.setdefault(self._thread, []).append(self._label)
+        active.setdefault(self._thread, []).append((self._label, id(sys._getframe(1))))
 
     def __exit__(self, *exception: object) -> None:
         # A generator may close its block on another thread, or after a later block has opened.
         for thread in (get_ident(), self._thread):
             labels = active.get(thread, [])
-            if self._label in labels:
-                del labels[len(labels) - 1 - labels[::-1].index(self._label)]
+            if places := [at for at, (label, _) in enumerate(labels) if label == self._label]:
+                del labels[places[-1]]
                 if not labels:
                     active.pop(thread, None)
                 return
+
+
+def innermost(thread: int, frames: list[FrameType]) -> list[Label]:
+    """The thread's innermost label among those that `frames` opened, if any. One around the whole loop is no stage."""
+    if not (labels := active.get(thread)):
+        return []
+    inside = set(map(id, frames))
+    return [label for label, opener in labels[:] if opener in inside][-1:]

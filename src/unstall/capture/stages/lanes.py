@@ -24,6 +24,7 @@ from unstall.runfile.writer import StreamWriter
 _METER_EVERY_NS = 20_000_000
 _ALWAYS_METERED = 16
 _TRACE_BUDGET = 0.002
+_EARLY_TRACES = 5
 _TRACE_ITEMS = 4
 _TRACE_LIMITS_NS = (10_000_000, 300_000_000)
 _WORTH_TRACING = 0.05
@@ -112,9 +113,9 @@ class Lane:
         self._reading = (monotonic_ns(), thread_time_ns(), self._queue.waited_ns())
         self._unmetered = 0
         self._sampled = 0
-        self._trace_due = 0
+        self._trace_due = self._traces = 0
         if self.is_main and not lanes.stopped:
-            self.ticker = Ticker.create(self._on_tick)
+            self.ticker = session.guarded(Ticker.create)(self._on_tick)
 
     @session.guarded
     def begin(self, account: Account) -> None:
@@ -205,13 +206,18 @@ class Lane:
             self._lanes.write(account, kind, nanoseconds, stack, landing)
         # Traced code runs slower than it would, so its time is left out of the totals.
         _, cpu, _ = self._read()
-        self._trace_due = self._reading[0] + int(cpu / _TRACE_BUDGET)
+        self._traces += 1
+        # Where a trace alone can place blocked time, one stray delay would mislead, so the first few come sooner.
+        budget = _TRACE_BUDGET * (20 if self._traces < _EARLY_TRACES and _blocks_unseen(account) else 1)
+        self._trace_due = self._reading[0] + int(cpu / budget)
 
 
 def _needs_trace(account: Account) -> bool:
     if account.has_workers or account.wall + account.unmetered < SHORT_NS:
         return False
+    return account.dispatch_ticks > _WORTH_TRACING * account.ticks or _blocks_unseen(account)
+
+
+def _blocks_unseen(account: Account) -> bool:
     unexplained = account.blocked - account.sampled_blocked
-    return account.dispatch_ticks > _WORTH_TRACING * account.ticks or (
-        unexplained > _WORTH_TRACING * account.wall and unexplained > account.blocked / 5
-    )
+    return unexplained > _WORTH_TRACING * account.wall and unexplained > account.blocked / 5

@@ -57,13 +57,13 @@ class StackTable:
             frames.append(frame)
             key += (code, frame.f_lasti)
             frame = frame.f_back
-        label = (labels.active.get(thread) or ())[-1:]
+        label = labels.innermost(thread, frames)
         key += label
         known = self._stacks.get(tuple(key))
         if known is None:
             if len(self._stacks) >= MAX_STACKS:
                 return _UNRECORDED
-            known = self._stacks[tuple(key)] = self._write(frames, list(label), interrupted)
+            known = self._stacks[tuple(key)] = self._write(frames, label, interrupted)
         return known
 
     def _write(self, frames: list[FrameType], label: list[labels.Label], interrupted: bool) -> Stack:
