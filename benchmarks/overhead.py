@@ -111,9 +111,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=list(PIPELINES))
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
-    parser.add_argument("--repeats", type=int, default=8, help="pairs of processes for unstall and for the noise")
+    parser.add_argument("--repeats", type=int, default=6, help="pairs of processes for unstall and for the noise")
     parser.add_argument("--peer-repeats", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=10, help="for each side of a pair")
+    parser.add_argument("--seconds", type=float, default=6, help="for each side of a pair")
+    parser.add_argument("--peers-with-workers", action="store_true")
     options = parser.parse_args()
     rows = {tool: [tool] for tool in options.tools}
     titles = []
@@ -122,7 +123,11 @@ def main() -> None:
         for pipeline in options.pipelines:
             plain_seconds = []
             for tool in options.tools:
-                repeats = options.repeats if tool in ("nothing", "unstall") else options.peer_repeats
+                is_peer = tool not in ("nothing", "unstall")
+                if is_peer and PIPELINES[pipeline][1] and not options.peers_with_workers:
+                    rows[tool].append("not run")
+                    continue
+                repeats = options.peer_repeats if is_peer else options.repeats
                 pairs = measure(tool, pipeline, photos, options.seconds, repeats)
                 plain_seconds += [plain for plain, _ in pairs]
                 rows[tool].append(added(pipeline, pairs))

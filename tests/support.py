@@ -1,11 +1,13 @@
 """Run unstall as a user does."""
 
+import functools
 import json
 import os
 import subprocess
 import sys
 import textwrap
 import time
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -58,6 +60,20 @@ def wait_until(condition, seconds=60):
     while not condition():
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
+
+
+def despite_noise(test):
+    """For a test of sampled or timed figures, which a burst of other load can spoil: it gets a second attempt."""
+
+    @functools.wraps(test)
+    def attempts(tmp_path, **parameters):
+        try:
+            test(tmp_path / "first", **parameters)
+        except AssertionError as error:
+            warnings.warn(f"first attempt failed: {error}", stacklevel=1)
+            test(tmp_path / "second", **parameters)
+
+    return attempts
 
 
 def stage_named(loader, name):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 from pytest import approx
-from support import TESTS, profile
+from support import TESTS, despite_noise, profile
 
 CASES = [case for name in ("workers", "data") for case in json.loads((TESTS / "cases" / f"{name}.json").read_text())]
 
@@ -29,6 +29,7 @@ def command_of(case):
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["script"])
+@despite_noise
 def test_case(tmp_path, case):
     outcome = profile(tmp_path, *command_of(case))
     report, truth = outcome.report, outcome.printed

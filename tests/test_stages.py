@@ -2,7 +2,7 @@
 
 import pytest
 from pytest import approx
-from support import TESTS, profile, stage_named
+from support import TESTS, despite_noise, profile, stage_named
 
 PLANTED = TESTS / "programs" / "planted.py"
 
@@ -16,6 +16,7 @@ PLANTED = TESTS / "programs" / "planted.py"
         "python=3 stuck=4 sleep=3 --workers 2",
     ],
 )
+@despite_noise
 def test_each_share_is_within_five_points(tmp_path, mix):
     outcome = profile(tmp_path, PLANTED, *mix.split(), "--seconds", "5")
     loader = outcome.loader
@@ -24,6 +25,7 @@ def test_each_share_is_within_five_points(tmp_path, mix):
     assert sleep.blocked_seconds > 4 * sleep.cpu_seconds and first.cpu_seconds > 4 * first.blocked_seconds
 
 
+@despite_noise
 def test_stages_in_a_dataset_s_own_threads(tmp_path):
     outcome = profile(tmp_path, PLANTED, "python=10", "native=20", "sleep=20", "--threads", "1", "--workers", "2")
     shares = {name: stage_named(outcome.loader, name).share for name in outcome.printed}

@@ -18,9 +18,6 @@ Shares = dict[Stack, float]
 _EXPLAINED = 0.85
 # A few chance samples must not be blown up to cover time that was lost in some other way.
 _MAX_SCALE = 2.0
-# A thread waits for a core when it is preempted, and more briefly when it wakes. With 2 to 4 workers on 2 cores,
-# planted stages that sleep got about this much of that wait, for their length, beside stages that run.
-_QUEUED_WHEN_BLOCKED = 1 / 3
 
 
 @dataclass
@@ -75,12 +72,12 @@ def attribute(evidence: Evidence, *, awaits_workers: bool) -> Attribution:
     rest = 0 if awaits_workers else max(left - scale * sampled, 0)
     # With nothing else to go by, the rest is taken as waits for the GIL, which fall where the thread runs.
     fallback = on_cpu or blocked
-    own_cpu, blocked = _spread(cpu_total, on_cpu), _spread(scale * sum(blocked.values()), blocked)
-    waking = _spread(_QUEUED_WHEN_BLOCKED * sum(blocked.values()), blocked)
+    blocked = _spread(scale * sum(blocked.values()), blocked)
+    waking = min(evidence.total(Weight.TOTAL_WAKING), queued_total) if blocked else 0
     return Attribution(
-        cpu=_sum(own_cpu, _spread(scale * sum(helper_cpu.values()), helper_cpu)),
+        cpu=_sum(_spread(cpu_total, on_cpu), _spread(scale * sum(helper_cpu.values()), helper_cpu)),
         blocked=_sum(blocked, unseen, _spread(rest, fallback)),
-        queued=_spread(queued_total, _sum(own_cpu, waking)),
+        queued=_sum(_spread(queued_total - waking, on_cpu or blocked), _spread(waking, blocked)),
         unsampled_cpu=0 if on_cpu or awaits_workers else cpu_total,
         unsampled_blocked=0 if fallback else rest,
     )

@@ -47,3 +47,5 @@ class Weight:
     TRACED_OWN = 9
     TRACED_TAIL = 10  # time at `stack` that CPU samples show at `landing`
     TRACED_BLOCKED = 11
+    # Metered too: the part of TOTAL_QUEUED that followed a wake-up, and so belongs where the thread blocks.
+    TOTAL_WAKING = 12

@@ -51,14 +51,14 @@ def _environment(folder: Path, lease: str, sources: Sequence[str]) -> dict[str, 
 def _follow(pid: int, monitor: Monitor, relay: signals.Relay) -> int:
     due = 0.0
     while True:
-        io_before = tree.own_io()
-        ended, status, used = os.wait4(pid, os.WNOHANG)
-        if ended:
-            break
         if time.monotonic() >= due:
             due = time.monotonic() + monitor.sample()
         if select.select([relay.wakeup], [], [], max(due - time.monotonic(), 0))[0]:
             relay.pass_on(pid)
+            io_before = tree.own_io()
+            ended, status, used = os.wait4(pid, os.WNOHANG)
+            if ended:
+                break
     # Reaping the program has added its final counters to ours.
     io_after = tree.own_io()
     read = storage_read = UNKNOWN

@@ -66,7 +66,7 @@ def relayed() -> Iterator[Relay]:
     try:
         command = [sys.executable, "-I", "-S", "-c", _WITNESS]
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, bufsize=0) as witness:
-            signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+            signal.pthread_sigmask(signal.SIG_SETMASK, mask - {signal.SIGCHLD})
             yield Relay(reader, witness)
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)

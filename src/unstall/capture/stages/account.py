@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import deque
 
+from unstall.capture.stages.meter import Times
 from unstall.model.codes import UNKNOWN, Weight
 
-# Shorter calls are metered only now and then, and stand in for those in between.
-SHORT_NS = 80_000_000
+_KINDS = (Weight.TOTAL_WALL, Weight.TOTAL_CPU, Weight.TOTAL_QUEUED, Weight.TOTAL_WAKING, Weight.TOTAL_HAND_OFF)
 
 
 class Account:
@@ -22,36 +22,37 @@ class Account:
         self.items = self.ticket = self.receive = UNKNOWN
         self.calls = 0  # those that were metered
         self.item_ns = 0
-        self.wall = self.cpu = self.queued = 0
+        self.metered = Times()
         self.unmetered = 0
         self.hand_off = 0
         # What the samplers have seen, which tells when an exact trace is worth its cost.
         self.ticks = self.dispatch_ticks = self.sampled_blocked = 0
-        self._short = (0, 0, 0)
-        self._written = (0, 0, 0, 0)
+        self._short = Times()
+        self._written = (0,) * len(_KINDS)
+
+    @property
+    def wall(self) -> int:
+        """All of the time in calls."""
+        return self.metered.wall + self.unmetered
 
     @property
     def blocked(self) -> int:
-        """Metered time that was spent neither on a core nor waiting for one."""
-        return self.wall - self.cpu - self.queued
+        """The time that was spent neither on a core nor waiting for one."""
+        wall, cpu, queued, _ = self._estimate()
+        return wall - cpu - queued
 
-    def add(self, wall: int, cpu: int, queued: int) -> None:
-        """Count one metered call."""
-        cpu = min(cpu, wall)
-        queued = min(queued, wall - cpu)
-        self.wall, self.cpu, self.queued = self.wall + wall, self.cpu + cpu, self.queued + queued
-        if wall < SHORT_NS:
-            self._short = (self._short[0] + wall, self._short[1] + cpu, self._short[2] + queued)
+    def add(self, times: Times, *, is_short: bool) -> None:
+        """Count one metered call. Short ones are metered only now and then, and stand in for those in between."""
+        self.metered = self.metered.plus(times)
+        if is_short:
+            self._short = self._short.plus(times)
 
     def take_changes(self) -> list[tuple[int, int]]:
         """What each total has gained since the last call. A revised estimate can make that negative."""
-        wall, cpu, queued = self._short if self._short[0] else (1, 1, 0)
-        totals = (
-            self.wall + self.unmetered,
-            self.cpu + self.unmetered * cpu // wall,
-            self.queued + self.unmetered * queued // wall,
-            self.hand_off,
-        )
+        totals = (*self._estimate(), self.hand_off)
         written, self._written = self._written, totals
-        kinds = (Weight.TOTAL_WALL, Weight.TOTAL_CPU, Weight.TOTAL_QUEUED, Weight.TOTAL_HAND_OFF)
-        return [(kind, new - old) for kind, new, old in zip(kinds, totals, written, strict=True) if new != old]
+        return [(kind, new - old) for kind, new, old in zip(_KINDS, totals, written, strict=True) if new != old]
+
+    def _estimate(self) -> Times:
+        mix, unmetered = self._short if self._short.wall else Times(wall=1, cpu=1), self.unmetered
+        return self.metered.plus(Times(*(unmetered * part // mix.wall for part in mix)))

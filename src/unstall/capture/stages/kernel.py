@@ -37,11 +37,12 @@ def is_asleep(native_id: int) -> bool:
         libc.close(descriptor)
 
 
-def times_slept() -> int:
-    """How often the calling thread has blocked; 0 where that is not counted."""
+def switches() -> tuple[int, int]:
+    """How often the calling thread has blocked, and how often it was preempted; 0 where that is not counted."""
     if sys.platform == "linux":
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nvcsw
-    return 0
+        usage = resource.getrusage(resource.RUSAGE_THREAD)
+        return usage.ru_nvcsw, usage.ru_nivcsw
+    return 0, 0
 
 
 class RunQueue:

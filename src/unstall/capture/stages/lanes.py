@@ -6,13 +6,13 @@ import random
 import sys
 import threading
 import weakref
-from time import monotonic_ns, thread_time_ns
+from time import monotonic_ns
 from types import FrameType
 
 from unstall.capture import session
 from unstall.capture.stages import tracer
-from unstall.capture.stages.account import SHORT_NS, Account
-from unstall.capture.stages.kernel import RunQueue
+from unstall.capture.stages.account import Account
+from unstall.capture.stages.meter import Meter
 from unstall.capture.stages.pace import Pace
 from unstall.capture.stages.stacks import StackTable
 from unstall.capture.stages.ticker import Ticker
@@ -20,10 +20,13 @@ from unstall.model.codes import Seen, Weight
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 
-# Metering a call costs some tens of microseconds, so after the first few it runs at most this often.
+# Metering a call costs up to 100 microseconds, so after the first few it runs at most this often, and thins out too.
 _METER_EVERY_NS = 20_000_000
+_MAX_METER_SLOWDOWN = 16
+_LONG_CALL_INTERVALS = 4
 _ALWAYS_METERED = 16
 _TRACE_BUDGET = 0.002
+_TRACE_AFTER_NS = 80_000_000
 _EARLY_TRACES = 5
 _TRACE_ITEMS = 4
 _TRACE_LIMITS_NS = (10_000_000, 300_000_000)
@@ -108,11 +111,11 @@ class Lane:
         self.ticker: Ticker | None = None
         self.trace: tracer.Trace | None = None
         self._lanes = lanes
-        self._queue = RunQueue()
+        self._meter = Meter()
         self._begun = False
-        self._reading = (monotonic_ns(), thread_time_ns(), self._queue.waited_ns())
         self._unmetered = 0
         self._sampled = 0
+        self._interval = _METER_EVERY_NS
         self._trace_due = self._traces = 0
         if self.is_main and not lanes.stopped:
             self.ticker = session.guarded(Ticker.create)(self._on_tick)
@@ -121,14 +124,16 @@ class Lane:
     def begin(self, account: Account) -> None:
         """Start metering a call."""
         self._begun = True
-        self._read()
+        self._meter.read()
         if self.ticker is not None:
             period = self._lanes.pace.slowdown(self._sampled)
             if self.ticker.period != period:
                 self._arm(self.ticker, period)
-            if self._reading[0] >= self._trace_due and _needs_trace(account) and tracer.is_available():
+            if monotonic_ns() >= self._trace_due and _needs_trace(account) and tracer.is_available():
                 limit = min(max(_TRACE_ITEMS * account.item_ns, _TRACE_LIMITS_NS[0]), _TRACE_LIMITS_NS[1])
-                self.trace = tracer.Trace(self._lanes.stacks, self._queue, limit, lambda: self._end_trace(account))
+                self.trace = tracer.Trace(
+                    self._lanes.stacks, self._meter.queue, limit, lambda: self._end_trace(account)
+                )
                 self.trace.start()
 
     @session.guarded
@@ -139,18 +144,19 @@ class Lane:
             self._end_trace(account)
         else:
             account.item_ns = (end - start) // max(account.items, 1)
+        is_short = end - start < _LONG_CALL_INTERVALS * self._interval
         if self._begun:
-            account.add(*self._read())
+            account.add(self._meter.read(), is_short=is_short)
             account.calls += 1
-        elif end - start >= SHORT_NS:
+        elif not is_short:
             # The last reading is at most one metering interval older than the call, which bounds the error.
-            _, cpu, queued = self._read()
-            account.add(end - start, cpu, queued)
+            account.add(self._meter.read().within(end - start), is_short=False)
         else:
             account.unmetered += end - start
             return
         self._begun = False
-        self.due = start + _METER_EVERY_NS if account.calls >= _ALWAYS_METERED else 0
+        self._interval = _METER_EVERY_NS * min(self._lanes.pace.slowdown(account.wall), _MAX_METER_SLOWDOWN)
+        self.due = start + self._interval if account.calls >= _ALWAYS_METERED else 0
         if self.ticker is not None and account.unmetered == self._unmetered:
             # Calls come seldom enough for each to be metered, so no signal needs to fall into the training step.
             self.ticker.disarm()
@@ -168,12 +174,6 @@ class Lane:
         ticker, self.ticker = self.ticker, None
         if ticker is not None:
             ticker.close(forked=forked)
-
-    def _read(self) -> tuple[int, int, int]:
-        """Wall, CPU and run-queue time since the last reading."""
-        wall, cpu, queued = self._reading
-        self._reading = now = (monotonic_ns(), thread_time_ns(), self._queue.waited_ns())
-        return now[0] - wall, now[1] - cpu, now[2] - queued
 
     def _arm(self, ticker: Ticker, period: int) -> None:
         # Each tick of the call is as likely as any other to be sampled, wherever the call starts.
@@ -205,19 +205,19 @@ class Lane:
         for kind, stack, landing, nanoseconds in trace.stop():
             self._lanes.write(account, kind, nanoseconds, stack, landing)
         # Traced code runs slower than it would, so its time is left out of the totals.
-        _, cpu, _ = self._read()
+        cpu = self._meter.read().cpu
         self._traces += 1
         # Where a trace alone can place blocked time, one stray delay would mislead, so the first few come sooner.
         budget = _TRACE_BUDGET * (20 if self._traces < _EARLY_TRACES and _blocks_unseen(account) else 1)
-        self._trace_due = self._reading[0] + int(cpu / budget)
+        self._trace_due = monotonic_ns() + int(cpu / budget)
 
 
 def _needs_trace(account: Account) -> bool:
-    if account.has_workers or account.wall + account.unmetered < SHORT_NS:
+    if account.has_workers or account.wall < _TRACE_AFTER_NS:
         return False
     return account.dispatch_ticks > _WORTH_TRACING * account.ticks or _blocks_unseen(account)
 
 
 def _blocks_unseen(account: Account) -> bool:
-    unexplained = account.blocked - account.sampled_blocked
-    return unexplained > _WORTH_TRACING * account.wall and unexplained > account.blocked / 5
+    blocked = account.blocked
+    return blocked - account.sampled_blocked > max(_WORTH_TRACING * account.wall, blocked / 5)

@@ -69,9 +69,9 @@ class Watcher:
                 sleep(max(deadline - now, 0) / 1e9)
                 break
             self._set_switching(quick=dense)
-            slept = kernel.times_slept()
+            slept = kernel.switches()[0]
             sleep(delay / 1e9)
-            waited_for_gil = kernel.times_slept() - slept > 1
+            waited_for_gil = kernel.switches()[0] - slept > 1
             self._look(mean, max(monotonic_ns() - now - delay, 0) if waited_for_gil else 0)
         lanes.restore_switch_interval()
 

@@ -1,0 +1,49 @@
+"""Read one thread's clocks."""
+
+from __future__ import annotations
+
+from time import monotonic_ns, thread_time_ns
+from typing import NamedTuple
+
+from unstall.capture.stages import kernel
+
+# The scheduler favours a thread that wakes. With 2 to 4 workers on 2 cores, planted stages waited about a third
+# as long for a core after a sleep as after being preempted.
+_PREEMPTION_WEIGHT = 3
+
+
+class Times(NamedTuple):
+    """Nanoseconds of one thread."""
+
+    wall: int = 0
+    cpu: int = 0
+    queued: int = 0
+    """Runnable, but without a core."""
+    waking: int = 0
+    """The part of `queued` that followed a wake-up."""
+
+    def plus(self, other: Times) -> Times:
+        """The sum, field by field."""
+        return Times(*map(int.__add__, self, other))
+
+    def within(self, wall: int) -> Times:
+        """Cut down to fit into `wall`."""
+        cpu = min(self.cpu, wall)
+        queued = min(self.queued, wall - cpu)
+        return Times(wall, cpu, queued, min(self.waking, queued))
+
+
+class Meter:
+    """Belongs to the thread that makes it."""
+
+    def __init__(self) -> None:
+        self.queue = kernel.RunQueue()
+        self._last = (0, 0, 0, 0, 0)
+        self.read()
+
+    def read(self) -> Times:
+        """What has passed since the last reading."""
+        last, now = self._last, (monotonic_ns(), thread_time_ns(), self.queue.waited_ns(), *kernel.switches())
+        self._last = now
+        wall, cpu, queued, slept, preempted = map(int.__sub__, now, last)
+        return Times(wall, cpu, queued, queued * slept // max(slept + _PREEMPTION_WEIGHT * preempted, 1)).within(wall)
