@@ -21,7 +21,7 @@ from workload import make_loader, make_photos
 
 from unstall.capture import session
 
-TURNS = {"jpeg": 1, "trivial": 200}
+TURNS = {"jpeg": 1, "jpeg-split": 1, "trivial": 200}
 
 
 def helpers_cpu() -> float:
@@ -49,7 +49,7 @@ def alternate(pipeline: str, photos: str, duration: float, control: bool) -> Non
             seconds[at] += time.thread_time() - start
         batches += 2 * TURNS[pipeline]
     # Beside slow batches the helpers work by the clock, so half of their time is owed to the unrecorded turns.
-    helpers = 0 if control else (helpers_cpu() - helpers) * (0.5 if pipeline == "jpeg" else 1)
+    helpers = 0 if control else (helpers_cpu() - helpers) * (0.5 if pipeline.startswith("jpeg") else 1)
     print(json.dumps([seconds[0] / batches, (seconds[1] + helpers) / batches]))
 
 

@@ -109,7 +109,9 @@ def measure(tool: str, pipeline: str, photos: str, duration: float, repeats: int
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--pipelines", nargs="+", choices=PIPELINES, default=list(PIPELINES))
+    parser.add_argument(
+        "--pipelines", nargs="+", choices=PIPELINES, default=[p for p in PIPELINES if p != "jpeg-split"]
+    )
     parser.add_argument("--tools", nargs="+", choices=TOOLS, default=list(TOOLS))
     parser.add_argument("--repeats", type=int, default=6, help="pairs of processes for unstall and for the noise")
     parser.add_argument("--peer-repeats", type=int, default=4)

@@ -17,7 +17,13 @@ from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset
 
 # Batches in a turn, which lasts some 20 to 50 ms, and workers.
-PIPELINES = {"jpeg": (1, 0), "jpeg-2-workers": (2, 2), "trivial": (1000, 0), "trivial-2-workers": (300, 2)}
+PIPELINES = {
+    "jpeg": (1, 0),
+    "jpeg-2-workers": (2, 2),
+    "jpeg-split": (1, 0),
+    "trivial": (1000, 0),
+    "trivial-2-workers": (300, 2),
+}
 BATCHES = 10**7
 
 
@@ -32,6 +38,20 @@ class Photos(Dataset):
         with Image.open(self.paths[index % len(self.paths)]) as photo:
             small = ImageOps.mirror(photo.convert("RGB").resize((128, 128), Image.Resampling.BILINEAR))
         return torch.from_numpy(np.array(small)).permute(2, 0, 1).float().div(255), index % 10
+
+
+class SplitPhotos(Photos):
+    """The same work in stages of like size, which takes the most samples to tell apart."""
+
+    def decode(self, index: int) -> Image.Image:
+        with Image.open(self.paths[index % len(self.paths)]) as photo:
+            return photo.convert("RGB")
+
+    def shrink(self, photo: Image.Image) -> Image.Image:
+        return ImageOps.mirror(photo.resize((128, 128), Image.Resampling.BILINEAR))
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, int]:
+        return torch.from_numpy(np.array(self.shrink(self.decode(index)))).permute(2, 0, 1).float().div(255), index % 10
 
 
 def make_photos(folder: str) -> None:
@@ -53,7 +73,7 @@ def bare_timing(loader: Iterable, waits: list[float]) -> Iterator:
 def make_loader(pipeline: str, photos: str) -> DataLoader:
     workers = PIPELINES[pipeline][1]
     if pipeline.startswith("jpeg"):
-        return DataLoader(Photos(photos), 16, num_workers=workers)
+        return DataLoader((SplitPhotos if pipeline == "jpeg-split" else Photos)(photos), 16, num_workers=workers)
     # With workers the batches are plain lists, which need no shared memory.
     return DataLoader(range(BATCHES), 1, num_workers=workers, collate_fn=list if workers else None)
 

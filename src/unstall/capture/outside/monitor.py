@@ -35,7 +35,7 @@ class Monitor:
         self._flush()
         cost = time.thread_time() - began - self.tree.take_pss_seconds()
         # A young run is read more often than the budget allows, or a short one would have too few readings.
-        interval = min(cost / _BUDGET, (time.monotonic() - self._started) / 4)
+        interval = min(cost / _BUDGET, (time.monotonic() - self._started) / 3)
         return min(max(interval, _INTERVAL_LIMITS[0]), _INTERVAL_LIMITS[1])
 
     def add(self, usage: Usage) -> None:

@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections import deque
 
 from unstall.capture.stages.meter import Times
+from unstall.capture.stages.stacks import Stack
 from unstall.model.codes import UNKNOWN, Weight
 
 _KINDS = (Weight.TOTAL_WALL, Weight.TOTAL_CPU, Weight.TOTAL_QUEUED, Weight.TOTAL_WAKING, Weight.TOTAL_HAND_OFF)
+_PRIOR_NS = 40_000_000  # keeps the first few samples, all from one long call, from looking like a clear lead
+_MAX_SAMPLE_WORTH = 5
 
 
 class Account:
@@ -27,6 +30,8 @@ class Account:
         self.hand_off = 0
         # What the samplers have seen, which tells when an exact trace is worth its cost.
         self.ticks = self.dispatch_ticks = self.sampled_blocked = 0
+        self._by_stage: dict[int, int] = {}
+        self._top_stage = 0
         self._short = Times()
         self._written = (0,) * len(_KINDS)
 
@@ -46,6 +51,19 @@ class Account:
         self.metered = self.metered.plus(times)
         if is_short:
             self._short = self._short.plus(times)
+
+    def count_ticks(self, stack: Stack, nanoseconds: int) -> None:
+        """Take note of one CPU sample."""
+        self.ticks += nanoseconds
+        self.dispatch_ticks += nanoseconds * stack.dispatches
+        self._by_stage[stack.stage] = total = self._by_stage.get(stack.stage, 0) + nanoseconds
+        self._top_stage = max(self._top_stage, total)
+
+    @property
+    def sample_worth(self) -> float:
+        """How many samples of an even split one sample here is worth: a share near 1 has little variance."""
+        top = max(self._top_stage / (self.ticks + _PRIOR_NS), 0.5)
+        return min(1 / (4 * top * (1 - top)), _MAX_SAMPLE_WORTH)
 
     def take_changes(self) -> list[tuple[int, int]]:
         """What each total has gained since the last call. A revised estimate can make that negative."""

@@ -185,15 +185,14 @@ class Lane:
         if ticker is None or not ticker.period:
             return
         weight = ticker.take_ns()
-        self._sampled += weight
+        self._sampled += int(weight * (account.sample_worth if account else 1))
         if account is None and monotonic_ns() >= self.due:  # the next call will be metered, and arm the timer again
             ticker.disarm()
             return
         if account is not None and weight and self.trace is None:
             stack = self._lanes.stacks.number(frame, self.thread, interrupted=True)
             self._lanes.write(account, Weight.CPU, weight, stack.id)
-            account.ticks += weight
-            account.dispatch_ticks += weight * stack.dispatches
+            account.count_ticks(stack, weight)
         if (period := self._lanes.pace.slowdown(self._sampled)) > ticker.period:
             self._arm(ticker, period)
 

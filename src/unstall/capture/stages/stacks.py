@@ -16,7 +16,7 @@ MAX_STACKS = 20_000
 MAX_DEPTH = 128
 
 _RESUME = opcode.opmap.get("RESUME")
-_DISPATCHERS = frozenset({"__call__", "forward", "_call_impl", "_wrapped_call_impl"})
+_CALLABLES = frozenset({"__call__", "forward", "transform", "apply", "_call_impl", "_wrapped_call_impl"})
 _roots: set[int] = set()
 
 F = TypeVar("F", bound=Callable[..., object])
@@ -32,9 +32,11 @@ class Stack(NamedTuple):
     id: int
     dispatches: bool
     """Its innermost frame is of the kind that calls stages, so samples there may belong to one that just returned."""
+    stage: int
+    """Equal for stacks that will probably be reported as one stage."""
 
 
-_UNRECORDED = Stack(0, False)
+_UNRECORDED = Stack(0, False, 0)
 
 
 class StackTable:
@@ -73,7 +75,8 @@ class StackTable:
         frames = [frame for frame in frames if places.origin(frame.f_code.co_filename) != "own"]
         ids = [self._frame(frame) for frame in reversed(frames)]
         ids += [self._place(name, "", file, line, "label") for name, file, line in label]
-        stack = Stack(next(self._ids), not frames or _dispatches(frames[0]))
+        stage = label[0] if label else next((id(frame.f_code) for frame in frames if _may_be_stage(frame)), ids[-1:])
+        stack = Stack(next(self._ids), not frames or _dispatches(frames[0]), hash(str(stage)))
         self._writer.event("stack", id=stack.id, frames=ids)
         return stack
 
@@ -102,10 +105,9 @@ def _is_entering(frame: FrameType) -> bool:
     return frame.f_lasti < 0 or frame.f_code.co_code[frame.f_lasti] == _RESUME
 
 
+def _may_be_stage(frame: FrameType) -> bool:
+    return places.origin(frame.f_code.co_filename) == "user" or frame.f_code.co_name in _CALLABLES
+
+
 def _dispatches(frame: FrameType) -> bool:
-    code = frame.f_code
-    return (
-        places.origin(code.co_filename) == "user"
-        or code.co_name in _DISPATCHERS
-        or module_of(frame) in ("torch.utils.data._utils.fetch", "torch.utils.data.dataset")
-    )
+    return _may_be_stage(frame) or module_of(frame) in ("torch.utils.data._utils.fetch", "torch.utils.data.dataset")
