@@ -13,15 +13,17 @@ import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
-from common import UNSTALL, added, cpu_seconds, print_table, progress
+from common import UNSTALL, added, cpu_seconds, print_table
 from workload import make_loader, make_photos
 
 from unstall.capture import session
 
 TURNS = {"jpeg": 1, "jpeg-split": 1, "trivial": 200}
+PARTS = 20  # of a run; their spread gives the interval
 
 
 def helpers_cpu() -> float:
@@ -30,7 +32,7 @@ def helpers_cpu() -> float:
 
 
 def alternate(pipeline: str, photos: str, duration: float, control: bool) -> None:
-    """Runs under `unstall run`, and prints the seconds per batch of each side."""
+    """Runs under `unstall run`, and prints the seconds per batch of each side in each part of the run."""
     torch.set_num_threads(1)
     recording, session.current = session.current, None
     plain = iter(make_loader(pipeline, photos))
@@ -40,37 +42,46 @@ def alternate(pipeline: str, photos: str, duration: float, control: bool) -> Non
     # The unrecorded side goes past the hook as well.
     unhooked = type(plain).__next__.__wrapped__
     advance = [unhooked, unhooked if control else type(plain).__next__]
-    seconds, batches, helpers = [0.0, 0.0], 0, helpers_cpu()
-    while seconds[1] < duration:
-        for at in (0, 1, 1, 0):
-            side, start = sides[at], time.thread_time()
-            for _ in map(advance[at], itertools.repeat(side, TURNS[pipeline])):
-                pass
-            seconds[at] += time.thread_time() - start
-        batches += 2 * TURNS[pipeline]
-    # Beside slow batches the helpers work by the clock, so half of their time is owed to the unrecorded turns.
-    helpers = 0 if control else (helpers_cpu() - helpers) * (0.5 if pipeline.startswith("jpeg") else 1)
-    print(json.dumps([seconds[0] / batches, (seconds[1] + helpers) / batches]))
+    parts, helpers, recorded = [], helpers_cpu(), 0.0
+    for part in range(1, PARTS + 1):
+        seconds, batches = [0.0, 0.0], 0
+        while not batches or recorded + seconds[1] < duration * part / PARTS:
+            for at in (0, 1, 1, 0):
+                start = time.thread_time()
+                for _ in map(advance[at], itertools.repeat(sides[at], TURNS[pipeline])):
+                    pass
+                seconds[at] += time.thread_time() - start
+            batches += 2 * TURNS[pipeline]
+        recorded += seconds[1]
+        before, helpers = helpers, helpers_cpu()
+        # Beside slow batches the helpers work by the clock, so half of their time is owed to the unrecorded turns.
+        owed = 0 if control else (helpers - before) * (0.5 if pipeline.startswith("jpeg") else 1)
+        parts.append([seconds[0] / batches, (seconds[1] + owed) / batches])
+    print(json.dumps(parts))
+
+
+def measure(pipeline: str, folder: str, duration: float, control: bool) -> str:
+    command = [*UNSTALL, "run", __file__, "--inside", json.dumps([pipeline, folder, duration, control])]
+    return added(pipeline, json.loads(subprocess.run(command, cwd=folder, capture_output=True, check=True).stdout))
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, nargs="+", default=[10, 60], help="recorded time of a run")
     parser.add_argument("--pipelines", nargs="+", choices=TURNS, default=list(TURNS))
-    parser.add_argument("--repeats", type=int, default=4)
     options = parser.parse_args()
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
+    runs = [(options.seconds[0], True), *((seconds, False) for seconds in options.seconds)]
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(2) as pool:
         make_photos(folder)
-        for duration, control in [(options.seconds[0], True), *((seconds, False) for seconds in options.seconds)]:
-            rows.append([f"{'nothing' if control else 'unstall'}, {duration:g} s"])
-            for pipeline in options.pipelines:
-                command = [*UNSTALL, "run", __file__, "--inside", json.dumps([pipeline, folder, duration, control])]
-                runs = [
-                    subprocess.run(command, cwd=folder, capture_output=True, check=True) for _ in range(options.repeats)
-                ]
-                rows[-1].append(added(pipeline, [json.loads(run.stdout) for run in runs]))
-                progress(", ".join(rows[-1]))
+        longest_first = sorted(itertools.product(runs, options.pipelines), reverse=True)
+        cells = {(run, name): pool.submit(measure, name, folder, *run) for run, name in longest_first}
+        rows = [
+            [
+                f"{'nothing' if run[1] else 'unstall'}, {run[0]:g} s",
+                *(cells[run, p].result() for p in options.pipelines),
+            ]
+            for run in runs
+        ]
     print_table(["added by", *options.pipelines], rows)
 
 

@@ -14,8 +14,8 @@ from unstall.model.codes import UNKNOWN
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 
-_BUDGET = 0.001
-_INTERVAL_LIMITS = (0.1, 1.0)
+_BUDGET = 0.0005
+_INTERVAL_LIMITS = (0.1, 2.0)
 
 
 class Monitor:

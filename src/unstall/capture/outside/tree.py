@@ -14,7 +14,7 @@ from unstall.model.codes import UNKNOWN
 _STATUS = re.compile(rb"^(VmHWM|VmRSS|RssAnon):\s+(\d+) kB", re.MULTILINE)
 _LISTS_CHILDREN = os.path.exists(f"/proc/{os.getpid()}/task/{os.getpid()}/children")
 # Reading PSS walks a process's page tables, some milliseconds for each gigabyte, and stalls its mmap calls.
-_PSS_BUDGET = 0.001
+_PSS_BUDGET = 0.0005
 _PSS_BUDGET_AFTER_CHANGE = 0.01
 _NOTABLE_CHANGE = 0.1
 
