@@ -264,9 +264,9 @@ def test_the_recorder_s_memory_is_flat(run_source):
     outcome = run_source("""
         import itertools, json, resource, unstall
         batches, peaks = iter(unstall.watch(itertools.repeat([1]))), []
-        for count in (300_000, 2_700_000):
+        for count in (500_000, 7_500_000):
             next(itertools.islice(batches, count - 1, None))
             peaks.append(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]))
         print(peaks[1] - peaks[0])
     """)
-    assert outcome.printed < 8000 and outcome.loader.batches == 3_000_000
+    assert outcome.printed < 12_000 and outcome.loader.batches == 8_000_000

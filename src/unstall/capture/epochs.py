@@ -20,6 +20,8 @@ from unstall.model.codes import UNKNOWN, Call, Seen
 from unstall.runfile import layout
 
 _MAX_SAMPLES = 2**31 - 1
+# The backlog is drained at each probe. Once it has grown this long, probes stop thinning out, to keep memory flat.
+_FLOOD_VALUES, _FLOOD_DRAIN_NS = 100_000, 20_000_000
 
 
 class Epoch:
@@ -39,6 +41,7 @@ class Epoch:
         self._rows = recorder.writer.rows[layout.CALLS]
         self._backlog = Backlog(recorder.writer, feed.account, self._id)
         self._quick: list[int] | None = None  # the backlog's values, while batches are unremarkable
+        self._floods = False
         self._trusts_items = feed.trusts_items
         self._is_open = False
         self._graph_nodes: int | None = None
@@ -94,12 +97,15 @@ class Epoch:
         account = self._account
         flags = lane.flags | Seen.GUESSED if self._counter.guessed else lane.flags
         if self._backlog.values:
+            self._floods |= len(self._backlog.values) > _FLOOD_VALUES
             self._backlog.drain()
             self._recorder.flush_if_full()
         probed = end >= lane.due
         if probed:
             account.items = samples
             lane.end(account, start, end)
+            if self._floods:
+                lane.due = min(lane.due, end + _FLOOD_DRAIN_NS)
         else:
             account.unmetered += end - start
             if not flags and account.ticket == UNKNOWN:
