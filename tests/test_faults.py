@@ -10,6 +10,7 @@ import pytest
 from support import TESTS, UNSTALL, wait_until
 
 import unstall
+from unstall.capture.stages.ticker import Ticker
 
 
 def alive_in_session(session):
@@ -123,3 +124,13 @@ def test_a_program_that_takes_the_sampling_signal_keeps_it(run_source):
         print(len(calls))
     """)
     assert (outcome.printed, outcome.loader.stages[0].name) == (0, "crunch")
+
+
+def test_a_signal_that_is_handled_after_the_timer_was_disarmed_weighs_nothing():
+    ticker = Ticker.create(lambda *_: None)
+    ticker.arm(50, 50)
+    ticker.disarm()
+    try:
+        assert ticker.take_ns() == 0
+    finally:
+        ticker.close(forked=False)

@@ -18,7 +18,7 @@ PLANTED = TESTS / "programs" / "planted.py"
 )
 @despite_noise
 def test_each_share_is_within_five_points(tmp_path, mix):
-    outcome = profile(tmp_path, PLANTED, *mix.split(), "--seconds", "5")
+    outcome = profile(tmp_path, PLANTED, *mix.split(), "--seconds", "8")
     loader = outcome.loader
     assert {name: stage_named(loader, name).share for name in outcome.printed} == approx(outcome.printed, abs=0.05)
     sleep, first = stage_named(loader, "sleep"), stage_named(loader, mix.partition("=")[0])

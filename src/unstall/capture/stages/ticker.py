@@ -73,6 +73,8 @@ class Ticker:
     def take_ns(self) -> int:
         """The time that the signals since the last call stand for: several, if native code held the handler up."""
         step = self.period * self.tick_ns
+        if not step:  # handlers nest, and an inner one may just have disarmed the timer
+            return 0
         passed = max((time.clock_gettime_ns(_TICK_CLOCK) - self._due) // step + 1, 0) * step
         self._due += passed
         return passed
