@@ -42,6 +42,16 @@ def test_a_slow_start_of_every_epoch_is(run):
     assert unstall.load(run.close()).verdict == "input-bound"
 
 
+@pytest.mark.parametrize(
+    ("workers", "wait", "step", "verdict"),
+    [(2, 5, 30, "compute-bound"), (0, 5, 30, "input-bound"), (2, 9, 30, "input-bound"), (2, 3, 6, "input-bound")],
+)
+def test_the_ordinary_cost_of_taking_a_batch_from_a_worker(run, workers, wait, step, verdict):
+    run.epoch(run.source(num_workers=workers), [wait] * 40, step=step)
+    report = unstall.load(run.close())
+    assert (report.verdict, report.loaders[0].verdict) == (verdict, verdict)
+
+
 def test_percentiles(run):
     run.epoch(run.source(), [999, 999, *range(101)], step=5)
     loader = unstall.load(run.close()).loaders[0]

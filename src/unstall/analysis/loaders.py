@@ -29,7 +29,7 @@ def summarise(group: Group, role: Role, timeline: Timeline) -> Loader:
     warm = min(max((source.num_workers or 0) * (source.prefetch_factor or 2), 2), max(batches // 4, 1), batches)
     steady = _span(timeline, warm, batches) if batches > warm else None
     fraction = steady.wait_fraction if steady else None
-    verdict = verdicts.of_loader(batches, fraction)
+    verdict = verdicts.of_loader(batches, steady, source.num_workers)
     bounds = [*timeline.epoch_starts[: MAX_LISTED_EPOCHS + 1].tolist(), batches][: MAX_LISTED_EPOCHS + 1]
     measured = steady is not None and timeline.wait_is_known
     return Loader(

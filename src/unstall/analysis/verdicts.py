@@ -5,11 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import dataclass
 
-from unstall.model.report import Loader, Verdict
+from unstall.model.report import Loader, Span, Verdict
 from unstall.model.run import Run
 
 MIN_BATCHES = 8
 INPUT_BOUND_FRACTION = 0.1
+# Taking a ready batch from a worker costs about 2 ms, and twice that on a busy machine. Beside a short step that
+# alone would pass the limit, so it is allowed for, up to a point.
+ORDINARY_RECEIVE_SECONDS = 0.004
+_ALWAYS_INPUT_BOUND = 0.25
 
 _USE_WATCH = "unstall.watch(...)"
 
@@ -23,11 +27,19 @@ class Decision:
     wait_fraction: float | None = None
 
 
-def of_loader(batches: int, steady_wait_fraction: float | None) -> Verdict:
+def of_loader(batches: int, steady: Span | None, num_workers: int | None) -> Verdict:
     """The verdict on one loader."""
-    if batches < MIN_BATCHES or steady_wait_fraction is None:
+    if batches < MIN_BATCHES or steady is None or steady.wait_fraction is None:
         return "inconclusive"
-    return "input-bound" if steady_wait_fraction >= INPUT_BOUND_FRACTION else "compute-bound"
+    return _judge(steady.wait_fraction, _ordinary_wait(steady, num_workers) / steady.seconds)
+
+
+def _ordinary_wait(steady: Span, num_workers: int | None) -> float:
+    return ORDINARY_RECEIVE_SECONDS * steady.batches if num_workers else 0
+
+
+def _judge(fraction: float, ordinary: float) -> Verdict:
+    return "input-bound" if fraction >= min(INPUT_BOUND_FRACTION + ordinary, _ALWAYS_INPUT_BOUND) else "compute-bound"
 
 
 def max_speedup(wait_fraction: float | None) -> float | None:
@@ -42,10 +54,12 @@ def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
     role = next(role for role in ("train", "eval", "unknown") if any(loader.role == role for loader in loaders))
     judged = [(loader, twin) for loader, twin in zip(loaders, beside, strict=True) if loader.role == role]
     waits: dict[int, float] = defaultdict(float)
+    ordinary: dict[int, float] = defaultdict(float)
     seconds: dict[int, float] = defaultdict(float)
     for loader, twin in judged:
         if loader.verdict != "inconclusive" and loader.steady and loader.steady.wait_seconds is not None:
             waits[loader.rank] += loader.steady.wait_seconds
+            ordinary[loader.rank] += _ordinary_wait(loader.steady, loader.num_workers)
             seconds[loader.rank] += 0 if twin and seconds[loader.rank] else loader.steady.seconds
     if not waits:
         return Decision("inconclusive", _why_undecided(judged[0][0]))
@@ -55,7 +69,7 @@ def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
     where = f" on rank {rank}" if len(waits) > 1 else ""
     share = f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"
     reason = f"{who}{where} waits for data {share} of the time, once warmed up."
-    return Decision(of_loader(MIN_BATCHES, fraction), reason, fraction)
+    return Decision(_judge(fraction, ordinary[rank] / seconds[rank]), reason, fraction)
 
 
 def _why_no_loader(run: Run) -> str:

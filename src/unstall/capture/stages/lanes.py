@@ -111,7 +111,7 @@ class Lane:
         self.ticker: Ticker | None = None
         self.trace: tracer.Trace | None = None
         self._lanes = lanes
-        self._meter = Meter()
+        self.meter = Meter()
         self._begun = False
         self._unmetered = 0
         self._sampled = 0
@@ -124,7 +124,7 @@ class Lane:
     def begin(self, account: Account) -> None:
         """Start metering a call."""
         self._begun = True
-        self._meter.read()
+        self.meter.read()
         if self.ticker is not None:
             period = self._lanes.pace.slowdown(self._sampled)
             if self.ticker.period != period:
@@ -132,7 +132,7 @@ class Lane:
             if monotonic_ns() >= self._trace_due and _needs_trace(account) and tracer.is_available():
                 limit = min(max(_TRACE_ITEMS * account.item_ns, _TRACE_LIMITS_NS[0]), _TRACE_LIMITS_NS[1])
                 self.trace = tracer.Trace(
-                    self._lanes.stacks, self._meter.queue, limit, lambda: self._end_trace(account)
+                    self._lanes.stacks, self.meter.queue, limit, lambda: self._end_trace(account)
                 )
                 self.trace.start()
 
@@ -146,11 +146,11 @@ class Lane:
             account.item_ns = (end - start) // max(account.items, 1)
         is_short = end - start < _LONG_CALL_INTERVALS * self._interval
         if self._begun:
-            account.add(self._meter.read(), is_short=is_short)
+            account.add(self.meter.read(), is_short=is_short)
             account.calls += 1
         elif not is_short:
             # The last reading is at most one metering interval older than the call, which bounds the error.
-            account.add(self._meter.read().within(end - start), is_short=False)
+            account.add(self.meter.read().within(end - start), is_short=False)
         else:
             account.unmetered += end - start
             return
@@ -204,7 +204,7 @@ class Lane:
         for kind, stack, landing, nanoseconds in trace.stop():
             self._lanes.write(account, kind, nanoseconds, stack, landing)
         # Traced code runs slower than it would, so its time is left out of the totals.
-        cpu = self._meter.read().cpu
+        cpu = self.meter.read().cpu
         self._traces += 1
         # Where a trace alone can place blocked time, one stray delay would mislead, so the first few come sooner.
         budget = _TRACE_BUDGET * (20 if self._traces < _EARLY_TRACES and _blocks_unseen(account) else 1)

@@ -41,6 +41,10 @@ class Meter:
         self._last = (0, 0, 0, 0, 0)
         self.read()
 
+    def age_ns(self) -> int:
+        """The time since the last reading."""
+        return monotonic_ns() - self._last[0]
+
     def read(self) -> Times:
         """What has passed since the last reading."""
         last, now = self._last, (monotonic_ns(), thread_time_ns(), self.queue.waited_ns(), *kernel.switches())

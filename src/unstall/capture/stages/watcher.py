@@ -17,6 +17,7 @@ from unstall.model.codes import Weight
 _FAST_NS = 3_000_000
 _SEARCHING_NS = 50_000_000  # the meter shows blocked time, but looks have not found it for a while
 _SLOW_NS = 300_000_000
+_YOUNG_NS = 1_000_000_000  # a new worker may sit idle before its first batch
 _LOOKS_PER_SLOWDOWN = 600
 _PATIENCE = 16  # looks without a find before the watcher slows down
 _BLOCKED_SHARE = 0.05
@@ -43,6 +44,7 @@ class Watcher:
 
     def __init__(self, lanes: Lanes) -> None:
         self._lanes = lanes
+        self._young_until = monotonic_ns() + _YOUNG_NS
         self._sampled = 0
         self._thread_looks = int(lanes.pace.age * 100)
         self._misses = 0
@@ -83,7 +85,7 @@ class Watcher:
             return interval
         if blocks:
             return max(interval, _SEARCHING_NS) if self._misses > 10 * _PATIENCE else interval
-        return _SLOW_NS
+        return _SEARCHING_NS if monotonic_ns() < self._young_until else _SLOW_NS
 
     def _set_switching(self, *, quick: bool) -> None:
         if not quick:
@@ -101,7 +103,9 @@ class Watcher:
             if lane.ticker is not None and lane.ticker.is_displaced():
                 lane.drop_ticker(forked=False)
             if (account := lane.account) is not None and lane.trace is None:
-                sightings += self._look_at(lane, account, weight, gil_wait)
+                # A rare look stands for a long time, but what it finds is no older than the call.
+                worth = min(weight, max(_FAST_NS * self._lanes.pace.slowdown(self._sampled), lane.meter.age_ns()))
+                sightings += self._look_at(lane, account, worth, gil_wait)
         if sightings:
             self._write_sightings(sightings)
 
