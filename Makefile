@@ -26,7 +26,7 @@ test-wheel: .venv/ready
 	$(PYTHON) -m venv "$$away/venv"; \
 	"$$away/venv/bin/pip" install --quiet $(PINNED) "$$(echo "$$away"/*.whl)[demo]"; \
 	cd "$$away"; venv/bin/unstall demo > shown; cat shown; \
-	grep -q '^Look first at blur (train.py:' shown; grep -q '^Gain: .*x as fast' shown
+	grep -q '^Look first at blur (train.py:' shown; grep -q '^Predicted: .*blur' shown; grep -q '^Measured: ' shown
 
 benchmarks: .venvs/peers/ready
 	set -e; for name in cases stages overhead crossover scale; do .venvs/peers/bin/python benchmarks/$$name.py; done

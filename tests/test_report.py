@@ -5,7 +5,8 @@ from support import TESTS, cli
 from synthetic import Synthetic
 
 import unstall
-from unstall.report import terminal, units
+from unstall.model import units
+from unstall.report import terminal
 
 STORED = TESTS / "fixtures" / "format-1"
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from unstall.model.codes import Call, Seen
-from unstall.model.run import Run, Source, Stream
+from unstall.model.run import Launch, Run, Source, Stream
 
 if TYPE_CHECKING:
     from unstall.model.run import Rows
@@ -38,6 +39,7 @@ class Group:
     trains: bool = False
     parts: list[Part] = field(default_factory=list)
     workers: list[Stream] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
 
     def count(self, flag: int = 0) -> int:
         """How many of its batches have the flag."""
@@ -57,14 +59,26 @@ def gather(run: Run) -> list[Group]:
     for stream in sorted(consumers, key=lambda s: s.process.started + s.process.unix_offset):
         ids = np.array(sorted(stream.sources), dtype=np.int64)
         index = _index_of(stream.calls["source"], ids)
+        launches: dict[int, list[Launch]] = defaultdict(list)
+        for launch in stream.launches:
+            launches[launch.source].append(launch)
         members: dict[Group, list[int]] = defaultdict(list)
         for position, source, inners, trains, evaluates in _outermost(stream, ids, index):
             group = groups.setdefault((source.rank, source.key, evaluates), Group(source, evaluates))
             group.trains |= trains
             group.workers += [worker for id_ in (source.id, *inners) for worker in workers[stream.name, id_]]
+            group.launches += [launch for id_ in (source.id, *inners) for launch in launches[id_]]
             members[group].append(position)
         _split(stream, ids, index, members)
     return list(groups.values())
+
+
+def across_ranks(groups: Iterable[Group]) -> list[list[Group]]:
+    """The groups that are one loader of the program, each on another rank."""
+    same: dict[tuple[str, bool], list[Group]] = defaultdict(list)
+    for group in groups:
+        same[group.source.key, group.evaluates].append(group)
+    return list(same.values())
 
 
 def _index_of(values: Rows, ids: Rows) -> Rows:

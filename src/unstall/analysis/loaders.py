@@ -9,10 +9,9 @@ import numpy as np
 
 from unstall.analysis import verdicts
 from unstall.analysis.groups import Group
-from unstall.analysis.stages import stages_of
 from unstall.analysis.timeline import Timeline
 from unstall.model.codes import Call
-from unstall.model.report import Loader, Percentiles, Span, WorkerTimes
+from unstall.model.report import Loader, Percentiles, Span, Stage, WorkerTimes
 from unstall.model.run import Role
 
 if TYPE_CHECKING:
@@ -21,14 +20,14 @@ if TYPE_CHECKING:
 MAX_LISTED_EPOCHS = 10_000
 
 
-def summarise(group: Group, role: Role, timeline: Timeline) -> Loader:
+def summarise(group: Group, role: Role, timeline: Timeline, stages: tuple[Stage, ...]) -> Loader:
     """All that the report says about the group."""
     source, batches = group.source, len(timeline.wait)
     whole = _span(timeline, 0, batches, timeline.unused_wait)
     # Until the queue of prefetched batches has turned over once, waits tell of start-up and not of the pipeline.
     warm = min(max((source.num_workers or 0) * (source.prefetch_factor or 2), 2), max(batches // 4, 1), batches)
     steady = _span(timeline, warm, batches) if batches > warm else None
-    fraction = steady.wait_fraction if steady else None
+    fraction = verdicts.lost_fraction(steady)
     verdict = verdicts.of_loader(batches, steady, source.num_workers)
     bounds = [*timeline.epoch_starts[: MAX_LISTED_EPOCHS + 1].tolist(), batches][: MAX_LISTED_EPOCHS + 1]
     measured = steady is not None and timeline.wait_is_known
@@ -37,6 +36,7 @@ def summarise(group: Group, role: Role, timeline: Timeline) -> Loader:
         name=source.name,
         role=role,
         rank=source.rank,
+        host=group.parts[0].stream.process.host,
         location=source.location,
         num_workers=source.num_workers,
         batch_size=source.batch_size,
@@ -48,11 +48,11 @@ def summarise(group: Group, role: Role, timeline: Timeline) -> Loader:
         warmup=_span(timeline, 0, warm) if batches else None,
         steady=steady,
         wait_percentiles=_percentiles(timeline.wait[warm:]) if measured else None,
-        step_percentiles=_percentiles(timeline.cycle[warm:] - timeline.wait[warm:]) if measured else None,
+        step_percentiles=_percentiles(timeline.step[warm:]) if measured else None,
         epoch_count=len(timeline.epoch_starts),
         epochs=tuple(_span(timeline, first, last) for first, last in pairwise(bounds)),
         worker_times=_worker_times(group),
-        stages=stages_of(group, whole.seconds, whole.wait_seconds),
+        stages=stages,
     )
 
 
@@ -68,6 +68,7 @@ def _span(timeline: Timeline, first: int, last: int, more_wait: float = 0) -> Sp
         seconds=seconds,
         wait_seconds=wait,
         wait_fraction=wait / seconds if wait is not None and seconds > 0 else None,
+        peer_wait_seconds=None if timeline.peer_wait is None else float(timeline.peer_wait[first:last].sum()),
         samples_per_second=samples / seconds if samples is not None and timed else None,
         batches_per_second=(last - first) / seconds if timed else None,
     )

@@ -26,6 +26,14 @@ _MACHINERY = (
 # A consumer is in these while it starts, awaits or stops workers, which produces nothing.
 _WORKER_DEALINGS = frozenset({"_get_data", "_get_iterator", "_shutdown_workers"})
 _SHARED_HELPER_SHARE = 0.1
+_OPENERS = frozenset({"open", "close", "connect", "open_memmap", "open_dataset", "__enter__", "__exit__"})
+_HANDLES = ("File", "Reader", "Store", "Connection", "Env", "memmap", "Capture")
+_READERS = (
+    *("socket", "ssl", "http", "urllib", "urllib3", "requests", "httpx", "aiohttp", "botocore", "fsspec", "s3fs"),
+    *("gcsfs", "pathlib", "shutil", "gzip", "bz2", "lzma", "tarfile", "zipfile", "sqlite3", "h5py", "netCDF4", "zarr"),
+    *("pyarrow", "lmdb", "safetensors", "soundfile", "tables"),
+)
+_READING_MODULES = ("numpy.lib.npyio", "numpy.lib._npyio", "numpy.lib.format", "pandas.io", "torch.serialization")
 
 
 @dataclass(frozen=True)
@@ -63,6 +71,25 @@ def deals_with_workers(stack: Stack) -> bool:
 def starts_worker(stack: Stack) -> bool:
     """Whether a worker with this stack had not come to its first batch yet."""
     return any(frame.function == "_worker_loop" for frame in stack[:3])
+
+
+def kinds_of(stack: Stack, stage: Frame | None) -> list[str]:
+    """Which of the kinds in `stages.Traits` the stack is of."""
+    beneath = stack[stack.index(stage) + 1 :] if stage is not None else ()
+    calls = [frame for frame in beneath if frame.origin != "user"]
+    found = {
+        "starting": starts_worker(stack),
+        "collating": bool(stack) and stack[-1].collating,
+        "opening": any(_opens(frame) for frame in calls[:2]),
+        "reading": any(f.module.partition(".")[0] in _READERS or f.module.startswith(_READING_MODULES) for f in calls),
+        "native": not calls,
+    }
+    return [kind for kind, applies in found.items() if applies]
+
+
+def _opens(frame: Frame) -> bool:
+    owner, _, method = frame.function.rpartition(".")
+    return method in _OPENERS or (method in ("__init__", "__new__") and owner.endswith(_HANDLES))
 
 
 def shared_helpers(weighted: Iterable[tuple[Stack, float]]) -> frozenset[Function]:

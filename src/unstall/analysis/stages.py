@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from unstall.analysis import naming
 from unstall.analysis.attribution import Attribution, Evidence, attribute
 from unstall.analysis.groups import Group
+from unstall.analysis.timeline import Timeline
 from unstall.model.codes import Weight
 from unstall.model.report import Stage
 from unstall.model.run import Frame
@@ -20,6 +21,23 @@ UNSAMPLED = "too short to sample"
 _SERIAL_SHARE = 0.05
 
 
+@dataclass(frozen=True)
+class Traits:
+    """What kind of work a stage does. The figures are parts of its time."""
+
+    beside: bool
+    """It runs while a worker starts, and not for each batch."""
+    serial: bool
+    """It runs in the trainer, although there are workers."""
+    collating: float
+    opening: float
+    """In a library's calls that open or close something."""
+    reading: float
+    """In a library that reads files or sockets."""
+    native: float
+    """In its own lines, or in native code that they call."""
+
+
 @dataclass
 class _Tally:
     """One stage, in nanoseconds. `blame` is the part of its time that counts towards its share."""
@@ -29,14 +47,16 @@ class _Tally:
     blocked: float = 0
     queued: float = 0
     lines: Counter[Frame] = field(default_factory=Counter)
+    kinds: Counter[str] = field(default_factory=Counter)
     details: Counter[str | None] = field(default_factory=Counter)
 
 
 _Tallies = dict[naming.Function | str, _Tally]
 
 
-def stages_of(group: Group, seconds: float, wait_seconds: float | None) -> tuple[Stage, ...]:
+def stages_of(group: Group, timeline: Timeline) -> tuple[tuple[Stage, Traits], ...]:
     """The stages of the loader's workers and of its consuming thread, merged by function."""
+    seconds, wait_seconds = (float(times.sum()) + timeline.unused_wait for times in (timeline.cycle, timeline.wait))
     serial, parallel = Evidence(), Evidence()
     for part in group.parts:
         serial.add(part.stream, part.sources)
@@ -50,14 +70,14 @@ def stages_of(group: Group, seconds: float, wait_seconds: float | None) -> tuple
     serial_ns = sum(tally.blame for tally in tallies.values())
     hand_off = parallel.total(Weight.TOTAL_HAND_OFF)
     weight = 1.0
-    if has_workers and wait_seconds is not None and serial_ns > _SERIAL_SHARE * seconds * 1e9:
+    if has_workers and timeline.wait_is_known and serial_ns > _SERIAL_SHARE * seconds * 1e9:
         # The loop waits for all of its own thread's work, but for the workers' only as far as the step did not hide it.
         weight = min(max(wait_seconds * 1e9 - serial_ns, 0) / (parallel.total(Weight.TOTAL_WALL) + hand_off), 1)
     _add(tallies, attribute(parallel, awaits_workers=False), weight, awaits_workers=False)
     tallies[HAND_OFF] = _Tally(blame=weight * hand_off, cpu=hand_off)
     whole = sum(tally.blame for tally in tallies.values())
     ranked = sorted(tallies.items(), key=lambda item: -item[1].blame)
-    return tuple(_stage(key, tally, whole) for key, tally in ranked if whole and tally.cpu + tally.blocked > 0)
+    return tuple((_stage(key, t, whole), _traits(t)) for key, t in ranked if whole and t.cpu + t.blocked > 0)
 
 
 def _add(tallies: _Tallies, times: Attribution, weight: float, *, awaits_workers: bool) -> None:
@@ -77,12 +97,20 @@ def _add(tallies: _Tallies, times: Attribution, weight: float, *, awaits_workers
         total = cpu + blocked + queued
         tally.blame += weight * total
         tally.cpu, tally.blocked, tally.queued = tally.cpu + cpu, tally.blocked + blocked, tally.queued + queued
+        kinds = ["all", *naming.kinds_of(stack, frame), *(["serial"] if awaits_workers else [])]
+        tally.kinds.update(dict.fromkeys(kinds, round(total)))
         if frame is not None:
             tally.lines[frame] += round(total)
             tally.details[choice.detail] += round(total)
     tally = tallies[UNSAMPLED]
     tally.blame += weight * (times.unsampled_cpu + times.unsampled_blocked)
     tally.cpu, tally.blocked = tally.cpu + times.unsampled_cpu, tally.blocked + times.unsampled_blocked
+
+
+def _traits(tally: _Tally) -> Traits:
+    share = {kind: time / max(tally.kinds["all"], 1) for kind, time in tally.kinds.items()}.get
+    parts = {kind: share(kind, 0) for kind in ("collating", "opening", "reading", "native")}
+    return Traits(beside=share("starting", 0) > 0.5, serial=share("serial", 0) > 0.5, **parts)
 
 
 def _stage(key: naming.Function | str, tally: _Tally, whole: float) -> Stage:

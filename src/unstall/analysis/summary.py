@@ -4,11 +4,14 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from unstall.analysis import ending, groups, loaders, resources, roles, timeline, verdicts
+from unstall.analysis import advice, ending, groups, hosts, loaders, ranks, resources, roles, timeline, verdicts
 from unstall.analysis.groups import Group
+from unstall.analysis.observed import Observed
+from unstall.analysis.stages import stages_of
+from unstall.analysis.timeline import Timeline
 from unstall.model.codes import Seen
 from unstall.model.report import Loader, Report
-from unstall.model.run import Run
+from unstall.model.run import Role, Run
 
 _ROLE_ORDER = ("train", "eval", "unknown")
 
@@ -17,22 +20,17 @@ def analyse(run: Run) -> Report:
     """The report on a run, finished or not."""
     found = groups.gather(run)
     role_of = roles.assign(found)
-    peers: dict[tuple[int, bool], list[Group]] = defaultdict(list)
-    for group in found:
-        peers[group.source.rank, role_of[group] == "train"].append(group)
-    summaries: dict[Group, Loader] = {}
-    for group in found:
-        training, apart = peers[group.source.rank, True], peers[group.source.rank, False]
-        batches = timeline.build(group, training=training, apart=apart, background=roles.is_background(group))
-        summaries[group] = loaders.summarise(group, role_of[group], batches)
-    found.sort(key=lambda g: (_ROLE_ORDER.index(role_of[g]), g.source.rank, -summaries[g].batches))
+    observed = _observe(run, role_of)
+    found.sort(key=lambda g: (_ROLE_ORDER.index(role_of[g]), g.source.rank, -observed[g].loader.batches))
     main: dict[int, Group] = {}
     beside = [main.setdefault(g.source.rank, g) is not g and roles.alternates(main[g.source.rank], g) for g in found]
-    decision = verdicts.of_run(run, [summaries[group] for group in found], beside)
+    advised = advice.advise([observed[group] for group in found], beside)
+    decision = verdicts.of_run(run, advised.loaders, beside)
     cut_off = ending.cut_off(run)
     notes = [f"{cut_off} The figures cover what was recorded."] if cut_off else []
-    notes += [note for group in found for note in _notes(group, summaries[group])]
+    notes += [note for group in found for note in _notes(group, observed[group].loader)]
     notes += [note for stream in run.streams for note in stream.notes]
+    notes += [f"Not checked, because {reason}: {', '.join(codes)}." for reason, codes in advised.unchecked.items()]
     return Report(
         complete=cut_off is None,
         verdict=decision.verdict,
@@ -42,12 +40,38 @@ def analyse(run: Run) -> Report:
         command=run.manifest.command,
         exit_status=ending.exit_status(run),
         seconds=resources.seconds(run),
-        loaders=tuple(summaries[group] for group in found),
+        loaders=tuple(advised.loaders),
+        findings=advised.findings,
+        unchecked=tuple(sorted({code for codes in advised.unchecked.values() for code in codes})),
         memory=resources.memory(run),
         cpu=resources.cpu(run),
         io=resources.io(run),
         notes=tuple(dict.fromkeys(notes)),
     )
+
+
+def _observe(run: Run, role_of: dict[Group, Role]) -> dict[Group, Observed]:
+    on_rank: dict[tuple[int, bool], list[Group]] = defaultdict(list)
+    for group, role in role_of.items():
+        on_rank[group.source.rank, role == "train"].append(group)
+    timelines: dict[Group, Timeline] = {}
+    for same in groups.across_ranks(role_of):
+        built = [
+            timeline.build(
+                g,
+                training=on_rank[g.source.rank, True],
+                apart=on_rank[g.source.rank, False],
+                background=roles.is_background(g),
+            )
+            for g in same
+        ]
+        timelines.update(zip(same, ranks.with_peer_waits(built), strict=True))
+    by_name, observed = hosts.of_run(run), {}
+    for group, batches in timelines.items():
+        stages = stages_of(group, batches)
+        loader = loaders.summarise(group, role_of[group], batches, tuple(stage for stage, _ in stages))
+        observed[group] = Observed(group, loader, batches, stages, by_name[loader.host])
+    return observed
 
 
 def _notes(group: Group, loader: Loader) -> list[str]:

@@ -29,6 +29,14 @@ class Timeline:
     background_seconds: float | None
     unused_wait: float
     """Time in the calls of a process that never got a batch."""
+    peer_wait: Rows | None = None
+    """The part of the step that went on waiting for another rank's loader."""
+
+    @property
+    def step(self) -> Rows:
+        """What is left of the cycle."""
+        step: Rows = np.maximum(self.cycle - self.wait, 0)
+        return step if self.peer_wait is None else step - self.peer_wait
 
 
 def build(group: Group, *, training: list[Group], apart: list[Group], background: bool) -> Timeline:

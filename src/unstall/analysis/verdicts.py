@@ -29,9 +29,16 @@ class Decision:
 
 def of_loader(batches: int, steady: Span | None, num_workers: int | None) -> Verdict:
     """The verdict on one loader."""
-    if batches < MIN_BATCHES or steady is None or steady.wait_fraction is None:
+    if batches < MIN_BATCHES or steady is None or (fraction := lost_fraction(steady)) is None:
         return "inconclusive"
-    return _judge(steady.wait_fraction, _ordinary_wait(steady, num_workers) / steady.seconds)
+    return _judge(fraction, _ordinary_wait(steady, num_workers) / steady.seconds)
+
+
+def lost_fraction(span: Span | None) -> float | None:
+    """The part of the time spent waiting for this rank's loader, or in collectives for another's."""
+    if span is None or span.wait_fraction is None:
+        return None
+    return span.wait_fraction + (span.peer_wait_seconds or 0) / span.seconds
 
 
 def _ordinary_wait(steady: Span, num_workers: int | None) -> float:
@@ -54,17 +61,19 @@ def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
     role = next(role for role in ("train", "eval", "unknown") if any(loader.role == role for loader in loaders))
     judged = [(loader, twin) for loader, twin in zip(loaders, beside, strict=True) if loader.role == role]
     waits: dict[int, float] = defaultdict(float)
+    for_peers: dict[int, float] = defaultdict(float)
     ordinary: dict[int, float] = defaultdict(float)
     seconds: dict[int, float] = defaultdict(float)
     for loader, twin in judged:
         if loader.verdict != "inconclusive" and loader.steady and loader.steady.wait_seconds is not None:
             waits[loader.rank] += loader.steady.wait_seconds
+            for_peers[loader.rank] += loader.steady.peer_wait_seconds or 0
             ordinary[loader.rank] += _ordinary_wait(loader.steady, loader.num_workers)
             seconds[loader.rank] += 0 if twin and seconds[loader.rank] else loader.steady.seconds
     if not waits:
         return Decision("inconclusive", _why_undecided(judged[0][0]))
     rank = max(waits, key=lambda rank: waits[rank] / seconds[rank])
-    fraction = min(waits[rank] / seconds[rank], 1.0)
+    fraction = min((waits[rank] + for_peers[rank]) / seconds[rank], 1.0)
     who = {"train": "Training", "eval": "Evaluation", "unknown": "The loop"}[role]
     where = f" on rank {rank}" if len(waits) > 1 else ""
     share = f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"

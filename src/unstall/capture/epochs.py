@@ -90,10 +90,10 @@ class Epoch:
         if end < lane.due and self._quick is not None:
             self._quick += (start, end, samples)
         else:
-            self._write_batch(lane, start, end, samples)
+            self._write_batch(lane, start, end, samples, batch)
         return batch
 
-    def _write_batch(self, lane: Lane, start: int, end: int, samples: int) -> None:
+    def _write_batch(self, lane: Lane, start: int, end: int, samples: int, batch: object) -> None:
         account = self._account
         flags = lane.flags | Seen.GUESSED if self._counter.guessed else lane.flags
         if self._backlog.values:
@@ -104,6 +104,7 @@ class Epoch:
         if probed:
             account.items = samples
             lane.end(account, start, end)
+            self.feed.inspector.after_batch(lane, None if account.has_workers else batch, samples)
             if self._floods:
                 lane.due = min(lane.due, end + _FLOOD_DRAIN_NS)
         else:

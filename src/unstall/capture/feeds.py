@@ -6,12 +6,14 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from time import monotonic_ns
 from typing import Any
 from zlib import crc32
 
 from unstall.capture import places
 from unstall.capture.counting import SampleCounter
 from unstall.capture.freeing import Freeing
+from unstall.capture.looks.inspector import Inspector
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
 
@@ -25,6 +27,7 @@ class Feed:
         self.recorder = recorder
         self.id = next(recorder.ids)
         self.account = Account(self.id)
+        self.inspector = Inspector(recorder.writer, self.account, (monotonic_ns() - recorder.started) / 1e9)
         self.counter = SampleCounter()
         self.freeing = Freeing()
         self.count_fn: Callable[[Any], int] | None = None

@@ -15,6 +15,7 @@ from typing import NoReturn
 
 from unstall.capture import session
 from unstall.capture.backlog import Backlog
+from unstall.capture.stages.collector import Collections
 from unstall.capture.stages.lanes import Lanes
 from unstall.capture.stages.pace import Pace
 from unstall.capture.stages.watcher import Watcher
@@ -42,6 +43,7 @@ class Recorder:
         self._notes: set[str] = set()
         self._flushing = threading.RLock()
         self.writer.flush()
+        self._collections = Collections()
         _close_on_exit()
         # A bare thread stays out of `threading.enumerate()`, which programs use to join or count theirs.
         _thread.start_new_thread(session.guarded(self._watch), (Watcher(self.lanes),))
@@ -86,12 +88,12 @@ class Recorder:
 
     def disown(self) -> None:
         """In a forked child, let go of what belongs to the parent."""
-        self.closed = True
-        self.lanes.stop(forked=True)
+        self._stop(forked=True)
 
-    def _stop(self) -> None:
+    def _stop(self, *, forked: bool = False) -> None:
         self.closed = True
-        self.lanes.stop(forked=False)
+        self._collections.close()
+        self.lanes.stop(forked=forked)
 
     def _watch(self, watcher: Watcher) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
@@ -119,6 +121,7 @@ class Recorder:
                 self.backlogs.discard(backlog)
                 self.writer.add(layout.CALLS, *last_row)
         self.lanes.write_totals()
+        self._collections.write(self.writer)
         self.writer.flush()
 
 

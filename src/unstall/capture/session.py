@@ -84,6 +84,20 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
     return guard
 
 
+def optional(probe: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+    """Run a probe of the program's own objects. If they are too odd for it, the report says so and the rest goes on."""
+    try:
+        return probe(*args, **kwargs)
+    except Exception as error:
+        if from_signal_handler(error):
+            raise
+        if current is not None and current.recorder is not None:
+            current.recorder.note(
+                f"A look at a batch or a dataset raised {type(error).__name__}; findings may be missing."
+            )
+        return None
+
+
 def from_signal_handler(error: BaseException) -> bool:
     """Whether one of the program's signal handlers raised `error`; those run on top of whatever code is active."""
     import signal

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 @click.option("-o", "--output", metavar="DIR", type=click.Path(path_type=Path), help="[default: under ./unstall-runs]")
 @click.option("--force", is_flag=True, help="Replace the demo that DIR holds.")
 def demo(output: Path | None, force: bool) -> None:
-    """Profile a slow training script, fix it, and show the gain."""
+    """Profile a slow training script, fix it, and show the predicted gain beside the measured one."""
     from unstall.api import load
     from unstall.demo import scenario
 
@@ -35,13 +35,18 @@ def demo(output: Path | None, force: bool) -> None:
 
 
 def _gain(slow: Report, fixed: Report) -> str:
-    from unstall.report import units
+    from unstall.model import units
+    from unstall.report.terminal_advice import describe
 
-    before, after = (report.loaders[0].steady if report.loaders else None for report in (slow, fixed))
+    before, after = (report.loaders[0] if report.loaders else None for report in (slow, fixed))
     if not (before and after and before.samples_per_second and after.samples_per_second):
         return f"Gain: {units.NOT_MEASURED}."
-    return (
-        f"Gain: {units.ratio(after.samples_per_second / before.samples_per_second)} as fast, from "
-        f"{units.number(before.samples_per_second)} to {units.number(after.samples_per_second)} samples/s. "
-        f"Waiting went from {units.percent(before.wait_fraction)} to {units.percent(after.wait_fraction)} of the time."
-    )
+    lines = [f"Before:     {units.number(before.samples_per_second)} samples/s"]
+    lines += [
+        f"Predicted:  {units.number(p.samples_per_second)} samples/s "
+        f"({units.number(p.low)} to {units.number(p.high)}), {units.ratio(p.speedup)} as fast with {describe(p)}"
+        for p in before.what_if
+        if "removed" in p.change
+    ]
+    gain = units.ratio(after.samples_per_second / before.samples_per_second)
+    return "\n".join([*lines, f"Measured:   {units.number(after.samples_per_second)} samples/s, {gain} as fast"])

@@ -90,7 +90,6 @@ def _summarise(folder: Path) -> None:
     except RunFileError as error:
         screen.write(f"unstall: no report. {error}", sys.stderr)
         return
-    screen.write("", sys.stderr)
-    screen.show(report, sys.stderr)
     shown = folder.relative_to(Path.cwd()) if folder.is_relative_to(Path.cwd()) else folder
-    screen.write(f"See this again with: unstall report {shlex.quote(str(shown))}", sys.stderr)
+    screen.write(f"\nRecorded. To see this again: unstall report {shlex.quote(str(shown))}\n", sys.stderr)
+    screen.show(report, sys.stderr)

@@ -20,7 +20,8 @@ FIX = """The script blurs each photo at full size, and then keeps 64 by 64 pixel
 
   - photo = shrink(blur(photo))
   + photo = blur(shrink(photo))
-  + photo.draft("RGB", (SIDE, SIDE))  # in decode(): skip the detail that shrink() would drop"""
+
+That leaves blur() a hundredth of its pixels, which is as good as removing it."""
 
 _PHOTOS, _SIZE = 256, (640, 480)
 _SCRIPT = "train.py"

@@ -19,8 +19,6 @@ SIDE, EPOCHS = 64, 2
 
 def decode(path: Path) -> Image.Image:
     with Image.open(path) as photo:
-        if FIXED:
-            photo.draft("RGB", (SIDE, SIDE))  # let the JPEG decoder skip the detail that `shrink` would drop
         return photo.convert("RGB")
 
 

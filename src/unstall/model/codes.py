@@ -49,3 +49,5 @@ class Weight:
     TRACED_BLOCKED = 11
     # Metered too: the part of TOTAL_QUEUED that followed a wake-up, and so belongs where the thread blocks.
     TOTAL_WAKING = 12
+    # Timed: one pause of the garbage collector, which ended at the row's time. It has no source and no stack.
+    COLLECTING = 13

@@ -38,6 +38,7 @@ class Span:
     seconds: float
     wait_seconds: float | None
     wait_fraction: float | None
+    peer_wait_seconds: float | None
     samples_per_second: float | None
     batches_per_second: float | None
 
@@ -63,12 +64,41 @@ class WorkerTimes:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """What a loader's `samples_per_second` would be after one change."""
+
+    change: dict[str, object]
+    speedup: float
+    samples_per_second: float | None
+    low: float | None
+    high: float | None
+    caveat: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause of lost time, growing memory or damaged data."""
+
+    code: str
+    message: str
+    evidence: dict[str, object]
+    remedy: str
+    function: str | None
+    location: str | None
+    loader: str
+    rank: int
+    saved_seconds: float | None
+    speedup: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Loader(Span):
     """One loader on one rank, over all its epochs and with warm-up included."""
 
     name: str
     role: Role
     rank: int
+    host: str
     location: str | None
     num_workers: int | None
     batch_size: int | None
@@ -85,7 +115,11 @@ class Loader(Span):
     epochs: tuple[Span, ...]
     worker_times: WorkerTimes | None
     stages: tuple[Stage, ...]
-    what_if: tuple[object, ...] = ()
+    duplicate_fraction: float | None = None
+    unique_samples_per_second: float | None = None
+    padding_fraction: float | None = None
+    tokens_per_second: float | None = None
+    what_if: tuple[Prediction, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -127,7 +161,8 @@ class Report:
     exit_status: int | None
     seconds: float | None
     loaders: tuple[Loader, ...]
-    findings: tuple[object, ...] = ()
+    findings: tuple[Finding, ...]
+    unchecked: tuple[str, ...]
     memory: Memory
     cpu: Cpu
     io: Io

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
+from unstall.model.looks import Look
+
 if TYPE_CHECKING:
     from numpy.typing import NDArray
 
@@ -28,6 +30,7 @@ class Manifest:
     cores: int | None
     cpu_limit: float | None
     memory_limit_bytes: int | None
+    """The machine's memory, or a control group's limit below that."""
     git_commit: str | None
     sources: tuple[str, ...]
 
@@ -67,6 +70,10 @@ class Source:
     persistent_workers: bool | None = None
     pin_memory: bool | None = None
     in_order: bool | None = None
+    iterable: bool | None = None
+    """Whether the dataset chooses its own items, with no sampler."""
+    collates: bool | None = None
+    """Whether the loader puts single items together."""
 
 
 @dataclass(frozen=True)
@@ -87,6 +94,38 @@ class Frame:
     short_file: str
     line: int
     origin: Literal["user", "library", "stdlib", "label"]
+    collating: bool = False
+    """Whether it ran in a loader's collate function."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The start of one worker process, as its consumer saw it."""
+
+    source: int
+    start: int
+    end: int
+    pickled_bytes: int = 0
+    """What was sent to it, the dataset included; a forked worker is sent nothing."""
+    pickling: int = 0
+
+
+@dataclass(frozen=True)
+class Generator:
+    """A random generator that a worker draws from, with fingerprints of its state after the first batch."""
+
+    name: str
+    state: int
+    lineage: int
+    """Equal in two generators that were seeded alike, even if one has given a few numbers more."""
+
+
+@dataclass(frozen=True)
+class Setup:
+    """How a worker stood once it had begun to work."""
+
+    cores: tuple[int, ...] | None = None
+    generators: tuple[Generator, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -111,11 +150,15 @@ class Stream:
     stacks: dict[int, tuple[Frame, ...]]
     """Outermost frame first."""
     notes: tuple[str, ...]
+    looks: tuple[Look, ...]
+    launches: tuple[Launch, ...]
+    setup: Setup | None
     end: End | None
     calls: Rows
     work: Rows
     weights: Rows
     usage: Rows
+    machine: Rows
 
 
 @dataclass(frozen=True)

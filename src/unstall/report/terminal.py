@@ -8,18 +8,20 @@ from collections.abc import Iterator
 from itertools import groupby
 
 from rich.console import Console, RenderableType
-from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from unstall.model import units
 from unstall.model.report import Loader, Report, Span, Stage
-from unstall.report import units
+from unstall.report import terminal_advice
+from unstall.report.terminal_parts import indented, new_table, text
 
 _STYLES = {"input-bound": "bold red", "compute-bound": "bold green", "inconclusive": "bold yellow"}
 _ROLES = {"train": "Training loader", "eval": "Evaluation loader", "unknown": "Other loader"}
 _MAX_STAGES = 5
 _MAX_EPOCHS = 4
 _MAX_OTHERS = 8
+_MAX_RANKS = 16
 _MAX_COMMAND = 160
 _MIN_SHARE = 0.01
 _WIDE = 72
@@ -36,36 +38,35 @@ def render(report: Report, *, width: int = 100, colour: bool = False) -> str:
     return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
 
 
-def _text(value: str, style: str = "") -> Text:
-    """Names come from the user's code and files: they must not become markup or terminal commands."""
-    return Text("".join(c if c.isprintable() else "?" for c in value), style, overflow="fold")
-
-
-def _indented(part: RenderableType) -> Padding:
-    return Padding(part, (0, 0, 0, 2), expand=False)
-
-
 def _parts(report: Report, *, wide: bool) -> Iterator[RenderableType]:
-    yield Text.assemble((report.verdict.upper(), _STYLES[report.verdict]), "  ", _text(report.reason))
+    yield Text.assemble((report.verdict.upper(), _STYLES[report.verdict]), "  ", text(report.reason))
     if report.max_speedup is not None:
-        yield _text(f"A perfect loader would make it at most {units.ratio(report.max_speedup)} as fast.")
+        yield text(f"A perfect loader would make it at most {units.ratio(report.max_speedup)} as fast.")
     # With several ranks, the one that waits most holds up the rest, so it is the one to show in full.
     shown = max(_first_of_each_rank(report), key=_steady_wait, default=None)
     if shown is not None:
         if report.verdict == "input-bound" and (stage := next((s for s in shown.stages[:1] if s.location), None)):
-            yield _text(
+            yield text(
                 f"Look first at {stage.name} ({stage.location}): {units.percent(stage.share)} of the loading time."
             )
         yield from _in_full(shown, report, wide=wide)
-    others = [loader for loader in report.loaders if loader is not shown]
+    ranks = _first_of_each_rank(report)
+    if len(ranks) > 1:
+        yield Text()
+        yield indented(_rank_table(ranks, report, wide=wide))
+    in_table = {id(loader) for loader in ranks}
+    others = [loader for loader in report.loaders if id(loader) not in in_table]
     for loader in others[:_MAX_OTHERS]:
         yield from _in_brief(loader, report)
     if len(others) > _MAX_OTHERS:
-        yield _text(f"{units.count(len(others) - _MAX_OTHERS, 'more loader')} in --json.", "dim")
+        yield text(f"{units.count(len(others) - _MAX_OTHERS, 'more loader')} in --json.", "dim")
     yield Text()
     yield from _program(report)
     for note in report.notes:
-        yield Text.assemble(("Note: ", "yellow"), _text(note))
+        yield Text.assemble(("Note: ", "yellow"), text(note))
+    yield from terminal_advice.findings(report)
+    if shown is not None:
+        yield from terminal_advice.best_changes(shown, wide=wide)
 
 
 def _first_of_each_rank(report: Report) -> list[Loader]:
@@ -85,19 +86,19 @@ def _heading(loader: Loader, report: Report) -> Text:
         facts.append(units.count(loader.num_workers, "worker"))
     if loader.batch_size is not None:
         facts.append(f"batch size {loader.batch_size}")
-    return _text(f"{_ROLES[loader.role]}: {loader.name}", "bold") + _text(f" ({', '.join(facts)})" if facts else "")
+    return text(f"{_ROLES[loader.role]}: {loader.name}", "bold") + text(f" ({', '.join(facts)})" if facts else "")
 
 
 def _in_full(loader: Loader, report: Report, *, wide: bool) -> Iterator[RenderableType]:
     yield Text()
     yield _heading(loader, report)
     if loader.stages:
-        yield _indented(_stage_table(loader.stages, wide=wide))
+        yield indented(_stage_table(loader.stages, wide=wide))
         yield Text()
-    yield _indented(_span_table(loader, wide=wide))
+    yield indented(_span_table(loader, wide=wide))
     yield Text()
     for line in _details(loader):
-        yield _indented(_text(line))
+        yield indented(text(line))
 
 
 def _in_brief(loader: Loader, report: Report) -> Iterator[RenderableType]:
@@ -110,27 +111,42 @@ def _in_brief(loader: Loader, report: Report) -> Iterator[RenderableType]:
     if loader.verdict == "input-bound" and loader.stages:
         top = loader.stages[0]
         line += f" Input-bound: {units.percent(top.share)} in {top.name}{f' ({top.location})' if top.location else ''}."
-    yield _indented(_text(line))
-
-
-def _table(*columns: str, left: tuple[int, ...]) -> Table:
-    table = Table(box=None, pad_edge=False, header_style="dim")
-    for at, column in enumerate(columns):
-        table.add_column(column, justify="left" if at in left else "right", overflow="fold")
-    return table
+    yield indented(text(line))
 
 
 def _stage_table(stages: tuple[Stage, ...], *, wide: bool) -> Table:
-    table = _table("share", "stage", "line", *(("on CPU", "blocked") if wide else ()), left=(1, 2))
+    table = new_table("share", "stage", "line", *(("on CPU", "blocked") if wide else ()), left=(1, 2))
     listed = [stage for stage in stages[:_MAX_STAGES] if stage.share >= _MIN_SHARE]
     for stage in listed:
-        name = _text(stage.name, "bold" if stage is stages[0] else "")
+        name = text(stage.name, "bold" if stage is stages[0] else "")
         if stage.detail and wide:
-            name += _text(f" > {stage.detail}", "dim not bold")
+            name += text(f" > {stage.detail}", "dim not bold")
         times = (units.duration(stage.cpu_seconds), units.duration(stage.blocked_seconds)) if wide else ()
-        table.add_row(units.percent(stage.share), name, _text(stage.location or ""), *times)
+        table.add_row(units.percent(stage.share), name, text(stage.location or ""), *times)
     if (rest := sum(stage.share for stage in stages[len(listed) :])) >= _MIN_SHARE:
         table.add_row(units.percent(rest), units.count(len(stages) - len(listed), "other"))
+    return table
+
+
+def _rank_table(loaders: list[Loader], report: Report, *, wide: bool) -> Table:
+    """Of many ranks, those that wait most."""
+    stragglers = {finding.rank for finding in report.findings if finding.code == "straggler-rank"}
+    listed = sorted(sorted(loaders, key=_steady_wait)[-_MAX_RANKS:], key=lambda loader: loader.rank)
+    columns = ("rank", "waits for data", "for other ranks", *(("computes", "samples/s", "host") if wide else ()), "")
+    table = new_table(*columns, left=(5, 6) if wide else (3,))
+    for loader in listed:
+        waited = None if loader.wait_seconds is None else loader.wait_seconds + (loader.peer_wait_seconds or 0)
+        more = (
+            units.duration(None if waited is None else loader.seconds - waited),
+            units.number(loader.samples_per_second),
+        )
+        table.add_row(
+            *(str(loader.rank), _wait(loader), units.duration(loader.peer_wait_seconds)),
+            *((*more, text(loader.host)) if wide else ()),
+            text("straggler" * (loader.rank in stragglers), "bold red"),
+        )
+    if len(loaders) > len(listed):
+        table.caption = f"{units.count(len(loaders) - len(listed), 'more rank')} in --json."
     return table
 
 
@@ -147,7 +163,7 @@ def _span_table(loader: Loader, *, wide: bool) -> Table:
         rows += epochs if len(epochs) <= _MAX_EPOCHS + 1 else [*epochs[: _MAX_EPOCHS - 1], ("...", None), epochs[-1]]
     columns = ("", "batches", "samples", "time", "waiting", "samples/s", "batches/s")
     kept = range(len(columns)) if wide else (0, 1, 4, 5)
-    table = _table(*(columns[at] for at in kept), left=(0,))
+    table = new_table(*(columns[at] for at in kept), left=(0,))
     for title, span in rows:
         if span is not None:
             counts = (units.number(span.batches), units.number(span.samples))
@@ -175,6 +191,11 @@ def _details(loader: Loader) -> Iterator[str]:
         )
     if loader.freeing_seconds and loader.freeing_seconds >= _MIN_SHARE * loader.seconds:
         yield f"Of the waiting, {show(loader.freeing_seconds)} went on freeing used batches."
+    if loader.duplicate_fraction:
+        yield f"Without duplicates: {units.number(loader.unique_samples_per_second)} samples/s."
+    if loader.padding_fraction is not None:
+        padding = units.percent(loader.padding_fraction)
+        yield f"Without padding ({padding}): {units.number(loader.tokens_per_second)} tokens/s."
     if loader.background_seconds is not None:
         yield f"A background thread spent {show(loader.background_seconds)} in next(); that is not the trainer's wait."
 
@@ -183,13 +204,13 @@ def _program(report: Report) -> Iterator[RenderableType]:
     command = shlex.join(report.command)
     command = command if len(command) <= _MAX_COMMAND else command[: _MAX_COMMAND - 3] + "..."
     ending = "" if report.complete else ", cut off"
-    yield _text("Program: ", "bold") + _text(f"{command} ({units.duration(report.seconds)}{ending})")
+    yield text("Program: ", "bold") + text(f"{command} ({units.duration(report.seconds)}{ending})")
     memory, cpu = report.memory, report.cpu
     cores = units.NOT_MEASURED if cpu.cores_used is None else f"{cpu.cores_used:.1f} cores"
     if cpu.cores_used is not None and cpu.cores_available is not None:
         cores += f" of {cpu.cores_available:g}"
-    yield _indented(
-        _text(
+    yield indented(
+        text(
             f"Memory: peak {units.size(memory.peak_bytes)}, average {units.size(memory.average_bytes)}. "
             f"CPU: {cores}. Read: {units.size(report.io.read_bytes)}."
         )

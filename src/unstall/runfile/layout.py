@@ -36,5 +36,6 @@ CALLS = Table(2, start="q", end="q", source="I", epoch="I", kind="B", flags="B",
 WORK = Table(3, ticket="i", items="i", start="q", fetched="q", collated="q", sending="q", sent="q", size="q")
 WEIGHTS = Table(4, time="q", source="I", kind="B", stack="I", landing="I", nanoseconds="q")
 USAGE = Table(5, time="q", memory="q", peak="q", cpu="q", read="q", storage_read="q", processes="i")
+MACHINE = Table(6, time="q", busy="q", periods="q", throttled="q", shared_used="q", shared_size="q")
 
-TABLES = (CALLS, WORK, WEIGHTS, USAGE)
+TABLES = (CALLS, WORK, WEIGHTS, USAGE, MACHINE)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import glob
 import json
 import os
 from collections.abc import Iterator
@@ -13,7 +14,8 @@ import msgspec
 import numpy as np
 
 from unstall.model.errors import RunFileError
-from unstall.model.run import End, Frame, Link, Manifest, Process, Run, Source, Stream
+from unstall.model.looks import Look
+from unstall.model.run import End, Frame, Launch, Link, Manifest, Process, Run, Setup, Source, Stream
 from unstall.runfile import layout
 
 _DTYPES = {
@@ -42,6 +44,9 @@ class _Event(msgspec.Struct):
     frame: _Frame | None = None
     stack: _Stack | None = None
     note: _Note | None = None
+    look: Look | None = None
+    launch: Launch | None = None
+    setup: Setup | None = None
     end: End | None = None
 
 
@@ -49,7 +54,28 @@ _EVENTS = msgspec.json.Decoder(list[_Event])
 
 
 def read_run(folder: Path) -> Run:
-    """Read all of a run. Raises RunFileError if the folder is no run, is damaged or is too new."""
+    """Read all of a run. Raises RunFileError if the folder is no run, is damaged or is too new.
+
+    A folder that holds the runs of different ranks, as from the hosts of one job, is one run too.
+    """
+    parts = (
+        [] if os.path.exists(folder / layout.MANIFEST) else sorted(glob.glob(f"*/{layout.MANIFEST}", root_dir=folder))
+    )
+    if len(parts) < 2:
+        return _read_folder(folder)
+    runs: list[Run] = []
+    ranks: set[int] = set()
+    for part in parts:
+        runs.append(run := _read_folder((folder / part).parent))
+        own = {source.rank for stream in run.streams for source in stream.sources.values()}
+        if not own or own & ranks:
+            raise RunFileError(_not_a_run(folder))
+        ranks |= own
+    streams, torn = (tuple(x for run in runs for x in getattr(run, name)) for name in ("streams", "torn"))
+    return Run(runs[0].manifest, streams, torn, attached=any(run.attached for run in runs))
+
+
+def _read_folder(folder: Path) -> Run:
     try:
         manifest = _read_manifest(folder)
         # Names that start with a dot are the shadow files that macOS adds to archives and shared drives.
@@ -184,7 +210,7 @@ class _StreamFile:
             stacks = {e.stack.id: tuple(frames[id_] for id_ in e.stack.frames) for e in events if e.stack}
         except KeyError:
             raise self._damaged("a stack names a frame that is not there") from None
-        calls, work, weights, usage = (np.frombuffer(rows[t.block], _DTYPES[t.block]) for t in layout.TABLES)
+        calls, work, weights, usage, machine = (np.frombuffer(rows[t.block], _DTYPES[t.block]) for t in layout.TABLES)
         return Stream(
             name=self.path.stem,
             process=events[0].process,
@@ -192,11 +218,15 @@ class _StreamFile:
             links=tuple(event.link for event in events if event.link),
             stacks=stacks,
             notes=tuple(event.note.text for event in events if event.note),
+            looks=tuple(event.look for event in events if event.look),
+            launches=tuple(event.launch for event in events if event.launch),
+            setup=next((event.setup for event in reversed(events) if event.setup), None),
             end=next((event.end for event in reversed(events) if event.end), None),
             calls=calls,
             work=work,
             weights=weights,
             usage=usage,
+            machine=machine,
         )
 
     def _damaged(self, problem: str) -> RunFileError:

@@ -16,6 +16,7 @@ from unstall.capture.epochs import Epoch, timed
 from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
+from unstall.capture.stages.stacks import collator
 from unstall.model.codes import UNKNOWN
 
 _RANDOM_SAMPLERS = frozenset({"RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"})
@@ -83,6 +84,7 @@ def _count_items(iterator: Any, account: Account) -> None:
     if fetcher is not None and fetcher.auto_collation:
         collate = fetcher.collate_fn
 
+        @collator
         def counting_collate(items: Any) -> Any:
             account.items = len(items) if type(items) is list else UNKNOWN
             return collate(items)
@@ -116,6 +118,8 @@ def _describe(loader: Any, recorder: Recorder, key: str, location: str | None) -
         location=location,
         library="torch",
         shuffled=shuffled,
+        iterable=bool(settings["_dataset_kind"]) if "_dataset_kind" in settings else None,
+        collates=settings["batch_sampler"] is not None if "batch_sampler" in settings else None,
         **{field: int(value) for field, value in sizes.items() if hasattr(value, "__index__")},  # type: ignore[arg-type]
         **{field: bool(value) for field, value in switches.items() if value is not None},
     )

@@ -8,6 +8,7 @@ import runpy
 import threading
 from collections import deque
 from collections.abc import Callable
+from multiprocessing import reduction
 from multiprocessing.process import BaseProcess
 from time import monotonic_ns
 from types import ModuleType
@@ -15,11 +16,13 @@ from typing import Any
 
 from unstall.capture import attach, functions, session
 from unstall.capture.adapters import torch_hand_off
+from unstall.capture.looks.generators import Generators
+from unstall.capture.looks.inspector import Inspector
 from unstall.capture.recorder import Recorder, close_current
 from unstall.capture.stages import kernel, threads
 from unstall.capture.stages.account import Account
 from unstall.capture.stages.pace import Pace
-from unstall.capture.stages.stacks import root
+from unstall.capture.stages.stacks import collator, root
 from unstall.capture.stages.watcher import current_frames
 from unstall.model.codes import UNKNOWN
 
@@ -34,6 +37,7 @@ class _Assignment:
 
     def __init__(self, fields: dict[str, Any]) -> None:
         self.fields = fields
+        self.launch = {"source": fields["source"], "start": monotonic_ns()}
 
     def __reduce__(self) -> Any:
         return runpy.run_path, (session.BOOT_FILE, {"WORKER": self.fields})
@@ -53,12 +57,21 @@ _worker: _Worker | None = None
 def adapt(module: ModuleType) -> None:
     """Hook the start of worker processes, and the fetchers that run the dataset in them."""
     start, run, create_fetcher = BaseProcess.start, BaseProcess.run, module._DatasetKind.create_fetcher
+    dump = reduction.dump
 
     @functools.wraps(start)
     def assigning_start(self: Any) -> None:
-        if _is_worker(self):
-            _assign(self)
+        launch = _assign(self) if _is_worker(self) else None
         start(self)
+        if launch is not None:
+            _write_launch(launch)
+
+    @functools.wraps(dump)
+    def measuring_dump(process: Any, file: Any, protocol: int | None = None) -> None:
+        began = monotonic_ns()
+        dump(process, file, protocol)
+        if isinstance(process, BaseProcess) and isinstance(assigned := vars(process).get("_unstall"), _Assignment):
+            assigned.launch.update(pickled_bytes=file.tell(), pickling=monotonic_ns() - began)
 
     @functools.wraps(run)
     def recording_run(self: Any) -> None:
@@ -78,6 +91,7 @@ def adapt(module: ModuleType) -> None:
         return fetcher
 
     BaseProcess.start, BaseProcess.run = assigning_start, recording_run  # type: ignore[method-assign]
+    reduction.dump = measuring_dump  # type: ignore[assignment]
     module._DatasetKind.create_fetcher = staticmethod(create_timed_fetcher)
 
 
@@ -94,14 +108,14 @@ def _is_worker(process: Any) -> bool:
 
 
 @session.guarded
-def _assign(process: Any) -> None:
+def _assign(process: Any) -> dict[str, int] | None:
     if (recorder := session.recorder()) is None or (account := recorder.lanes.local.lane.account) is None:
-        return
+        return None
     if opening.loader is None:  # the iterator was made in some other way, and cannot be told about its workers
-        return
+        return None
     account.has_workers = True
     usual_items = torch_hand_off.usual_items(opening.loader)
-    process._unstall = _Assignment(
+    process._unstall = assignment = _Assignment(
         {
             "folder": recorder.session.folder,
             "lease": recorder.session.lease,
@@ -112,6 +126,13 @@ def _assign(process: Any) -> None:
             "age": (monotonic_ns() - recorder.started) / 1e9,
         }
     )
+    return assignment.launch
+
+
+@session.guarded
+def _write_launch(launch: dict[str, int]) -> None:
+    if (recorder := session.recorder()) is not None:
+        recorder.writer.event("launch", end=monotonic_ns(), **launch)
 
 
 @session.guarded
@@ -133,7 +154,7 @@ def _begin_worker(process: Any) -> _Worker | None:
         source=fields["source"],
         worker=process._args[_WORKER_ID_ARGUMENT],
     )
-    _worker = _Worker(recorder, fields, process._args[_QUEUE_ARGUMENT])
+    _worker = _Worker(recorder, fields, process._args[_QUEUE_ARGUMENT], forked=isinstance(assignment, _Assignment))
     return _worker
 
 
@@ -146,10 +167,14 @@ def _time_fetcher(fetcher: Any) -> None:
 class _Worker:
     """The recording side of one worker process."""
 
-    def __init__(self, recorder: Recorder, assignment: dict[str, Any], queue: Any) -> None:
+    def __init__(self, recorder: Recorder, assignment: dict[str, Any], queue: Any, *, forked: bool) -> None:
         self.pid = os.getpid()
         self._recorder = recorder
         self._account = Account(assignment["source"])
+        self._inspector = Inspector(recorder.writer, self._account, assignment["age"], forked=forked)
+        self._generators: Generators | None = None
+        self._made = self._epoch_began = 0
+        self._collate: object = None
         self._usual_items = assignment["usual_items"]
         self._quick_until = 0
         self._lane = recorder.lanes.local.lane
@@ -180,6 +205,9 @@ class _Worker:
             self._lane.end(self._account, started, monotonic_ns())
         collate, counts_items, account = fetcher.collate_fn, fetcher.auto_collation, self._account
 
+        self._collate, self._epoch_began = collate, self._made
+
+        @collator
         def timed_collate(items: Any) -> Any:
             self._collating = monotonic_ns()
             account.items = len(items) if counts_items and type(items) is list else UNKNOWN
@@ -211,8 +239,22 @@ class _Worker:
             self._fetches.append((account.items, start, self._collating, done) if done and timed else None)
             if probed and not self._recorder.closed:
                 lane.end(account, start, end)
+                if done:
+                    self._look(fetcher, batch)
             else:
                 account.unmetered += end - start
+            self._made += 1
+
+    @session.guarded
+    def _look(self, fetcher: Any, batch: object) -> None:
+        made = self._made
+        self._inspector.after_batch(self._lane, batch, self._account.items, made=made, place=made - self._epoch_began)
+        if made > 1:
+            return
+        drawn = session.optional(self._generators.compare) if self._generators else None
+        self._generators = None if made else session.optional(Generators, fetcher.dataset, self._collate)
+        cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
+        self._recorder.writer.event("setup", cores=cores, generators=drawn or [])
 
     def _before_flush(self) -> None:
         if self._leased and not os.path.isdir(self._recorder.session.lease):

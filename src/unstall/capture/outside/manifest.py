@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import platform
 import re
 import subprocess
@@ -10,6 +9,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from unstall.capture.outside import limits
 from unstall.model.run import Manifest
 from unstall.model.version import VERSION
 from unstall.runfile import layout
@@ -22,9 +22,8 @@ _MASK = "***"
 
 def describe(command: Sequence[str], sources: Sequence[str] = ()) -> Manifest:
     """The manifest for a run of `command` that starts now."""
-    quota, _, period = _control_group("cpu.max").partition(" ")
-    memory = _control_group("memory.max")
-    model = re.search(r"^model name\s*: (.+)$", _read(Path("/proc/cpuinfo")), re.MULTILINE)
+    quota = limits.cpu_quota()
+    model = re.search(r"^model name\s*: (.+)$", limits.read(Path("/proc/cpuinfo")), re.MULTILINE)
     return Manifest(
         format=layout.FORMAT_NAME,
         version=layout.FORMAT_VERSION,
@@ -34,9 +33,9 @@ def describe(command: Sequence[str], sources: Sequence[str] = ()) -> Manifest:
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.release()} {platform.machine()}",
         cpu=model[1] if model else None,
-        cores=len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
-        cpu_limit=int(quota) / int(period) if quota.isdecimal() and period.isdecimal() else None,
-        memory_limit_bytes=int(memory) if memory.isdecimal() else None,
+        cores=len(limits.cores()) or None,
+        cpu_limit=quota[0] if quota else None,
+        memory_limit_bytes=limits.memory_bytes(),
         git_commit=_git_commit(),
         sources=tuple(sources),
     )
@@ -55,18 +54,6 @@ def masked(command: Sequence[str]) -> tuple[str, ...]:
         shown.append(_URL_PASSWORD.sub(rf"\1:{_MASK}@", argument[: 2 * _MAX_ARGUMENT_LENGTH])[:_MAX_ARGUMENT_LENGTH])
         hide_next = secret and not equals and argument.startswith("-")
     return tuple(shown)
-
-
-def _read(path: Path) -> str:
-    try:
-        return path.read_text(errors="replace").strip()
-    except OSError:
-        return ""
-
-
-def _control_group(setting: str) -> str:
-    groups = [line[3:] for line in _read(Path("/proc/self/cgroup")).splitlines() if line.startswith("0::")]
-    return _read(Path("/sys/fs/cgroup", groups[0].lstrip("/"), setting)) if groups else ""
 
 
 def _git_commit() -> str | None:

@@ -8,6 +8,7 @@ import sys
 import time
 
 from unstall.capture.outside import lease as leases
+from unstall.capture.outside.limits import Machine
 from unstall.capture.outside.tree import Tree, Usage
 from unstall.capture.session import Session
 from unstall.model.codes import UNKNOWN
@@ -23,6 +24,7 @@ class Monitor:
 
     def __init__(self, folder: str, lease: str, root: int) -> None:
         self.tree = Tree(root)
+        self._machine = Machine()
         self._session = Session(folder, lease)
         self._started = time.monotonic()
         self._writer = StreamWriter(folder, "system")
@@ -41,7 +43,9 @@ class Monitor:
     def add(self, usage: Usage) -> None:
         """Add a reading."""
         values = (usage.memory, usage.peak, usage.cpu_ns, usage.read, usage.storage_read, usage.processes)
-        self._writer.add(layout.USAGE, time.monotonic_ns(), *values)
+        now = time.monotonic_ns()
+        self._writer.add(layout.USAGE, now, *values)
+        self._writer.add(layout.MACHINE, now, *self._machine.read())
 
     def add_start(self) -> None:
         """Mark that the tree starts now, with its counters at zero."""
@@ -55,7 +59,8 @@ class Monitor:
 
     def _flush(self) -> None:
         if self._session.failed:
-            self._writer.rows[layout.USAGE].clear()
+            for rows in self._writer.rows.values():
+                rows.clear()
             return
         try:
             self._writer.flush()

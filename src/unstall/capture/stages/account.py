@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import deque
+from types import SimpleNamespace
 
+from unstall.capture.stages.files import Files
 from unstall.capture.stages.meter import Times
 from unstall.capture.stages.stacks import Stack
 from unstall.model.codes import UNKNOWN, Weight
@@ -30,6 +32,11 @@ class Account:
         self.hand_off = 0
         # What the samplers have seen, which tells when an exact trace is worth its cost.
         self.ticks = self.dispatch_ticks = self.sampled_blocked = 0
+        self.files = Files()
+        self.gil = SimpleNamespace(
+            looks=0, held=0, pool_looks=0, pool_held=0, beside=0, trainer_cpu=0, trainer_wakeups=0
+        )
+        """The fields of `model.looks.Gil`."""
         self._by_stage: dict[int, int] = {}
         self._top_stage = 0
         self._short = Times()
@@ -43,7 +50,7 @@ class Account:
     @property
     def blocked(self) -> int:
         """The time that was spent neither on a core nor waiting for one."""
-        wall, cpu, queued, _ = self._estimate()
+        wall, cpu, queued, _ = self.estimate()
         return wall - cpu - queued
 
     def add(self, times: Times, *, is_short: bool) -> None:
@@ -67,10 +74,11 @@ class Account:
 
     def take_changes(self) -> list[tuple[int, int]]:
         """What each total has gained since the last call. A revised estimate can make that negative."""
-        totals = (*self._estimate(), self.hand_off)
+        totals = (*self.estimate(), self.hand_off)
         written, self._written = self._written, totals
         return [(kind, new - old) for kind, new, old in zip(_KINDS, totals, written, strict=True) if new != old]
 
-    def _estimate(self) -> Times:
+    def estimate(self) -> Times:
+        """The totals, with the calls that were not metered taken to be like the short ones that were."""
         mix, unmetered = self._short if self._short.wall else Times(wall=1, cpu=1), self.unmetered
         return self.metered.plus(Times(*(unmetered * part // mix.wall for part in mix)))

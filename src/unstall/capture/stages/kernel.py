@@ -9,6 +9,7 @@ import sys
 import time
 
 LINUX = sys.platform == "linux"
+_PAGE = 4096
 
 # A PyDLL call keeps the GIL. Beside a busy thread, getting it back after `os.read` takes milliseconds.
 libc = ctypes.PyDLL(None)
@@ -37,6 +38,23 @@ def is_asleep(native_id: int) -> bool:
         libc.close(descriptor)
 
 
+def read(path: bytes) -> bytes:
+    """The first page of a file under /proc; empty if there is none."""
+    descriptor = libc.open(path, os.O_RDONLY | os.O_CLOEXEC)
+    if descriptor < 0:
+        return b""
+    page = ctypes.create_string_buffer(_PAGE)
+    length = libc.read(descriptor, page, ctypes.c_size_t(_PAGE))
+    libc.close(descriptor)
+    return page.raw[: max(length, 0)]
+
+
+def runs(native_id: int | None) -> tuple[int, int] | None:
+    """A thread's CPU time, and how often it has been given a core."""
+    fields = read(b"/proc/self/task/%d/schedstat" % (native_id or 0)).split()
+    return (int(fields[0]), int(fields[2])) if len(fields) > 2 else None
+
+
 def switches() -> tuple[int, int]:
     """How often the calling thread has blocked, and how often it was preempted; 0 where that is not counted."""
     if sys.platform == "linux":
@@ -57,6 +75,7 @@ class RunQueue:
             self._descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
         except OSError:
             self._descriptor = -1
+        self.is_counted = self._descriptor >= 0
 
     def waited_ns(self) -> int:
         """0 where the kernel does not count it; that time then shows as blocked."""

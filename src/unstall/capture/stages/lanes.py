@@ -10,7 +10,7 @@ from time import monotonic_ns
 from types import FrameType
 
 from unstall.capture import session
-from unstall.capture.stages import tracer
+from unstall.capture.stages import kernel, tracer
 from unstall.capture.stages.account import Account
 from unstall.capture.stages.meter import Meter
 from unstall.capture.stages.pace import Pace
@@ -113,6 +113,7 @@ class Lane:
         self._lanes = lanes
         self.meter = Meter()
         self._begun = False
+        self._trainer: tuple[int, int] | None = None
         self._unmetered = 0
         self._sampled = 0
         self._interval = _METER_EVERY_NS
@@ -125,15 +126,15 @@ class Lane:
         """Start metering a call."""
         self._begun = True
         self.meter.read()
+        if not self.is_main:
+            self._trainer = kernel.runs(threading.main_thread().native_id)
         if self.ticker is not None:
             period = self._lanes.pace.slowdown(self._sampled)
             if self.ticker.period != period:
                 self._arm(self.ticker, period)
             if monotonic_ns() >= self._trace_due and _needs_trace(account) and tracer.is_available():
                 limit = min(max(_TRACE_ITEMS * account.item_ns, _TRACE_LIMITS_NS[0]), _TRACE_LIMITS_NS[1])
-                self.trace = tracer.Trace(
-                    self._lanes.stacks, self.meter.queue, limit, lambda: self._end_trace(account)
-                )
+                self.trace = tracer.Trace(self._lanes.stacks, self.meter.queue, limit, lambda: self._end_trace(account))
                 self.trace.start()
 
     @session.guarded
@@ -148,6 +149,8 @@ class Lane:
         if self._begun:
             account.add(self.meter.read(), is_short=is_short)
             account.calls += 1
+            if self._trainer is not None:
+                self._count_trainer(account, self._trainer, end - start)
         elif not is_short:
             # The last reading is at most one metering interval older than the call, which bounds the error.
             account.add(self.meter.read().within(end - start), is_short=False)
@@ -175,6 +178,13 @@ class Lane:
         if ticker is not None:
             ticker.close(forked=forked)
 
+    def _count_trainer(self, account: Account, before: tuple[int, int], wall: int) -> None:
+        """How the main thread fared beside this one's call: each wait for the GIL wakes it a few times."""
+        if (after := kernel.runs(threading.main_thread().native_id)) is not None:
+            account.gil.beside += wall
+            account.gil.trainer_cpu += after[0] - before[0]
+            account.gil.trainer_wakeups += after[1] - before[1]
+
     def _arm(self, ticker: Ticker, period: int) -> None:
         # Each tick of the call is as likely as any other to be sampled, wherever the call starts.
         ticker.arm(1 + int(period * self._lanes.random.random()), period)
@@ -193,6 +203,8 @@ class Lane:
             stack = self._lanes.stacks.number(frame, self.thread, interrupted=True)
             self._lanes.write(account, Weight.CPU, weight, stack.id)
             account.count_ticks(stack, weight)
+            if account.files.wants_glance:
+                account.files.glance()
         if (period := self._lanes.pace.slowdown(self._sampled)) > ticker.period:
             self._arm(ticker, period)
 

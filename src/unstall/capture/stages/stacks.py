@@ -18,6 +18,7 @@ MAX_DEPTH = 128
 _RESUME = opcode.opmap.get("RESUME")
 _CALLABLES = frozenset({"__call__", "forward", "transform", "apply", "_call_impl", "_wrapped_call_impl"})
 _roots: set[int] = set()
+_collators: set[int] = set()
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -25,6 +26,12 @@ F = TypeVar("F", bound=Callable[..., object])
 def root(function: F) -> F:
     """Mark a function that calls into the pipeline: stacks are cut there."""
     _roots.add(id(function.__code__))
+    return function
+
+
+def collator(function: F) -> F:
+    """Mark a function that calls a loader's collate function."""
+    _collators.add(id(function.__code__))
     return function
 
 
@@ -72,26 +79,31 @@ class StackTable:
         self._codes.update((id(frame.f_code), frame.f_code) for frame in frames)
         if interrupted and frames and _is_entering(frames[0]):
             frames = frames[1:]  # it has not run yet: the time went by before the call
+        ids, collating = [], False
+        for frame in reversed(frames):
+            collating |= id(frame.f_code) in _collators
+            if places.origin(frame.f_code.co_filename) != "own":
+                ids.append(self._frame(frame, collating))
+        ids += [self._place(name, "", file, line, "label", collating) for name, file, line in label]
         frames = [frame for frame in frames if places.origin(frame.f_code.co_filename) != "own"]
-        ids = [self._frame(frame) for frame in reversed(frames)]
-        ids += [self._place(name, "", file, line, "label") for name, file, line in label]
         stage = label[0] if label else next((id(frame.f_code) for frame in frames if _may_be_stage(frame)), ids[-1:])
         stack = Stack(next(self._ids), not frames or _dispatches(frames[0]), hash(str(stage)))
         self._writer.event("stack", id=stack.id, frames=ids)
         return stack
 
-    def _frame(self, frame: FrameType) -> int:
+    def _frame(self, frame: FrameType, collating: bool) -> int:
         code = frame.f_code
         function = places.qualified_name(code, frame.f_globals)
         line = frame.f_lineno or code.co_firstlineno
-        return self._place(function, module_of(frame), code.co_filename, line, places.origin(code.co_filename))
+        file = code.co_filename
+        return self._place(function, module_of(frame), file, line, places.origin(file), collating)
 
-    def _place(self, function: str, module: str, file: str, line: int, origin: str) -> int:
-        key = (function, file, line, origin)
+    def _place(self, function: str, module: str, file: str, line: int, origin: str, collating: bool) -> int:
+        key = (function, file, line, origin, collating)
         if key not in self._frames:
             at = {"function": function, "module": module, "file": file, "line": line, "origin": origin}
             number = next(self._ids)
-            self._writer.event("frame", id=number, at={**at, "short_file": places.short(file)})
+            self._writer.event("frame", id=number, at={**at, "short_file": places.short(file), "collating": collating})
             self._frames[key] = number
         return self._frames[key]
 

@@ -116,6 +116,11 @@ class Watcher:
         if frame is None or lane.account is not account or (account.has_workers and threads.waits_for_workers(frame)):
             return []
         helpers = threads.helpers(frame, frames, self._older) if threads.waits_for_threads(frame) else []
+        account.gil.looks += 1
+        account.gil.held += gil_wait > 0
+        if len(helpers) > 1:
+            account.gil.pool_looks += 1
+            account.gil.pool_held += gil_wait > 0
         sightings = []
         if helpers or lane.ticker is None:
             self._threaded = True
@@ -142,7 +147,7 @@ class Watcher:
                 ids.get(thread),
                 kernel.cpu_ns(ids.get(thread)),
                 thread != lane.thread,
-                weight // len(seen),
+                weight,
             )
             for thread, frame in seen.items()
         ]
@@ -164,6 +169,8 @@ class Watcher:
         self._lanes.write(account, kind, weight, stack)
         account.sampled_blocked += weight
         self._misses = 0
+        if account.files.wants_glance and account.blocked > account.wall / 2:  # or else the ticker's moment is fairer
+            account.files.glance()
 
 
 def _trainer_runs_beside(lane: Lane, others: dict[int, FrameType]) -> bool:

@@ -1,0 +1,34 @@
+"""Say which rules could not be checked, because what they need was not recorded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from unstall.analysis.observed import Observed
+from unstall.model.codes import Call
+
+
+def gaps(observed: Observed) -> Iterator[tuple[str, tuple[str, ...]]]:
+    """What is missing, and the codes that stay silent for it."""
+    looks = [look for series in observed.looks for look in series[:1]]
+    host, has_workers = observed.host, bool(observed.source.num_workers)
+    if not any((part.calls["kind"] == Call.BATCH).any() for part in observed.group.parts):
+        return
+    if not any(batch.contents for batch in observed.batches):
+        yield "no batch could be read as arrays in main memory", ("duplicate-samples", "padding-waste")
+    if not any(look.read is not None for look in looks):
+        yield "the system counts no reads", ("read-amplification", "page-cache-illusion")
+    if not any(look.files for look in looks):
+        yield "the system lists no open files", ("reopened-files",)
+    if not any(look.memory is not None for look in looks):
+        yield "the system gives no process's memory", ("memory-growth", *["copy-on-write-growth"] * has_workers)
+    if not any(look.queued is not None for look in looks):
+        # Waiting for a core then looks like being blocked.
+        codes = ("thread-oversubscription", "workers-pinned") * has_workers
+        yield "the system counts no waits for a core", ("storage-latency", *codes)
+    if observed.loader.background_seconds and not has_workers and not observed.gil.beside:
+        yield "the system counts no thread's wake-ups", ("gil-contention",)
+    if host.quota is not None and host.throttled is None:
+        yield "the control group counts no throttling", ("cpu-quota",)
+    if has_workers and host.shared_size is None:
+        yield "the size of /dev/shm is not known", ("shared-memory-pressure",)

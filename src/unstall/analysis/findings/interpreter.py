@@ -1,0 +1,75 @@
+"""The GIL and the garbage collector."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from unstall.analysis.findings.subject import LONG_PAUSE_NS, Fault, Subject
+from unstall.analysis.what_if.predictor import without_peaks
+
+_MIN_LOOKS = 10
+_HELD = 0.5
+_POOL_HELD, _POOL_ON_CPU = 0.7, 0.6
+_SWITCH_SECONDS = 0.005
+_WAKEUPS_A_WAIT = 3  # from the call that ended, from the timeout that asks for the GIL, and when it comes
+_MOST_LOST = 0.8  # the step's native calls go on meanwhile
+_MIN_PAUSES = 3
+
+
+def gil_contention(subject: Subject) -> Fault | None:
+    """Python code in a loader's thread keeps the GIL from the trainer, or from the other threads of its pool."""
+    return _against_trainer(subject) or _within_pool(subject)
+
+
+def _against_trainer(subject: Subject) -> Fault | None:
+    observed = subject.observed
+    gil, busy = observed.gil, observed.loader.background_seconds
+    if not busy or observed.group.workers or gil.looks < _MIN_LOOKS or not gil.beside:
+        return None
+    held = gil.held / gil.looks - gil.trainer_cpu / gil.beside
+    wanted = gil.trainer_wakeups / _WAKEUPS_A_WAIT * _SWITCH_SECONDS / (gil.beside / 1e9)
+    if gil.held < _HELD * gil.looks or held <= 0:
+        return None
+    lost = min(busy * min(held, wanted, _MOST_LOST), sum(stage.cpu_seconds for stage, _ in subject.making))
+    return Fault("gil-contention", {"held_share": min(held, 1), "against": "trainer"}, lost, subject.top, explains=True)
+
+
+def _within_pool(subject: Subject) -> Fault | None:
+    gil = subject.observed.gil
+    if gil.pool_looks < max(_MIN_LOOKS, gil.looks / 2) or gil.pool_held < _POOL_HELD * gil.pool_looks:
+        return None
+    on_cpu = subject.share_of(lambda stage, _: stage.cpu_seconds / stage.seconds)
+    if on_cpu < _POOL_ON_CPU or not subject.starves or (predictor := subject.predictor) is None:
+        return None
+    pipeline = predictor.pipeline
+    saved = predictor.saved(replace(pipeline, work=pipeline.work / 2, work_cores=2 * pipeline.work_cores))
+    evidence = {"held_share": gil.pool_held / gil.pool_looks, "against": "pool"}
+    return Fault("gil-contention", evidence, saved, subject.top, explains=True)
+
+
+def gc_pauses(subject: Subject) -> Fault | None:
+    """Full collections stop the trainer, or workers that it then waits for, again and again."""
+    in_trainer, in_workers = (pauses[pauses >= LONG_PAUSE_NS] / 1e9 for pauses in subject.observed.pauses())
+    # Each process is due one full collection after its imports, or after its fork.
+    if len(in_trainer) < _MIN_PAUSES and len(in_workers) < _MIN_PAUSES + len(subject.observed.group.workers):
+        return None
+    saved, making = (
+        float(in_trainer.sum()),
+        sum(stage.cpu_seconds + stage.blocked_seconds for stage, _ in subject.making),
+    )
+    if len(in_workers) and making and subject.waits and (predictor := subject.predictor) is not None:
+        work = without_peaks(
+            predictor.pipeline.work, float(in_workers.sum()) / sum(s.seconds for s, _ in subject.making)
+        )
+        saved += predictor.saved(replace(predictor.pipeline, work=work))
+    pauses = [*in_trainer.tolist(), *in_workers.tolist()]
+    evidence = {
+        "pauses": len(pauses),
+        "seconds": sum(pauses),
+        "longest_seconds": max(pauses),
+        "in_workers": len(in_workers),
+    }
+    # The samples charge a pause to the line whose allocation set it off.
+    stage = subject.top
+    in_stage = stage is not None and subject.waits and stage.seconds / 2 <= sum(pauses) <= 1.2 * making
+    return Fault("gc-pauses", evidence, saved, stage if in_stage else None, explains=True)

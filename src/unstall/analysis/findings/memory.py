@@ -1,0 +1,75 @@
+"""Memory that climbs."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from unstall.analysis.findings.subject import LONG_PAUSE_NS, Fault, Subject
+from unstall.model.codes import Weight
+from unstall.model.looks import Look
+from unstall.model.run import Stream
+
+_NOTABLE_BYTES = 40 << 20
+_NOTABLE_COPY_BYTES = 45 << 20  # a worker copies some 20 MB just by running
+_LIBRARIES_BYTES = 100 << 20
+_SETTLING_BATCHES = 3
+_PARTS = 4
+_STILL_GROWING = 0.1  # of the whole gain, in each later part of the run
+
+
+def copy_on_write_growth(subject: Subject) -> Fault | None:
+    """Forked workers copy their parent's pages one by one, because reading a Python object writes its count."""
+    observed = subject.observed
+    copied = [_copied(worker) for worker in observed.group.workers if worker.looks]
+    if not copied or np.median([beyond_usual for _, beyond_usual in copied]) < _NOTABLE_COPY_BYTES:
+        return None
+    evidence = {"bytes_each": max(copied)[0], "num_workers": observed.source.num_workers}
+    return Fault("copy-on-write-growth", evidence, stage=subject.top)
+
+
+def _copied(worker: Stream) -> tuple[int, int]:
+    """All that it copied, and the same without what a full collection copies once in any worker."""
+    pauses = worker.weights[worker.weights["kind"] == Weight.COLLECTING]
+    first_full = pauses["time"][pauses["nanoseconds"] >= LONG_PAUSE_NS][:1]
+    readings = [(look.time, look.copied or 0) for look in worker.looks]
+    total = max(copied for _, copied in readings)
+    if not len(first_full):
+        return total, total
+    before = max((copied for time, copied in readings if time < first_full[0]), default=0)
+    jump = next((copied - before for _, copied in readings if copied > before), 0)
+    return total, total - min(jump, _LIBRARIES_BYTES)
+
+
+def memory_growth(subject: Subject) -> Fault | None:
+    """A process's own memory rises all through the run."""
+    observed = subject.observed
+    series = [("trainer", looks) for looks in observed.trainer_looks]
+    series += [("worker", list(worker.looks)) for worker in observed.group.workers]
+    # An allocator takes a while to settle on room for a few batches.
+    least = max(_NOTABLE_BYTES, _SETTLING_BATCHES * observed.batch.bytes if observed.batch else 0)
+    found = [(*growth, where) for where, looks in series if (growth := _growth(looks)) and growth[0] >= least]
+    if not found or observed.loader.verdict == "inconclusive":
+        return None
+    gain, seconds, where = max(found)
+    evidence = {
+        "process": where,
+        "bytes": gain,
+        "bytes_per_second": gain / seconds,
+        "memory_bytes": observed.host.memory_bytes,
+    }
+    return Fault("memory-growth", evidence)
+
+
+def _growth(looks: list[Look]) -> tuple[int, float] | None:
+    """The gain and its seconds, if the lowest reading rises from each quarter of the time to the next."""
+    readings = np.array([(look.time, look.memory) for look in looks[1:] if look.memory is not None]).reshape(-1, 2)
+    if len(readings) <= _PARTS or (span := int(readings[-1, 0] - readings[0, 0])) <= 0:
+        return None
+    # Each part starts at a reading, so that none is empty however seldom they come.
+    starts = np.searchsorted(readings[:, 0], readings[0, 0] + np.arange(_PARTS) * (span // _PARTS))
+    starts = np.minimum(np.maximum.accumulate(starts - np.arange(_PARTS)), len(readings) - _PARTS) + np.arange(_PARTS)
+    floors = np.minimum.reduceat(readings[:, 1], starts)
+    gain = int(floors[-1] - floors[0])
+    if (np.diff(floors) < _STILL_GROWING * gain).any():
+        return None
+    return gain, max(int(readings[starts[-1], 0] - readings[0, 0]), 1) / 1e9

@@ -1,0 +1,97 @@
+"""Batches take too long to make."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from unstall.analysis.findings.subject import Fault, Subject
+from unstall.analysis.what_if.predictor import without_peaks
+from unstall.model.report import Stage
+from unstall.model.run import Stream
+
+if TYPE_CHECKING:
+    from unstall.analysis.timeline import Intervals
+
+_DOMINANT = 0.3
+_CHEAP_SECONDS, _TRIVIAL_SECONDS = 150e-6, 50e-6
+_MANY_ITEMS = 16
+_BATCHED_COST = 0.1
+_OUTLIER_FACTOR, _RARE, _MIN_OUTLIERS = 4, 0.25, 2
+_OUTLIERS_SHARE = 0.3
+
+
+def slow_stage(subject: Subject) -> Fault | None:
+    """One function of the dataset dominates."""
+    stage = subject.largest(lambda _, traits: traits.collating < 0.5)
+    return _dominant("slow-stage", subject, stage, subject.share_of(lambda other, _: other is stage))
+
+
+def slow_collate(subject: Subject) -> Fault | None:
+    """The collate function, with all that it calls, dominates."""
+    stage = subject.largest(lambda _, traits: traits.collating >= 0.5)
+    return _dominant("slow-collate", subject, stage, subject.share_of(lambda _, traits: traits.collating))
+
+
+def _dominant(code: str, subject: Subject, stage: Stage | None, share: float) -> Fault | None:
+    if stage is None or share < _DOMINANT or not subject.starves or (predictor := subject.predictor) is None:
+        return None
+    evidence = {
+        "share": share,
+        "seconds_per_batch": stage.seconds / subject.observed.loader.batches,
+        "detail": stage.detail,
+    }
+    return Fault(code, evidence, predictor.saved(predictor.with_stage(stage, 0.5)), stage)
+
+
+def per_item_overhead(subject: Subject) -> Fault | None:
+    """Each item costs so little that the cost is in handling them one by one."""
+    observed, stage = subject.observed, subject.top
+    loader = observed.loader
+    if not (observed.source.collates and loader.samples and stage and subject.starves):
+        return None
+    items = loader.samples / loader.batches
+    seconds = sum(s.cpu_seconds + s.blocked_seconds for s, _ in subject.making) / loader.samples
+    own_collate = subject.share_of(lambda s, traits: traits.collating * (s.function != "default_collate"))
+    already_batched = str(stage.function).endswith("__getitems__") or own_collate > 0.5
+    if items < _MANY_ITEMS or seconds > _CHEAP_SECONDS or already_batched or (predictor := subject.predictor) is None:
+        return None
+    saved = predictor.saved(replace(predictor.pipeline, work=predictor.pipeline.work * _BATCHED_COST))
+    evidence = {"items_per_batch": round(items), "seconds_per_item": seconds, "iterable": observed.source.iterable}
+    return Fault("per-item-overhead", evidence, saved, stage, explains=seconds < _TRIVIAL_SECONDS)
+
+
+def slow_outliers(subject: Subject) -> Fault | None:
+    """A few batches take many times the usual, and ready ones queue behind them."""
+    observed = subject.observed
+    if not (len(observed.work) and observed.source.in_order is not False and subject.waits):
+        return None
+    times = observed.making
+    usual = float(np.median(times))
+    step = observed.loader.step_percentiles.p50 if observed.loader.step_percentiles else 0
+    # One that the queue of ready batches can cover holds nothing up.
+    slow = times > max(_OUTLIER_FACTOR * usual, step * (observed.source.num_workers or 1))
+    excess = float((times[slow] - usual).sum())
+    if not _MIN_OUTLIERS <= slow.sum() <= _RARE * len(times) or excess < _OUTLIERS_SHARE * times.sum():
+        return None
+    if (predictor := subject.predictor) is None:
+        return None
+    pipeline = predictor.pipeline
+    saved = predictor.saved(replace(pipeline, in_order=False)) if pipeline.workers > 1 else None
+    without = predictor.saved(replace(pipeline, work=without_peaks(pipeline.work, excess / times.sum())))
+    evidence = {
+        "slow_batches": int(slow.sum()),
+        "batches": len(times),
+        "slow_seconds": float(np.median(times[slow])),
+        "usual_seconds": usual,
+        "overtaking_helps": saved is not None and saved > without / 4,
+    }
+    saved = saved if evidence["overtaking_helps"] else without
+
+    def slow_batches(stream: Stream) -> Intervals:
+        rows = stream.work[np.isin(stream.work["start"], observed.work["start"][slow])]
+        return rows["start"], rows["collated"]
+
+    return Fault("slow-outliers", evidence, saved, observed.sampled_during(slow_batches) or subject.top, explains=True)

@@ -1,0 +1,158 @@
+"""Storage that is slow, misused, or flattered by the cache."""
+
+from __future__ import annotations
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from unstall.analysis.findings.subject import Fault, Subject
+from unstall.analysis.observed import Observed
+from unstall.model.looks import Files
+
+_MOSTLY_BLOCKED = 0.5
+_CONCURRENT_COST = 0.25
+_MIN_REOPENINGS, _OPENING_SHARE, _SURE_OPENING_SHARE = 3, 0.2, 0.35
+_AMPLIFIED, _FAR_AMPLIFIED, _REREAD = 4, 30, 2
+_MIN_READ_RATE = 10e6  # bytes for each second of loading; less takes no time to speak of
+_COLD, _CACHED, _COLD_SLOWDOWN = 0.5, 0.1, 1.25
+_MIN_READ_BYTES = 4 << 20
+
+
+class _Reads(NamedTuple):
+    batches: int
+    read: int
+    from_storage: int
+
+
+def storage_latency(subject: Subject) -> Fault | None:
+    """Making a batch is mostly waiting, for one thing at a time."""
+    observed = subject.observed
+    blocked = subject.share_of(lambda stage, _: stage.blocked_seconds / stage.seconds)
+    stage = subject.largest(lambda stage, _: stage.blocked_seconds / stage.seconds)
+    concurrent = 2 * observed.gil.pool_looks > observed.gil.looks
+    if (
+        stage is None
+        or blocked < _MOSTLY_BLOCKED
+        or concurrent
+        or not subject.starves
+        or (predictor := subject.predictor) is None
+    ):
+        return None
+    reads, faults = _reads(observed), sum(looks[-1].major_faults - looks[0].major_faults for looks in observed.looks)
+    seen = (
+        dict(observed.stages)[stage].reading > 0.5
+        or faults > observed.loader.batches
+        or bool(reads and reads.from_storage > reads.read / 2)
+    )
+    evidence = {
+        "blocked_share": blocked,
+        "seconds_per_sample": stage.blocked_seconds / (observed.loader.samples or observed.loader.batches),
+        "reads_seen": seen,
+    }
+    return Fault(
+        "storage-latency",
+        evidence,
+        predictor.saved(predictor.with_stage(stage, _CONCURRENT_COST)),
+        stage,
+        explains=seen,
+    )
+
+
+def reopened_files(subject: Subject) -> Fault | None:
+    """The same files are opened and closed batch after batch, and that is much of the time."""
+    files = _files(subject.observed)
+    reopened, glances = sum(f.reopened for f in files), sum(f.glances for f in files)
+    if reopened < _MIN_REOPENINGS or not subject.starves or (predictor := subject.predictor) is None:
+        return None
+    opening = subject.share_of(lambda _, traits: traits.opening)
+    stage = subject.largest(lambda _, traits: traits.opening)
+    if opening < _OPENING_SHARE:
+        # A native `open` leaves no frame to tell it from the reading, so the case must be plain: few files, often open.
+        stage = subject.top
+        few = 3 * sum(f.reopened_files for f in files) <= reopened and 3 * reopened >= glances
+        if stage is None or not few or dict(subject.making)[stage].native < 0.5:
+            return None
+    assert stage is not None
+    evidence = {
+        "file": max(files, key=lambda f: f.reopened).name,
+        "files": max(f.reopened_files for f in files),
+        "open_share": reopened / glances,
+        "opening_share": opening if opening >= _OPENING_SHARE else None,
+    }
+    # An open handle also keeps its caches, so more goes than the time in `open` itself.
+    saved = predictor.saved(predictor.with_stage(stage, min(1 - opening, 0.5)))
+    return Fault("reopened-files", evidence, saved, stage, explains=opening >= _SURE_OPENING_SHARE)
+
+
+def read_amplification(subject: Subject) -> Fault | None:
+    """Far more is read than the batches hold: the same bytes again and again, or large files for small samples."""
+    observed, reads = subject.observed, _reads(subject.observed)
+    if reads is None or not observed.batches or not subject.starves:
+        return None
+    delivered = float(np.mean([batch.bytes for batch in observed.batches]))
+    each, files = reads.read / reads.batches, _files(observed)
+    if not delivered or each < max(_AMPLIFIED * delivered, _MIN_READ_RATE * float(observed.making.mean())):
+        return None
+    # The glances see only a few of many small files, so their size says nothing then.
+    stored = 0 if any(f.passing > 2 * f.reopened for f in files) else max((f.bytes for f in files), default=0)
+    passes = each * max(epoch.batches for epoch in observed.loader.epochs) / stored if stored else None
+    rereads = passes is not None and passes >= _REREAD
+    stage = subject.largest(lambda _, traits: traits.reading) or subject.top
+    if stage is None or not (rereads or each >= _FAR_AMPLIFIED * delivered) or (predictor := subject.predictor) is None:
+        return None
+    # Where the reading cannot be told from the rest of the stage, half of it is a guess, as for any slow stage.
+    reading = dict(subject.making)[stage].reading
+    kept = 1 - reading * (1 - delivered / each) if reading else 0.5
+    evidence = {"read_bytes": round(each), "batch_bytes": round(delivered), "passes_per_epoch": passes}
+    return Fault(
+        "read-amplification",
+        evidence,
+        predictor.saved(predictor.with_stage(stage, kept)),
+        stage,
+        explains=rereads and reading > 0.5,
+    )
+
+
+def page_cache_illusion(subject: Subject) -> Fault | None:
+    """The speed comes from the page cache: the first epoch was slower from storage, or the files cannot all fit."""
+    observed = subject.observed
+    first, later = _reads(observed, range(1)), _reads(observed, range(1, observed.loader.epoch_count))
+    if first and later and first.from_storage > _COLD * first.read and later.from_storage < _CACHED * later.read:
+        timeline, warm = observed.timeline, observed.loader.warmup
+        second = int(timeline.epoch_starts[1])
+        cold, cached = timeline.cycle[warm.batches if warm else 0 : second], timeline.cycle[second:]
+        if first.from_storage >= _MIN_READ_BYTES and len(cold) and cold.mean() > _COLD_SLOWDOWN * cached.mean():
+            return Fault(
+                "page-cache-illusion", {"cold_slowdown": float(cold.mean() / cached.mean()), "stored_bytes": None}
+            )
+    reads, memory = _reads(observed), observed.host.memory_bytes
+    stored = max((files.bytes for files in _files(observed)), default=0)
+    if (
+        reads
+        and memory
+        and stored > memory
+        and reads.read >= _MIN_READ_BYTES
+        and reads.from_storage < _CACHED * reads.read
+    ):
+        return Fault("page-cache-illusion", {"cold_slowdown": None, "stored_bytes": stored, "memory_bytes": memory})
+    return None
+
+
+def _reads(observed: Observed, epochs: range | None = None) -> _Reads | None:
+    """Between successive looks, which leaves out what a process reads as it starts."""
+    batches = read = from_storage = 0
+    for before, after in (pair for looks in observed.looks for pair in pairwise(looks)):
+        epoch = observed.epoch_at(before.time)
+        if epoch != observed.epoch_at(after.time) or (epochs is not None and epoch not in epochs):
+            continue
+        if before.read is not None and after.read is not None:
+            batches += observed.batches_before(after) - observed.batches_before(before)
+            read += after.read - before.read
+            from_storage += (after.storage_read or 0) - (before.storage_read or 0)
+    return _Reads(batches, read, from_storage) if batches > 0 else None
+
+
+def _files(observed: Observed) -> list[Files]:
+    return [looks[-1].files for looks in observed.looks if looks[-1].files]

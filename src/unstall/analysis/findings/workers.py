@@ -1,0 +1,111 @@
+"""Too few workers, idle ones, and the time lost starting them and starting epochs."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+import numpy as np
+
+from unstall.analysis.findings.subject import ORDINARY_START_SECONDS, Fault, Subject
+from unstall.analysis.what_if import costs
+
+_NEARLY_BEST = 0.95
+_WORTH_MORE_WORKERS = 1.15  # below this, the gain is within the prediction's own error
+_LARGE_DATASET_BYTES = 8 << 20
+
+
+def too_few_workers(subject: Subject) -> Fault | None:
+    """The replay runs faster with more. The advice is the fewest that give nearly all of the gain."""
+    if not subject.starves or (predictor := subject.predictor) is None:
+        return None
+    pipeline = predictor.pipeline
+    counts = [count for count in predictor.worker_counts() if count > pipeline.workers]
+    speedups = {count: predictor.speedup(costs.with_worker_count(pipeline, count)) for count in counts}
+    if max(speedups.values(), default=0) < _WORTH_MORE_WORKERS:
+        return None
+    advised = min(count for count in counts if speedups[count] >= _NEARLY_BEST * max(speedups.values()))
+    evidence = {
+        "num_workers": subject.observed.source.num_workers,
+        "advised": advised,
+        "cores": pipeline.cores,
+        "blocked_share": max(1 - pipeline.work_cores, 0),
+        "iterable": subject.observed.source.iterable,
+    }
+    return Fault("too-few-workers", evidence, predictor.saved(costs.with_worker_count(pipeline, advised)), subject.top)
+
+
+def idle_workers(subject: Subject) -> Fault | None:
+    """A stream gives some workers little or nothing to do, while the loop waits for the others."""
+    observed = subject.observed
+    workers = observed.source.num_workers or 0
+    if observed.busy_workers >= workers or not subject.starves or (predictor := subject.predictor) is None:
+        return None
+    evidence = {"num_workers": workers, "batches_by_worker": observed.batches_by_worker}
+    return Fault(
+        "idle-workers", evidence, predictor.saved(replace(predictor.pipeline, usable_workers=None)), subject.top
+    )
+
+
+def worker_restart(subject: Subject) -> Fault | None:
+    """Workers are started anew for each epoch, and that is slow."""
+    observed = subject.observed
+    restarts = observed.loader.epoch_count - 1
+    if restarts < 1 or observed.starts.started <= (observed.source.num_workers or 0) or subject.predictor is None:
+        return None
+    saved = subject.predictor.saved(replace(subject.predictor.pipeline, persistent=True))
+    if not subject.recurs_notably(saved, restarts):
+        return None
+    stage = next((stage for stage, traits in observed.stages if traits.beside and stage.function), None)
+    evidence = {
+        "restarts": restarts,
+        "seconds_each": saved / restarts,
+        "rebuilt": bool(observed.source.persistent_workers),
+    }
+    return Fault("worker-restart", evidence, saved, stage, explains=True)
+
+
+def dataset_copied(subject: Subject) -> Fault | None:
+    """A large dataset is pickled to each worker, and the next cannot start until that one has taken it."""
+    observed = subject.observed
+    launches = observed.group.launches
+    size = max((launch.pickled_bytes for launch in launches), default=0)
+    pickling = sum(launch.pickling for launch in launches) / 1e9
+    if size < _LARGE_DATASET_BYTES and pickling < ORDINARY_START_SECONDS * max(len(launches), 1):
+        return None
+    # Workers with nothing to unpickle start side by side, so one bare start in each round is no loss.
+    rounds = len(launches) / (observed.source.num_workers or 1)
+    bare = max(observed.starts.launch - 2 * pickling / len(launches), 0)
+    saved = observed.starts.launch * len(launches) - bare * rounds
+    evidence = {"pickled_bytes": size, "workers_started": len(launches), "seconds_each": observed.starts.launch}
+    return Fault("dataset-copied", evidence, saved) if saved > ORDINARY_START_SECONDS else None
+
+
+def epoch_boundary_stall(subject: Subject) -> Fault | None:
+    """The loop waits between epochs for something that persistent workers would not spare it."""
+    observed = subject.observed
+    timeline, source, starts = observed.timeline, observed.source, observed.starts
+    boundaries, workers = timeline.epoch_starts[1:], source.num_workers or 0
+    if not len(boundaries) or not timeline.wait_is_known:
+        return None
+    restarts = starts.started > workers
+    # Workers deliver in waves, so a whole wave is compared. An epoch's last wait is its workers' exit, if they exit.
+    near = np.zeros(len(timeline.wait) + workers + 1, bool)
+    for offset in range(0 if restarts else -1, max(workers, 1)):
+        near[boundaries + offset] = True
+    near = near[: len(timeline.wait)]
+    inner = ~near
+    inner[: max(workers, 1)] = inner[boundaries - 1] = False
+    if not inner.any():
+        return None
+    saved = float(timeline.wait[near].sum() - timeline.wait[inner].mean() * near.sum())
+    saved -= len(boundaries) * (starts.launch * workers + starts.start_up) if restarts else 0
+    if not subject.recurs_notably(saved, len(boundaries)):
+        return None
+    firsts = observed.sampled_during(lambda _: observed.epoch_openings)
+    return Fault(
+        "epoch-boundary-stall",
+        {"boundaries": len(boundaries), "seconds_each": saved / len(boundaries)},
+        saved,
+        firsts,
+        explains=True,
+    )

@@ -1,0 +1,71 @@
+"""The machine that a loader ran on, as far as the run tells."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from unstall.model.run import Run, Stream
+
+if TYPE_CHECKING:
+    from unstall.model.run import Rows
+
+_IDLE_LOAD = 0.1  # unstall's own monitor, and the error of reading two counters at two moments
+
+
+@dataclass(frozen=True, kw_only=True)
+class Host:
+    """None is a counter that the system does not offer."""
+
+    cores: int
+    """Those that the program was started with."""
+    quota: float | None
+    ranks: int
+    memory_bytes: int | None
+    other_load: float = 0
+    """The cores that other programs kept busy."""
+    throttled: float | None = None
+    """The part of the quota's periods in which it ran out."""
+    shared_size: int | None = None
+    shared_free: int | None = None
+    """Of /dev/shm, before the program began."""
+    shared_peak: int | None = None
+
+
+def of_run(run: Run) -> dict[str, Host]:
+    """By name."""
+    ranks: dict[str, set[int]] = defaultdict(set)
+    for stream in run.streams:
+        ranks[stream.process.host].update(source.rank for source in stream.sources.values())
+    systems = {s.process.host: s for s in run.streams if s.process.kind == "system" and len(s.machine)}
+    return {name: _host(run, len(found) or 1, systems.get(name)) for name, found in ranks.items()}
+
+
+def _host(run: Run, ranks: int, system: Stream | None) -> Host:
+    manifest = run.manifest
+    cores = max(manifest.cores or 1, 1)
+    quota = manifest.cpu_limit if manifest.cpu_limit and 0 < manifest.cpu_limit < cores else None
+    if system is None:
+        return Host(cores=cores, quota=quota, ranks=ranks, memory_bytes=manifest.memory_limit_bytes)
+    machine = system.machine
+    periods, busy, own = _gain(machine["periods"]), _gain(machine["busy"]), _gain(system.usage["cpu"])
+    elapsed = _gain(machine["time"])
+    load = (busy - own) / elapsed if busy is not None and own is not None and elapsed else 0
+    size, used = int(machine["shared_size"][0]), machine["shared_used"]
+    return Host(
+        cores=cores,
+        quota=quota,
+        ranks=ranks,
+        memory_bytes=manifest.memory_limit_bytes,
+        other_load=load if load > _IDLE_LOAD else 0,
+        throttled=(_gain(machine["throttled"]) or 0) / periods if periods else None,
+        shared_size=size if size > 0 else None,
+        shared_free=size - int(used[0]) if size > 0 else None,
+        shared_peak=int(used.max()) if size > 0 else None,
+    )
+
+
+def _gain(counter: Rows) -> int | None:
+    known = counter[counter >= 0]
+    return int(known.max()) - int(known[0]) if len(known) > 1 else None

@@ -1,0 +1,104 @@
+"""Estimate from fingerprints how much of an epoch is the same data, delivered by several workers or ranks.
+
+Data may repeat by nature, and sampling with replacement repeats it on purpose. Both do so within one worker as much as
+between two. So the matches within each worker are the yardstick for those between workers.
+"""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from unstall.analysis.observed import Observed
+
+_MAX_EPOCHS = 3
+_MAX_PRINTS = 500_000
+_MIN_MATCHES = 10
+_OVER_CHANCE = 4
+_MIN_KEYS = 200
+_REPEATED_KEYS = 0.1
+
+Producer = tuple[int, int]  # rank, and worker if each reads its own stream
+Place = tuple[int, int, int]  # worker if the sampler deals to them, batch, row
+Prints = list[tuple[Producer, Place, int]]
+
+
+@dataclass(frozen=True)
+class Repeats:
+    """`fraction` of the samples are second or later copies."""
+
+    fraction: float
+    matches: int
+    compared: int
+    producers: int
+
+
+def among(ranks: list[Observed]) -> Repeats | None:
+    """Of one loader on one or more ranks; None if no sample was fingerprinted."""
+    contents: dict[int, Prints] = defaultdict(list)
+    keys: dict[int, Prints] = defaultdict(list)
+    for observed in ranks:
+        _collect(observed, contents, keys, _MAX_PRINTS // len(ranks))
+    found = []
+    for epoch, prints in contents.items():
+        spans = [span for observed in ranks for span in observed.loader.epochs[epoch : epoch + 1]]
+        samples = sum(span.samples or span.batches for span in spans)
+        found.append(_estimate(prints, samples, of_keys=False))
+        if keys[epoch]:
+            found.append(_estimate(keys[epoch], samples, of_keys=True))
+    return max(found, key=lambda repeats: (repeats.fraction, repeats.compared), default=None)
+
+
+def _collect(observed: Observed, contents: dict[int, Prints], keys: dict[int, Prints], limit: int) -> None:
+    source, group = observed.source, observed.group
+    dealt = source.iterable is False
+    series = [(worker.process.worker or 0, worker.looks) for worker in group.workers]
+    series = series or [(0, tuple(looks)) for looks in observed.trainer_looks]
+    for worker, looks in series:
+        left = limit // len(series)
+        for look in looks:
+            if (
+                look.batch is None
+                or not look.batch.contents
+                or left <= 0
+                or (epoch := observed.epoch_at(look.time)) >= _MAX_EPOCHS
+            ):
+                continue
+            number = look.place
+            if number is None:
+                number = observed.batches_before(look) - sum(e.batches for e in observed.loader.epochs[:epoch])
+            producer = (source.rank, 0 if dealt else worker)
+            places = [(worker if dealt else 0, number, row) for row in range(len(look.batch.contents))]
+            contents[epoch] += [(producer, *pair) for pair in zip(places, look.batch.contents, strict=True)]
+            # A sampler may give one item to several ranks on purpose, for each to augment in its own way.
+            if not dealt:
+                keys[epoch] += [(producer, *pair) for pair in zip(places, look.batch.keys, strict=False)]
+            left -= len(places)
+
+
+def _estimate(prints: Prints, samples: int, *, of_keys: bool) -> Repeats:
+    sizes = Counter(producer for producer, _, _ in prints)
+    own = Counter((producer, value) for producer, _, value in prints)
+    within, could_within = _pairs(own.values()), _pairs(sizes.values())
+    between = _pairs(Counter(value for _, _, value in prints).values()) - within
+    could_between = _pairs([len(prints)]) - could_within
+    in_step = _pairs(Counter((place, value) for _, place, value in set(prints)).values())
+    could_in_step = _pairs(Counter(place for _, place in {print_[:2] for print_ in prints}).values())
+    chance = within / could_within if could_within else 0
+    # How much of one producer's data another has too.
+    overlap, matches = 0.0, 0
+    if not of_keys or len(own) >= (1 - _REPEATED_KEYS) * len(prints):
+        if in_step >= _MIN_MATCHES + _OVER_CHANCE * chance * could_in_step:
+            overlap, matches = in_step / could_in_step, in_step
+        # Labels can be spread so evenly that a short stretch repeats none, and yet other workers have the same.
+        telling = not of_keys or (not within and min(sizes.values()) >= _MIN_KEYS)
+        if telling and between - matches >= _MIN_MATCHES + _OVER_CHANCE * chance * could_between:
+            overlap += (between - matches - chance * could_between) * samples / len(sizes) / could_between
+            matches = between
+    copies = 1 + min(overlap, 1) * (len(sizes) - 1)
+    return Repeats(1 - 1 / copies, matches, len(prints), len(sizes))
+
+
+def _pairs(counts: Iterable[int]) -> int:
+    return sum(count * (count - 1) // 2 for count in counts)

@@ -1,0 +1,26 @@
+"""The pieces that the screen is made of."""
+
+from __future__ import annotations
+
+from rich.console import RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+
+def text(value: str, style: str = "") -> Text:
+    """Names come from the user's code and files: they must not become markup or terminal commands."""
+    return Text("".join(c if c.isprintable() else "?" for c in value), style, overflow="fold")
+
+
+def indented(part: RenderableType, columns: int = 2) -> Padding:
+    """The part, moved to the right."""
+    return Padding(part, (0, 0, 0, columns), expand=False)
+
+
+def new_table(*columns: str, left: tuple[int, ...]) -> Table:
+    """Without rules; the columns whose numbers are not in `left` are set to the right."""
+    table = Table(box=None, pad_edge=False, header_style="dim")
+    for at, column in enumerate(columns):
+        table.add_column(column, justify="left" if at in left else "right", overflow="fold")
+    return table
