@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import statistics
 import tempfile
+import warnings
 from dataclasses import replace
 
 from common import print_table, progress
@@ -86,6 +87,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--repeats", type=int, default=1, help="of each pair; every one counts as an outcome")
     options = parser.parse_args()
+    warnings.filterwarnings("ignore", "This DataLoader will create")
     rows, outcomes = [], {}
     pairs = [(kind, setting, c) for kind, group in PIPELINES.items() for setting, changes in group for c in changes]
     for kind, setting, change in pairs * options.repeats:

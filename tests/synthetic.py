@@ -1,9 +1,10 @@
 """Write runs with planted times, so that the arithmetic is tested without sleeping. Times are in milliseconds."""
 
 import itertools
+from dataclasses import replace
 
 from unstall.capture.outside import manifest
-from unstall.model.codes import UNKNOWN, Call, Seen
+from unstall.model.codes import UNKNOWN, Call, Seen, Weight
 from unstall.runfile import folder as folders
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
@@ -13,9 +14,9 @@ TRAINS = Seen.PROBED | Seen.GRAPH
 
 
 class Synthetic:
-    def __init__(self, folder):
+    def __init__(self, folder, **machine):
         if not (folder / layout.MANIFEST).exists():
-            folders.create(folder, manifest.describe(["python", "train.py"]))
+            folders.create(folder, replace(manifest.describe(["python", "train.py"]), **{"cores": 8, **machine}))
             (folder / layout.ATTACHED).touch()
         self.folder, self.now = folder, 0
         self.writer = StreamWriter(str(folder), "consumer")
@@ -43,6 +44,18 @@ class Synthetic:
 
     def weigh(self, source, kind, milliseconds, stack=0, landing=0):
         self.writer.add(layout.WEIGHTS, self.now, source, kind, stack, landing, round(milliseconds * MS))
+
+    def spend(self, source, function, cpu=0, blocked=0):
+        """Plant a stage with so many milliseconds in all."""
+        stack = self.stack("Set.__getitem__", function)
+        self.weigh(source, Weight.TOTAL_WALL, cpu + blocked)
+        self.weigh(source, Weight.TOTAL_CPU, cpu)
+        self.weigh(source, Weight.CPU, cpu, stack)
+        self.weigh(source, Weight.BLOCKED, blocked, stack)
+
+    def look(self, source, **counters):
+        zeros = dict.fromkeys(("cpu", "own_cpu", "loading", "loading_cpu", "loading_queued", "major_faults"), 0)
+        self.writer.event("look", source=source, time=self.now, gil={}, **{**zeros, **counters})
 
     def stack(self, *functions):
         """Of the user's functions, outermost first."""

@@ -1,41 +1,39 @@
 """Each program in cases/, against its manifest and its own clock."""
 
-import json
-import sys
-
+import catalogue
 import pytest
 from pytest import approx
-from support import TESTS, despite_noise, profile
+from support import despite_noise
 
-CASES = [case for name in ("workers", "data") for case in json.loads((TESTS / "cases" / f"{name}.json").read_text())]
+import unstall
+
+CASES = catalogue.cases_in("workers", "data", "more")
 
 
-def command_of(case):
-    script = TESTS / "cases" / case["script"]
-    if ranks := case.get("ranks"):
-        return [
-            "--",
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--standalone",
-            "--local-addr",
-            "127.0.0.1",
-            "--nproc-per-node",
-            ranks,
-            script,
-        ]
-    return [script]
+def run(case, folder, fixed=False):
+    if reason := catalogue.obstacle(case):
+        pytest.skip(reason)
+    return catalogue.run(case, folder, fixed), unstall.load(folder)
 
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case["script"])
 @despite_noise
 def test_case(tmp_path, case):
-    outcome = profile(tmp_path, *command_of(case))
-    report, truth = outcome.report, outcome.printed
-    assert report.complete
+    truth, report = run(case, tmp_path)
+    loader = report.loaders[0]
+    assert report.complete and report.unchecked == ()
     assert sum(loader.samples for loader in report.loaders if loader.role == "train") == truth["samples"]
-    assert report.loaders[0].wait_seconds == approx(truth["wait_seconds"], rel=0.1, abs=0.1)
+    assert loader.wait_seconds == approx(truth["wait_seconds"], rel=0.1, abs=0.1)
     assert case["verdict"] in (None, report.verdict)
-    if case["culprit"]:
-        assert report.loaders[0].stages[0].function.endswith(case["culprit"])
+    assert catalogue.is_diagnosed(case, report), [(finding.code, finding.function) for finding in report.findings]
+    if case["finding"] == "duplicate-samples" and "unique_samples" in truth:
+        assert loader.unique_samples_per_second == approx(truth["unique_samples"] / truth["seconds"], rel=0.05)
+    if "padding_fraction" in truth:
+        assert loader.padding_fraction == approx(truth["padding_fraction"], abs=0.1)
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if case["finding"]], ids=lambda case: case["script"])
+@despite_noise
+def test_the_remedy_clears_the_finding(tmp_path, case):
+    _, report = run(case, tmp_path, fixed=True)
+    assert catalogue.is_diagnosed(case, report, fixed=True), report.findings

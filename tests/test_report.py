@@ -14,9 +14,13 @@ STORED = TESTS / "fixtures" / "format-1"
 def test_json_keeps_the_contract():
     report = json.loads(cli("report", STORED, "--json").stdout)
     assert (report["schema"], report["complete"], report["verdict"]) == (1, True, "input-bound")
-    assert report["findings"] == [] and report["memory"]["peak_bytes"] > 0
+    assert report["memory"]["peak_bytes"] > 0
+    assert {"code", "message", "evidence", "remedy", "function", "location"} <= report["findings"][0].keys()
     loader = report["loaders"][0]
-    assert (loader["name"], loader["role"], loader["rank"], loader["what_if"]) == ("Rows", "train", 0, [])
+    assert (loader["name"], loader["role"], loader["rank"]) == ("Rows", "train", 0)
+    by_change = {json.dumps(prediction["change"]): prediction for prediction in loader["what_if"]}
+    assert {f'{{"num_workers": {count}}}' for count in (0, 1, 2, 4, 8)} <= by_change.keys()
+    assert all(p["low"] <= p["samples_per_second"] <= p["high"] for p in loader["what_if"])
     assert loader["wait_fraction"] == pytest.approx(loader["wait_seconds"] / loader["seconds"])
     assert loader["samples_per_second"] == pytest.approx(loader["samples"] / loader["seconds"])
     assert {"name", "function", "location", "share"} <= loader["stages"][0].keys()
@@ -29,7 +33,13 @@ def test_one_screen_has_it_all():
     wanted = ["INPUT-BOUND", "A perfect loader", "read (train.py:8)", "warm-up", "steady", "epoch 2", "samples/s"]
     wanted += ["batches/s", "First batch", "p99", "Evaluation loader", "Memory: peak"]
     assert [text for text in wanted if text not in screen] == []
-    assert len(screen.splitlines()) <= 36 and "\x1b" not in screen
+    assert len(screen.partition("Findings")[0].splitlines()) <= 36 and "\x1b" not in screen
+
+
+def test_the_screen_ends_with_the_best_changes_in_order():
+    rows = cli("report", STORED).stdout.partition("What if\n")[2].splitlines()[1:]
+    gains = [float(row.split()[0].removesuffix("x")) for row in rows if not row.lstrip().startswith("*")]
+    assert len(gains) > 1 and gains == sorted(gains, reverse=True) and "read removed" in "".join(rows)
 
 
 @pytest.mark.parametrize("columns", [40, 60, 80])

@@ -16,6 +16,7 @@ from unstall.model.run import Frame
 HAND_OFF = "hand-off to the trainer"
 BOOKKEEPING = "loader bookkeeping"
 START_UP = "worker start-up"
+DEFAULT_COLLATE = "default_collate"
 UNSAMPLED = "too short to sample"
 
 _SERIAL_SHARE = 0.05

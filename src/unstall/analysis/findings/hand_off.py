@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from unstall.analysis.findings.subject import Fault, Subject
+from unstall.analysis.stages import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import with_hand_off
 
 _HEAVY_BYTES = 4_000_000
@@ -32,7 +33,7 @@ def heavy_hand_off(subject: Subject) -> Fault | None:
     pipeline = predictor.pipeline
     # A collate function of the user's own may be slow for other reasons; just the usual cost of copying is counted.
     stage = subject.largest(lambda _, traits: traits.collating)
-    copies = stage is not None and stage.function == "default_collate"
+    copies = stage is not None and stage.function == DEFAULT_COLLATE
     collating = subject.share_of(lambda _, traits: traits.collating) * float(pipeline.work.mean())
     copying = collating if copies else min(collating, pipeline.sharing)
     moving = copying + pipeline.send + pipeline.receive + pipeline.freeing

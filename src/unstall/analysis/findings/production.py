@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis.findings.subject import Fault, Subject
+from unstall.analysis.stages import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import without_peaks
 from unstall.model.report import Stage
 from unstall.model.run import Stream
@@ -54,7 +55,7 @@ def per_item_overhead(subject: Subject) -> Fault | None:
         return None
     items = loader.samples / loader.batches
     seconds = sum(s.cpu_seconds + s.blocked_seconds for s, _ in subject.making) / loader.samples
-    own_collate = subject.share_of(lambda s, traits: traits.collating * (s.function != "default_collate"))
+    own_collate = subject.share_of(lambda s, traits: traits.collating * (s.function != DEFAULT_COLLATE))
     already_batched = str(stage.function).endswith("__getitems__") or own_collate > 0.5
     if items < _MANY_ITEMS or seconds > _CHEAP_SECONDS or already_batched or (predictor := subject.predictor) is None:
         return None

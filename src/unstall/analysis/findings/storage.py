@@ -123,7 +123,11 @@ def page_cache_illusion(subject: Subject) -> Fault | None:
         timeline, warm = observed.timeline, observed.loader.warmup
         second = int(timeline.epoch_starts[1])
         cold, cached = timeline.cycle[warm.batches if warm else 0 : second], timeline.cycle[second:]
-        if first.from_storage >= _MIN_READ_BYTES and len(cold) and cold.mean() > _COLD_SLOWDOWN * cached.mean():
+        if (
+            first.from_storage / first.batches * second >= _MIN_READ_BYTES
+            and len(cold)
+            and cold.mean() > _COLD_SLOWDOWN * cached.mean()
+        ):
             return Fault(
                 "page-cache-illusion", {"cold_slowdown": float(cold.mean() / cached.mean()), "stored_bytes": None}
             )

@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 _LAUNCH, _START_UP, _SHUTDOWN = 0.011, 0.012, 0.008
 _RECEIVE, _RECEIVE_A_TENSOR = 0.0007, 0.0006
 _SEND, _SEND_A_TENSOR = 0.0003, 0.00025
-_SHARE_A_BYTE, _FREE_A_BYTE = 0.55e-9, 0.2e-9
+_SHARE_A_BYTE, _FREE_A_BYTE = 0.9e-9, 0.2e-9
+_SHARING_IN_COLLATE = 0.8  # of stacking a large batch: page faults, and not the copy
 _GIL_WAIT_A_TENSOR = 0.015  # passing a tensor's descriptor needs the worker's GIL several times
 
 _BLOCKS = 10
@@ -83,10 +84,14 @@ def _with_workers(pipeline: Pipeline, observed: Observed) -> Pipeline:
     idle, busy = _receive_times(observed)
     receive = idle if idle is not None else min(pipeline.receive, busy or pipeline.receive)
     hand_off = sum(stage.cpu_seconds for stage in loader.stages if stage.name == stages.HAND_OFF)
+    stacking = sum(stage.cpu_seconds for stage in loader.stages if stage.function == stages.DEFAULT_COLLATE)
     stops = 0 if pipeline.persistent else loader.epoch_count * pipeline.workers
     launching = starts.launch * starts.started
     return replace(
         pipeline,
+        sharing=_SHARING_IN_COLLATE * stacking / loader.batches
+        if stacking and pipeline.sharing > receive
+        else pipeline.sharing,
         usable_workers=observed.busy_workers if observed.busy_workers < pipeline.workers else None,
         send=min(float((work["sent"] - work["sending"]).mean()) / 1e9, hand_off / loader.batches),
         receive=receive,

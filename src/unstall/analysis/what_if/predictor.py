@@ -129,7 +129,9 @@ class Predictor:
     def _outcome(self, change: Change, changed: Pipeline) -> Outcome:
         pipeline, speedup = self.pipeline, self.speedup(changed)
         spread = _SPREAD + _SPREAD_BY_CHANGE * abs(math.log(speedup)) + _SPREAD_BY_MISFIT * self._misfit
-        spread += _SPREAD_BY_GUESS if bool(changed.workers) != bool(pipeline.workers) else 0
+        if bool(changed.workers) != bool(pipeline.workers):  # one side's hand-off is then an estimate
+            hand_off = pipeline.sharing + pipeline.receive
+            spread += _SPREAD_BY_GUESS * (1 + 5 * hand_off / (hand_off + pipeline.work.mean() + pipeline.step.mean()))
         low, high = speedup / math.exp(spread), speedup * math.exp(spread)
         if changed.step is pipeline.step and self._floor:
             high = max(min(high, self._measured / self._floor * math.exp(_SPREAD)), speedup)

@@ -206,6 +206,7 @@ class _Worker:
         collate, counts_items, account = fetcher.collate_fn, fetcher.auto_collation, self._account
 
         self._collate, self._epoch_began = collate, self._made
+        self._inspector.begin_epoch()
 
         @collator
         def timed_collate(items: Any) -> Any:

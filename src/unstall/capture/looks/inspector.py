@@ -17,6 +17,7 @@ _HALVED_AFTER_SECONDS = 10
 _MAX_SLOWDOWN = 16
 # The first batches are all looked at, because every worker and rank then has the same positions to compare.
 _FIRST_LOOKS, _FIRST_CREDIT_NS = 3, 2_000_000
+_COMPARED_EPOCHS = 3
 _MAX_PRINTED = 200
 
 
@@ -29,7 +30,14 @@ class Inspector:
         self._counters = Counters(forked=forked)
         self._born = monotonic_ns() - int(age * 1e9)
         self._credit = int(_FIRST_CREDIT_NS / (1 + age))
-        self._looks = self._due = 0
+        self._looks = self._due = self._epochs = 0
+        self._free = _FIRST_LOOKS
+
+    def begin_epoch(self) -> None:
+        """The first epochs differ in what is cached, so each of them gets a pair of looks."""
+        self._epochs += 1
+        if 1 < self._epochs <= _COMPARED_EPOCHS:
+            self._free, self._due = 2, 0
 
     @session.guarded
     def after_batch(self, lane: Lane, batch: object, samples: int, **position: int) -> None:
@@ -55,7 +63,8 @@ class Inspector:
             **position,
         )
         self._looks += 1
-        if self._looks >= _FIRST_LOOKS:
+        self._free -= 1
+        if self._free <= 0:
             cost = thread_time_ns() - began
             self._credit -= cost
             slowdown = min(1 + (now - self._born) / 1e9 / _HALVED_AFTER_SECONDS, _MAX_SLOWDOWN)

@@ -9,6 +9,7 @@ from pathlib import Path
 from unstall.model.codes import UNKNOWN
 
 _ROOT = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 _THROTTLING = re.compile(r"nr_periods (\d+)\nnr_throttled (\d+)")
 _SHARED_MEMORY = "/dev/shm"
 _IDLE_FIELDS = (3, 4)  # of a core's line in /proc/stat; from the ninth on, the fields repeat others
@@ -51,7 +52,7 @@ def memory_bytes() -> int | None:
 def _groups(controller: str) -> list[Path]:
     """This process's group and those above it, in version 2 and in version 1. A container may see only the top."""
     found = []
-    for line in read(Path("/proc/self/cgroup")).splitlines():
+    for line in read(_MEMBERSHIP).splitlines():
         controllers, _, name = line.partition(":")[2].partition(":")
         if not controllers or controller in controllers.split(","):
             top, group = _ROOT / (controller if controllers else ""), Path(name.lstrip("/"))
