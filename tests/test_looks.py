@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from pytest import approx
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
 
 import unstall
@@ -18,7 +19,9 @@ from unstall.capture.looks.generators import Generators
 from unstall.capture.outside import limits
 from unstall.capture.stages.collector import Collections
 
-pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This process .* is multi-threaded", "ignore:This DataLoader will create"
+)
 LENGTHS = torch.tensor([4, 40, 10, 6, 20, 8, 30, 2])
 MASK = torch.arange(40) < LENGTHS[:, None]
 IDS = torch.randint(5, 999, (8, 40), generator=torch.Generator().manual_seed(0))
@@ -35,7 +38,7 @@ def columns(batch, samples=8):
         IDS.where(MASK, 50_256).flip(1),
         (IDS * MASK).T,
         UserDict(ids=IDS, mask=MASK),
-        (torch.rand(8, 3, 9, 9), IDS.where(MASK, -100).numpy()),
+        (torch.rand(8, 40, 64), IDS.where(MASK, -100).numpy()),
         torch.randn(8, 40, 12).bfloat16() * MASK[..., None] + 0,
         torch.randn(8, 12, 40) * MASK[:, None],
     ],
@@ -52,6 +55,29 @@ def test_padding_is_measured_however_it_is_laid_out(batch):
 )
 def test_what_is_no_padding(batch):
     assert padding.measure(columns(batch)) in (None, (320, 320))
+
+
+def test_padded_labels_beside_images_are_no_padding():
+    assert padding.measure(columns((torch.rand(8, 3, 40, 40), IDS * MASK))) is None
+
+
+@pytest.mark.filterwarnings("ignore:.*quantize", "error::UserWarning:unstall")
+def test_tensors_without_plain_memory_are_not_read_and_a_subclass_s_code_is_not_run():
+    class Counting(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, *_):
+            raise AssertionError
+
+    freed = torch.ones(8, 4)
+    freed.untyped_storage().resize_(0)
+    wrapped, quantised = (
+        TwoTensor(torch.ones(9, 4), torch.ones(9, 4))[1:],
+        torch.quantize_per_tensor(IDS / 1, 1, 0, torch.quint8),
+    )
+    for tensor in (wrapped, torch._efficientzerotensor((12, 4))[4:], freed, quantised, IDS * 1j):
+        parts = arrays.parts_of(("name", tensor))
+        assert (parts.tensors, parts.columns, parts.opaque) == (1, [], True)
+    assert (columns(IDS.as_subclass(Counting))[0] == IDS.numpy()).all()
 
 
 def test_a_look_leaves_the_batch_as_it_was():
@@ -136,6 +162,21 @@ def test_duplicates(recorded, loader, fraction):
     assert ("duplicate-samples" in [finding.code for finding in report.findings]) is bool(fraction)
 
 
+@pytest.mark.parametrize(
+    ("sample", "fraction"), [(lambda n: n, 0.5), (lambda n: (Holder(), n), None)], ids=["alone", "beside"]
+)
+def test_a_counter_is_the_sample_only_if_nothing_else_is(recorded, sample, fraction):
+    class Counted(IterableDataset):
+        def __iter__(self):
+            return map(sample, range(200))
+
+    def collate(items):
+        return items if type(items[0]) is int else tuple(map(list, zip(*items, strict=True)))
+
+    loader = DataLoader(Counted(), 50, num_workers=2, collate_fn=collate)
+    assert recorded(lambda: list(loader)).loaders[0].duplicate_fraction == fraction
+
+
 def test_tokens_per_second(recorded):
     loader = recorded(lambda: list(unstall.watch([{"ids": IDS * MASK}] * 20))).loaders[0]
     assert (loader.padding_fraction, loader.tokens_per_second) == approx((0.625, 15 * loader.samples_per_second))
@@ -143,7 +184,7 @@ def test_tokens_per_second(recorded):
 
 def test_a_look_that_fails_costs_only_itself(recorded):
     class Odd(torch.Tensor):
-        def data_ptr(self):
+        def element_size(self):
             raise KeyError
 
     report = recorded(lambda: list(unstall.watch([torch.ones(4, 2).as_subclass(Odd)] * 20)))

@@ -76,7 +76,7 @@ def test_a_compiled_step_is_compiled_once(run_source):
         print(len(graphs))
     """)
     assert (outcome.printed, outcome.loader.samples) == (1, 16_000)
-    assert outcome.stderr.startswith("\nINPUT") or outcome.stderr.startswith("\nCOMPUTE")
+    assert outcome.stderr.startswith("\nRecorded. ")
 
 
 def test_ranks_started_by_the_script_and_spawned_workers(run_source):

@@ -23,7 +23,7 @@ class Part:
     """What one consuming process recorded of a loader."""
 
     stream: Stream
-    sources: tuple[int, ...]
+    sources: frozenset[int]
     calls: Rows
     """Its `iter()` and `next()` calls, epoch by epoch."""
     relayed: Rows
@@ -142,4 +142,4 @@ def _split(stream: Stream, ids: Rows, index: Rows, members: dict[Group, list[int
         keys, calls = keys[order], np.take(calls, order)
     for at, (group, positions) in enumerate(members.items()):
         first, middle, last = np.searchsorted(keys, [at << 32, at << 32 | 1, at + 1 << 32])
-        group.parts.append(Part(stream, tuple(ids[positions].tolist()), calls[middle:last], calls[first:middle]))
+        group.parts.append(Part(stream, frozenset(ids[positions].tolist()), calls[middle:last], calls[first:middle]))

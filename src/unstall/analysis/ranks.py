@@ -23,13 +23,14 @@ def with_peer_waits(timelines: list[Timeline]) -> list[Timeline]:
         return timelines
     waits = np.array([timeline.wait[:count] for timeline in timelines])
     steps = np.array([timeline.step[:count] for timeline in timelines])
-    by_batch = np.minimum(waits.max(axis=0) - waits, steps - steps.min(axis=0))
+    shortest = steps.min(axis=0)
+    by_batch = np.minimum(waits.max(axis=0) - waits, steps - shortest)
     # With gradient accumulation the ranks meet only now and then, and just the totals tell.
     wait_totals, step_totals = waits.sum(axis=1), steps.sum(axis=1)
     in_all = np.minimum(wait_totals.max() - wait_totals, step_totals - step_totals.min())
     found = []
     for timeline, own, step, total in zip(timelines, by_batch, steps, in_all, strict=True):
-        spare = step - steps.min(axis=0) - own
+        spare = step - shortest - own
         if total > own.sum() and spare.any():
             own = own + spare * min((total - own.sum()) / spare.sum(), 1)
         found.append(replace(timeline, peer_wait=np.append(own, np.zeros(len(timeline.wait) - count))))

@@ -44,9 +44,7 @@ def among(ranks: list[Observed]) -> Repeats | None:
     for epoch, prints in contents.items():
         spans = [span for observed in ranks for span in observed.loader.epochs[epoch : epoch + 1]]
         samples = sum(span.samples or span.batches for span in spans)
-        found.append(_estimate(prints, samples, of_keys=False))
-        if keys[epoch]:
-            found.append(_estimate(keys[epoch], samples, of_keys=True))
+        found += [_estimate(some, samples, of_keys=some is not prints) for some in (prints, keys[epoch]) if some]
     return max(found, key=lambda repeats: (repeats.fraction, repeats.compared), default=None)
 
 
@@ -58,22 +56,18 @@ def _collect(observed: Observed, contents: dict[int, Prints], keys: dict[int, Pr
     for worker, looks in series:
         left = limit // len(series)
         for look in looks:
-            if (
-                look.batch is None
-                or not look.batch.contents
-                or left <= 0
-                or (epoch := observed.epoch_at(look.time)) >= _MAX_EPOCHS
-            ):
+            batch, epoch = look.batch, observed.epoch_at(look.time)
+            if batch is None or left <= 0 or epoch >= _MAX_EPOCHS:
                 continue
             number = look.place
             if number is None:
                 number = observed.batches_before(look) - sum(e.batches for e in observed.loader.epochs[:epoch])
             producer = (source.rank, 0 if dealt else worker)
-            places = [(worker if dealt else 0, number, row) for row in range(len(look.batch.contents))]
-            contents[epoch] += [(producer, *pair) for pair in zip(places, look.batch.contents, strict=True)]
+            places = [(worker if dealt else 0, number, row) for row in range(len(batch.contents or batch.keys))]
+            contents[epoch] += [(producer, *pair) for pair in zip(places, batch.contents, strict=False)]
             # A sampler may give one item to several ranks on purpose, for each to augment in its own way.
             if not dealt:
-                keys[epoch] += [(producer, *pair) for pair in zip(places, look.batch.keys, strict=False)]
+                keys[epoch] += [(producer, *pair) for pair in zip(places, batch.keys, strict=False)]
             left -= len(places)
 
 

@@ -14,6 +14,8 @@ class Batch:
     wide_bytes: int
     """Those in elements of 4 bytes or more."""
     tensors: int
+    opaque: bool = False
+    """Whether it holds more than could be seen."""
     slots: int | None = None
     """For sequences: tokens and padding together."""
     tokens: int | None = None

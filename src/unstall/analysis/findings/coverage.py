@@ -14,8 +14,10 @@ def gaps(observed: Observed) -> Iterator[tuple[str, tuple[str, ...]]]:
     host, has_workers = observed.host, bool(observed.source.num_workers)
     if not any((part.calls["kind"] == Call.BATCH).any() for part in observed.group.parts):
         return
-    if not any(batch.contents for batch in observed.batches):
+    if not any(batch.contents or batch.keys for batch in observed.batches):
         yield "no batch could be read as arrays in main memory", ("duplicate-samples", "padding-waste")
+    if observed.batch is not None and observed.batch.opaque and not len(observed.work):
+        yield "the size of the batches is not known", ("read-amplification",)
     if not any(look.read is not None for look in looks):
         yield "the system counts no reads", ("read-amplification", "page-cache-illusion")
     if not any(look.files for look in looks):

@@ -92,7 +92,7 @@ def slow_outliers(subject: Subject) -> Fault | None:
     saved = saved if evidence["overtaking_helps"] else without
 
     def slow_batches(stream: Stream) -> Intervals:
-        rows = stream.work[np.isin(stream.work["start"], observed.work["start"][slow])]
+        rows = stream.work[slow[np.searchsorted(observed.work["start"], stream.work["start"])]]
         return rows["start"], rows["collated"]
 
     return Fault("slow-outliers", evidence, saved, observed.sampled_during(slow_batches) or subject.top, explains=True)

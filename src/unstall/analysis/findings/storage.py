@@ -92,6 +92,7 @@ def read_amplification(subject: Subject) -> Fault | None:
     if reads is None or not observed.batches or not subject.starves:
         return None
     delivered = float(np.mean([batch.bytes for batch in observed.batches]))
+    delivered = max(delivered, float(observed.work["size"].mean()) if len(observed.work) else 0)
     each, files = reads.read / reads.batches, _files(observed)
     if not delivered or each < max(_AMPLIFIED * delivered, _MIN_READ_RATE * float(observed.making.mean())):
         return None

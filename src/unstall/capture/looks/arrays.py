@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
@@ -24,30 +25,37 @@ class Parts:
     bytes: int = 0
     wide_bytes: int = 0
     """Those in elements of 4 bytes or more."""
+    opaque: bool = False
+    """Whether there is more in the batch than could be seen."""
 
 
 def parts_of(batch: object) -> Parts:
     """Only the built-in containers and objects' own attributes are entered, so a lazy view stays unread."""
-    tensor_class = getattr(sys.modules.get("torch"), "Tensor", ())
+    torch: Any = sys.modules.get("torch")
     numpy: Any = sys.modules.get("numpy")
-    array_class = getattr(numpy, "ndarray", ())
+    tensor_class, array_class = getattr(torch, "Tensor", ()), getattr(numpy, "ndarray", ())
     parts = Parts()
     found: list[tuple[Any, int]] = [(batch, 0)]
     for value, depth in found:
         kind = type(value)
         column = None
         if issubclass(kind, tensor_class):
-            column = _add_tensor(parts, value, numpy)
+            with torch._C.DisableTorchFunction():  # or each attribute would run a subclass's code
+                column = _add_tensor(parts, value, torch, numpy)
         elif issubclass(kind, array_class):
             _add_bytes(parts, value.nbytes, value.itemsize)
+            parts.opaque |= value.dtype.hasobject
             column = value if kind is array_class and value.ndim and value.size and not value.dtype.hasobject else None
-        elif kind in (str, bytes):
-            parts.bytes += len(value)
-        elif kind in (list, tuple) and value and type(value[0]) in _PLAIN:
-            parts.bytes += len(value) * (len(value[0]) if type(value[0]) in (str, bytes) else _NUMBER_BYTES)
-            column = value if type(value[-1]) is type(value[0]) else None
-        elif depth < MAX_DEPTH:
-            found += [(inner, depth + 1) for inner in members(value, _MAX_VISITS - len(found)).values()]
+        elif kind in _PLAIN:
+            parts.bytes += _plain_bytes(value)
+        elif kind in (list, tuple) and value and _is_uniform(value):
+            parts.bytes += len(value) * _plain_bytes(value[0])
+            column = value
+        elif value is not None and not issubclass(kind, getattr(numpy, "generic", ())):
+            inside = members(value, _MAX_VISITS - len(found)) if depth < MAX_DEPTH else {}
+            found += [(inner, depth + 1) for inner in inside.values()]
+            is_record = issubclass(kind, (Mapping, list, tuple)) or hasattr(kind, "__dataclass_fields__")
+            parts.opaque |= not is_record or depth >= MAX_DEPTH or len(found) >= _MAX_VISITS
         if column is not None and len(parts.columns) < _MAX_COLUMNS:
             parts.columns.append(column)
     return parts
@@ -84,17 +92,32 @@ def _add_bytes(parts: Parts, size: int, element: int) -> None:
     parts.wide_bytes += size if element >= 4 else 0
 
 
-def _add_tensor(parts: Parts, tensor: Any, numpy: Any) -> Any:
+def _plain_bytes(value: Any) -> int:
+    return len(value) if type(value) in (str, bytes) else _NUMBER_BYTES
+
+
+def _is_uniform(values: Any) -> bool:
+    return type(values[0]) in _PLAIN and len(set(map(type, (*values[:16], values[-1])))) == 1
+
+
+def _add_tensor(parts: Parts, tensor: Any, torch: Any, numpy: Any) -> Any:
     parts.tensors += 1
-    try:
-        element, shape, dtype = tensor.itemsize, tuple(tensor.shape), tensor.dtype
-        _add_bytes(parts, tensor.nbytes, element)
-        if numpy is None or not shape or not tensor.is_cpu or element > 8 or not (address := tensor.data_ptr()):
-            return None
-        strides = tuple(element * step for step in tensor.stride())
-    except (RuntimeError, TypeError, AttributeError):  # sparse, nested and wrapped tensors have no one buffer
+    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    if is_wrapper or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:  # no one plain buffer
+        parts.opaque = True
+        return None
+    element, shape, dtype = tensor.element_size(), tuple(tensor.shape), tensor.dtype
+    _add_bytes(parts, element * tensor.numel(), element)
+    if not shape or 0 in shape:
+        return None
+    readable = numpy is not None and tensor.is_cpu and not dtype.is_complex and not tensor._is_zerotensor()
+    storage = tensor.untyped_storage() if readable else None
+    offset, strides = element * tensor.storage_offset(), tuple(element * step for step in tensor.stride())
+    end = offset + element + sum(step * (size - 1) for step, size in zip(strides, shape, strict=True))
+    if storage is None or end > storage.nbytes() or not (address := storage.data_ptr()):
+        parts.opaque = True
         return None
     # Not `tensor.numpy()`, after which the program could no longer resize the tensor.
-    code = ("f" if element > 1 else "u") if dtype.is_floating_point else "i" if dtype.is_signed else "u"
-    layout = {"version": 3, "data": (address, True), "shape": shape, "strides": strides, "typestr": f"={code}{element}"}
-    return numpy.asarray(SimpleNamespace(__array_interface__=layout)) if 0 not in shape else None
+    code = ("f" if element > 1 else "u") if dtype.is_floating_point else "i"
+    layout = {"data": (address + offset, True), "shape": shape, "strides": strides, "typestr": f"={code}{element}"}
+    return numpy.asarray(SimpleNamespace(__array_interface__={"version": 3, **layout}, owner=tensor))

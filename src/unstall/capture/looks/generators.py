@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import random
 import sys
@@ -47,7 +48,7 @@ def _find(dataset: object, collate: object) -> list[tuple[str, Any, Callable[[An
     places_to_look = [("random", vars(random).get("_inst"), 0), ("torch", torch.default_generator, 0)]
     if numpy is not None:
         readers[numpy.Generator] = _read_numpy
-        readers[numpy.RandomState] = lambda legacy: _read_bits(legacy.get_state(legacy=False), None)
+        readers[numpy.RandomState] = lambda legacy: _read_bits(legacy._bit_generator.state, None)
         places_to_look.append(("numpy.random", numpy.mtrand._rand, 0))
     places_to_look += [(type(dataset).__name__, dataset, 0), ("collate_fn", collate, 0)]
     found, seen, modules = [], set(), set()
@@ -108,7 +109,9 @@ def _read_python(generator: random.Random) -> State:
 def _read_torch(generator: Any) -> State:
     if generator.device.type != "cpu":  # asking it would start CUDA in a forked process
         return 0, 0
-    return crc32(bytes(generator.get_state()[:128].tolist())), crc32(str(generator.initial_seed()).encode())
+    # `get_state` takes a lock, which stays taken for ever if a thread of the parent held it at the fork. The start
+    # of the native object, after its reference counts, has the engine's position.
+    return crc32(ctypes.string_at(generator._cdata + 16, 256)), crc32(str(generator.initial_seed()).encode())
 
 
 def _read_numpy(generator: Any) -> State:

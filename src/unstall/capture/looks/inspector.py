@@ -79,10 +79,13 @@ class Inspector:
             "bytes": parts.bytes,
             "wide_bytes": parts.wide_bytes,
             "tensors": parts.tensors,
+            "opaque": parts.opaque,
         }
         columns = arrays.by_sample(parts.columns, samples)
         if (tokens := padding.measure(columns)) is not None:
             found["slots"], found["tokens"] = tokens
         if self._looks < _MAX_PRINTED:
             found["contents"], found["keys"] = prints.of_samples(columns)
+            if parts.opaque and not any(getattr(column, "ndim", 1) > 1 for column in columns):
+                found["contents"] = []  # the samples themselves were out of sight
         return found

@@ -7,15 +7,19 @@ from typing import Any
 _MAX_COLUMNS = 4
 _MAX_SAMPLES = 64
 _MIN_WIDTH, _MAX_WIDTH = 8, 1024
+_DWARFED = 16
 _CLEAN_ROWS = 0.9
 
 
 def measure(columns: list[Any]) -> tuple[int, int] | None:
     """The slots in the batch, and how many of them hold tokens; None if it holds nothing like token ids or padding."""
     unpadded = None
-    for column in [c for c in columns if getattr(c, "ndim", 0) in (2, 3) and c.dtype.kind in "biuf"][:_MAX_COLUMNS]:
+    arrays = sorted((column for column in columns if hasattr(column, "ndim")), key=lambda array: -array.size)
+    for column in [array for array in arrays if array.ndim in (2, 3) and array.dtype.kind in "biuf"][:_MAX_COLUMNS]:
         for grid in _grids(column):
             slots = grid.size
+            if arrays[0].size > _DWARFED * column.size and (arrays[0].ndim > 3 or grid.shape[1] not in arrays[0].shape):
+                continue  # padded labels beside images or sound are little of the step's work
             if (share := _padded_share(grid[:_MAX_SAMPLES, :: -(-grid.shape[1] // _MAX_WIDTH)])) is not None:
                 return slots, round(slots * (1 - share))
             if unpadded is None and column.ndim == 2 and column.dtype.kind != "f":

@@ -213,10 +213,15 @@ class Lane:
         trace, self.trace = self.trace, None
         if trace is None:
             return
+        worked = 0
         for kind, stack, landing, nanoseconds in trace.stop():
             self._lanes.write(account, kind, nanoseconds, stack, landing)
-        # Traced code runs slower than it would, so its time is left out of the totals.
-        cpu = self.meter.read().cpu
+            worked += nanoseconds if kind != Weight.TRACED_BLOCKED else 0
+        # The tracer's own time is left out of the totals. No sample was taken meanwhile, and none is missed.
+        times = self.meter.read()
+        cpu, spent = times.cpu, max(times.cpu - worked, 0)
+        account.add(times._replace(wall=times.wall - spent, cpu=cpu - spent), is_short=False)
+        account.sampled_blocked += times.wall - cpu - times.queued
         self._traces += 1
         # Where a trace alone can place blocked time, one stray delay would mislead, so the first few come sooner.
         budget = _TRACE_BUDGET * (20 if self._traces < _EARLY_TRACES and _blocks_unseen(account) else 1)
