@@ -22,7 +22,7 @@ from unstall.analysis.verdicts import ORDINARY_RECEIVE_SECONDS
 from unstall.model.codes import Call, Weight
 from unstall.model.looks import Batch, Gil, Look
 from unstall.model.report import Loader, Stage
-from unstall.model.run import Source, Stream
+from unstall.model.run import Frame, Source, Stream
 
 if TYPE_CHECKING:
     from unstall.analysis.timeline import Intervals
@@ -204,6 +204,17 @@ class Observed:
                 during = (pauses["time"] <= calls["end"]) & (in_step | (pauses["time"] >= calls["start"]))
                 in_trainer.append(pauses["nanoseconds"][during])
         return np.concatenate(in_trainer), np.concatenate(in_workers)
+
+    def rival(self) -> tuple[Frame | None, int]:
+        """Where another thread was seen most while it kept the GIL from the loader, and how often any was."""
+        seen: Counter[Frame] = Counter()
+        for stream in self.group.workers or [part.stream for part in self.group.parts]:
+            for stack, count in Counter(
+                stream.weights["stack"][stream.weights["kind"] == Weight.RIVAL].tolist()
+            ).items():
+                if frame := naming.choose(stream.stacks.get(stack, ()), frozenset()).frame:
+                    seen[frame] += count
+        return max(seen, key=seen.__getitem__, default=None), seen.total()
 
     def batches_before(self, look: Look) -> int:
         """How many batches the process that looked had made by then."""

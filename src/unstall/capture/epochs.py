@@ -46,7 +46,7 @@ class Epoch:
         self._is_open = False
         self._graph_nodes: int | None = None
         self._main_cpu: int | None = None
-        feed.inspector.begin_epoch()
+        feed.begin_epoch()
 
     @root
     def open(self, make_iterator: Callable[[Any], Any], source: object) -> Any:

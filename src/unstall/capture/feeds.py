@@ -35,8 +35,15 @@ class Feed:
         """Whether each item that is collated is one sample, so that no look at the batch is needed."""
         self.keeps_batches = True
         """False for a wrapper that is known to regroup the samples of the loader inside."""
+        self._key = description.get("key")
         self._outer: int | None = None
         recorder.writer.event("source", id=self.id, rank=_rank(), **description)
+
+    def begin_epoch(self) -> None:
+        """Count the epoch, together with those of the loaders that this one was rebuilt from."""
+        self.account.epoch = self.recorder.epochs[self._key]
+        self.recorder.epochs[self._key] += 1
+        self.inspector.begin_epoch(self.account.epoch)
 
     def feeds(self, outer: Account) -> None:
         """Note that another source takes its batches from this one."""

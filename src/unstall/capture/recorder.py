@@ -9,12 +9,14 @@ import os
 import signal
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable
 from time import monotonic_ns
 from typing import NoReturn
 
 from unstall.capture import session
 from unstall.capture.backlog import Backlog
+from unstall.capture.stages import threads
 from unstall.capture.stages.collector import Collections
 from unstall.capture.stages.lanes import Lanes
 from unstall.capture.stages.pace import Pace
@@ -38,6 +40,8 @@ class Recorder:
         self.writer = StreamWriter(owner.folder, kind, **process)
         self.lanes = Lanes(self.writer, pace or Pace())
         self.ids = itertools.count(1)
+        self.epochs: Counter[object] = Counter()
+        """How many have begun, by the key of their source."""
         self.before_flush: Callable[[], None] | None = None
         self.backlogs: set[Backlog] = set()
         self._notes: set[str] = set()
@@ -97,6 +101,7 @@ class Recorder:
 
     def _watch(self, watcher: Watcher) -> None:
         signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+        threads.own.add(threading.get_native_id())
         period = _FIRST_FLUSH_NS
         while not self.closed:
             watcher.sample_for(period)

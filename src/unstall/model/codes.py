@@ -51,3 +51,5 @@ class Weight:
     TOTAL_WAKING = 12
     # Timed: one pause of the garbage collector, which ended at the row's time. It has no source and no stack.
     COLLECTING = 13
+    # Sampled: another thread, which the producing one does not wait for, ran here and kept the GIL from it.
+    RIVAL = 14

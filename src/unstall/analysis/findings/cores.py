@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from statistics import median_high
 
 from unstall.analysis.findings.subject import Fault, Subject
 
@@ -14,7 +15,7 @@ def thread_oversubscription(subject: Subject) -> Fault | None:
     """Each worker runs a pool of native threads, and together they are more than the cores."""
     observed = subject.observed
     workers = observed.source.num_workers or 0
-    each = 1 + max((look.native_threads or 0 for looks in observed.looks for look in looks[1:]), default=0)
+    each = 1 + median_high([looks[-1].native_threads or 0 for looks in observed.looks] or [0])
     queued = _queued_share(subject)
     if each < 2 or workers * each <= observed.cores or queued < _QUEUED_SHARE or not subject.starves:
         return None

@@ -21,7 +21,15 @@ def duplicate_samples(subject: Subject) -> Fault | None:
         "ranks": len(subject.peers) if observed.loader.role == "train" else 1,
         "streams": observed.source.num_workers if observed.source.iterable else None,
     }
-    return Fault("duplicate-samples", evidence, repeats.fraction * observed.loader.seconds)
+    stream = next(
+        (
+            stage
+            for stage in observed.loader.stages
+            if str(stage.function).endswith(".__iter__") and "torch/" not in str(stage.location)
+        ),
+        None,
+    )
+    return Fault("duplicate-samples", evidence, repeats.fraction * observed.loader.seconds, stream)
 
 
 def duplicate_randomness(subject: Subject) -> Fault | None:

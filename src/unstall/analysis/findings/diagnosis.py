@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from unstall.analysis import naming
 from unstall.analysis.findings import (
     cores,
     coverage,
@@ -40,6 +41,7 @@ _ONLY_SLOW = ("slow-stage", "slow-collate")
 _SYMPTOMS = {
     "reopened-files": ("read-amplification", "storage-latency", "per-item-overhead"),
     "slow-outliers": ("storage-latency",),
+    "gil-contention": ("storage-latency", "per-item-overhead"),
     "gc-pauses": ("slow-outliers",),
     "worker-restart": ("slow-outliers", "storage-latency"),
     "epoch-boundary-stall": ("slow-outliers", "storage-latency"),
@@ -81,14 +83,17 @@ def _makes_redundant(other: Fault, fault: Fault) -> bool:
 def _finding(fault: Fault, subject: Subject) -> Finding:
     loader, stage = subject.observed.loader, fault.stage
     message, remedy = wording.of(fault, loader)
+    function, location = (stage.function, stage.location) if stage else (None, loader.location)
+    if (frame := fault.culprit) is not None:
+        function, location = naming.function_of(frame)[1], f"{frame.short_file}:{frame.line}"
     left = None if fault.saved is None else loader.seconds - fault.saved
     return Finding(
         code=fault.code,
         message=message,
         evidence=dict(fault.evidence),
         remedy=remedy,
-        function=stage.function if stage else None,
-        location=stage.location if stage else loader.location,
+        function=function,
+        location=location,
         loader=loader.name,
         rank=loader.rank,
         saved_seconds=fault.saved,

@@ -8,7 +8,7 @@ from unstall.analysis.findings.subject import LONG_PAUSE_NS, Fault, Subject
 from unstall.analysis.what_if.predictor import without_peaks
 
 _MIN_LOOKS = 10
-_HELD = 0.5
+_HELD, _RIVAL_SHARE = 0.5, 0.3
 _POOL_HELD, _POOL_ON_CPU = 0.7, 0.6
 _SWITCH_SECONDS = 0.005
 _WAKEUPS_A_WAIT = 3  # from the call that ended, from the timeout that asks for the GIL, and when it comes
@@ -17,8 +17,8 @@ _MIN_PAUSES = 3
 
 
 def gil_contention(subject: Subject) -> Fault | None:
-    """Python code in a loader's thread keeps the GIL from the trainer, or from the other threads of its pool."""
-    return _against_trainer(subject) or _within_pool(subject)
+    """A loader's thread keeps the GIL from the trainer or from the rest of its pool, or another keeps it from that."""
+    return _against_trainer(subject) or _within_pool(subject) or _against_loader(subject)
 
 
 def _against_trainer(subject: Subject) -> Fault | None:
@@ -45,6 +45,19 @@ def _within_pool(subject: Subject) -> Fault | None:
     saved = predictor.saved(replace(pipeline, work=pipeline.work / 2, work_cores=2 * pipeline.work_cores))
     evidence = {"held_share": gil.pool_held / gil.pool_looks, "against": "pool"}
     return Fault("gil-contention", evidence, saved, subject.top, explains=True)
+
+
+def _against_loader(subject: Subject) -> Fault | None:
+    observed = subject.observed
+    rival, sightings = observed.rival()
+    if rival is None or sightings < max(_MIN_LOOKS, _RIVAL_SHARE * observed.gil.looks) or not subject.starves:
+        return None
+    if (predictor := subject.predictor) is None:
+        return None
+    pipeline = predictor.pipeline
+    saved = predictor.saved(replace(pipeline, work=pipeline.work * min(pipeline.work_cores, 1), work_cores=1))
+    evidence = {"held_share": min(sightings / observed.gil.looks, 1), "against": "loader"}
+    return Fault("gil-contention", evidence, saved, subject.top, culprit=rival, explains=True)
 
 
 def gc_pauses(subject: Subject) -> Fault | None:

@@ -43,6 +43,7 @@ def _dominant(code: str, subject: Subject, stage: Stage | None, share: float) ->
         "share": share,
         "seconds_per_batch": stage.seconds / subject.observed.loader.batches,
         "detail": stage.detail,
+        "blocked_share": stage.blocked_seconds / stage.seconds,
     }
     return Fault(code, evidence, predictor.saved(predictor.with_stage(stage, 0.5)), stage)
 
@@ -60,7 +61,11 @@ def per_item_overhead(subject: Subject) -> Fault | None:
     if items < _MANY_ITEMS or seconds > _CHEAP_SECONDS or already_batched or (predictor := subject.predictor) is None:
         return None
     saved = predictor.saved(replace(predictor.pipeline, work=predictor.pipeline.work * _BATCHED_COST))
-    evidence = {"items_per_batch": round(items), "seconds_per_item": seconds, "iterable": observed.source.iterable}
+    evidence = {
+        "items_per_batch": observed.source.batch_size or round(items),
+        "seconds_per_item": seconds,
+        "iterable": observed.source.iterable,
+    }
     return Fault("per-item-overhead", evidence, saved, stage, explains=seconds < _TRIVIAL_SECONDS)
 
 

@@ -50,6 +50,7 @@ def storage_latency(subject: Subject) -> Fault | None:
         "blocked_share": blocked,
         "seconds_per_sample": stage.blocked_seconds / (observed.loader.samples or observed.loader.batches),
         "reads_seen": seen,
+        "indexed": observed.source.iterable is False,
     }
     return Fault(
         "storage-latency",

@@ -11,6 +11,7 @@ from unstall.analysis.repeats import Repeats
 from unstall.analysis.stages import HAND_OFF, Traits
 from unstall.analysis.what_if.predictor import Predictor
 from unstall.model.report import Stage
+from unstall.model.run import Frame
 
 NOTABLE_SHARE = 0.05
 LONG_PAUSE_NS = 20_000_000  # of the garbage collector: a full collection, with a framework loaded
@@ -27,6 +28,8 @@ class Fault:
     evidence: Mapping[str, object]
     saved: float | None = None
     stage: Stage | None = None
+    culprit: Frame | None = field(default=None, kw_only=True)
+    """The place to blame, if that is no stage."""
     explains: bool = field(default=False, kw_only=True)
     """It says why its stage is slow, so that a finding which only says that it is slow would add nothing."""
 

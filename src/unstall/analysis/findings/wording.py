@@ -7,6 +7,7 @@ from collections.abc import Callable
 from types import SimpleNamespace as Facts
 
 from unstall.analysis.findings.subject import Fault
+from unstall.analysis.naming import display_name
 from unstall.model.report import Loader
 from unstall.model.units import count, duration, number, percent, ratio, size
 
@@ -17,7 +18,8 @@ _WORDS: dict[str, Callable[[Facts], Words]] = {}
 def of(fault: Fault, loader: Loader) -> Words:
     """The message and the remedy."""
     stage = fault.stage.name if fault.stage else None
-    return _WORDS[fault.code](Facts(**fault.evidence, stage=stage, loader=loader))
+    culprit = display_name(fault.culprit) if fault.culprit else None
+    return _WORDS[fault.code](Facts(**fault.evidence, stage=stage, culprit=culprit, loader=loader))
 
 
 def _words(function: Callable[[Facts], Words]) -> Callable[[Facts], Words]:
@@ -28,10 +30,15 @@ def _words(function: Callable[[Facts], Words]) -> Callable[[Facts], Words]:
 @_words
 def _slow_stage(f: Facts) -> Words:
     within = f", mostly in {f.detail}" if f.detail else ""
+    how = (
+        f"Find what {f.stage} waits for on that line, and wait less often."
+        if f.blocked_share > 0.5
+        else f"Give {f.stage} less to do (crop or shrink before it, skip what is thrown away later), do it once and "
+        "store the result, or move it to the accelerator."
+    )
     return (
         f"{f.stage} is {percent(f.share)} of the work of making a batch ({duration(f.seconds_per_batch)}){within}.",
-        f"Give {f.stage} less to do (crop or shrink before it, skip what is thrown away later), do it once and store "
-        "the result, or move it to the accelerator. The gain is for making it twice as fast.",
+        f"{how} The gain is for making it twice as fast.",
     )
 
 
@@ -145,7 +152,7 @@ def _heavy_hand_off(f: Facts) -> Words:
     return (
         f"Each batch is {size(f.batch_bytes)}, and moving it from worker to trainer takes "
         f"{duration(f.seconds_per_batch)}.",
-        f"{how} The gain is for a quarter of the size.",
+        f"{how} The gain is for a quarter of the cost.",
     )
 
 
@@ -171,15 +178,16 @@ def _shared_memory_pressure(f: Facts) -> Words:
 
 @_words
 def _gil_contention(f: Facts) -> Words:
-    who = f.stage or "The loader"
-    return (
-        f"{who} runs in a thread of the trainer and holds the GIL {percent(f.held_share)} of its time, so the step "
-        "waits up to 5 ms after each of its native calls."
-        if f.against == "trainer"
-        else f"{who} runs in several threads, but the GIL is held {percent(f.held_share)} of the time, so they take "
-        "turns.",
-        "Do that work in processes, as with the DataLoader's num_workers, or in a library that releases the GIL.",
-    )
+    who, held = f.stage or "The loader", percent(f.held_share)
+    message = {
+        "trainer": f"{who} runs in a thread of the trainer and holds the GIL {held} of its time, so the step waits up "
+        "to 5 ms after each of its native calls.",
+        "pool": f"{who} runs in several threads, but the GIL is held {held} of the time, so they take turns.",
+        "loader": f"{f.culprit} runs in another thread and holds the GIL {held} of the time, so the loader waits up to "
+        "5 ms after each of its native calls.",
+    }[f.against]
+    how = "Do that work in another process, as the DataLoader's num_workers does, or in a library that frees the GIL."
+    return message, how
 
 
 @_words
@@ -187,7 +195,8 @@ def _gc_pauses(f: Facts) -> Words:
     where = "the workers" if 2 * f.in_workers > f.pauses else "the trainer"
     return (
         f"The garbage collector stopped {where} {f.pauses} times, for {duration(f.seconds)} in all and up to "
-        f"{duration(f.longest_seconds)}" + (f", as {f.stage} made new objects." if f.stage else "."),
+        f"{duration(f.longest_seconds)}" + (f", mostly in {f.stage}." if f.stage else "."),
+        "Take out any gc.collect() in the loop or the dataset. "
         "Call gc.freeze() once the data is loaded, and gc.set_threshold(100_000). Keep large data in arrays, not "
         "lists.",
     )
@@ -230,8 +239,8 @@ def _storage_latency(f: Facts) -> Words:
         f"{percent(f.blocked_share)} of making a batch is waiting {cause}: {duration(f.seconds_per_sample)} a "
         "sample in "
         f"{f.stage}, one after another.",
-        "Fetch a batch's items at once, with a ThreadPoolExecutor in __getitems__; or pack them into large shards, or "
-        "copy them to a local disk. The gain is for four at once.",
+        f"Fetch several items at once, with a ThreadPoolExecutor{' in __getitems__' * f.indexed}; or pack them into "
+        "large shards, or copy them to a local disk. The gain is for four at once.",
     )
 
 
@@ -316,11 +325,13 @@ def _duplicate_samples(f: Facts) -> Words:
 @_words
 def _duplicate_randomness(f: Facts) -> Words:
     where = " and ".join([f"in {f.workers} workers"] * (f.workers > 1) + ["in each epoch"] * f.across_epochs)
-    return (
-        f"{f.generator} gives the same random numbers {where}, so the augmentations repeat.",
-        "Seed it in worker_init_fn from torch.utils.data.get_worker_info().seed, which differs by worker and epoch: "
-        "np.random.default_rng(seed).",
+    how = (
+        "Do not seed it in worker_init_fn or in the dataset: torch gives it a new seed for each worker and epoch."
+        if f.generator in ("random", "torch", "numpy.random")
+        else "Make it anew in worker_init_fn, with the seed torch.utils.data.get_worker_info().seed, which differs by "
+        "worker and epoch."
     )
+    return f"{f.generator} gives the same random numbers {where}, so the augmentations repeat.", how
 
 
 @_words

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -19,7 +20,9 @@ def too_few_workers(subject: Subject) -> Fault | None:
     if not subject.starves or (predictor := subject.predictor) is None:
         return None
     pipeline = predictor.pipeline
-    counts = [count for count in predictor.worker_counts() if count > pipeline.workers]
+    # More busy workers than cores would only take them from other programs.
+    most = math.ceil(pipeline.cores / max(pipeline.work_cores, 0.01) - 0.25)
+    counts = [count for count in predictor.worker_counts() if pipeline.workers < count <= most]
     speedups = {count: predictor.speedup(costs.with_worker_count(pipeline, count)) for count in counts}
     if max(speedups.values(), default=0) < _WORTH_MORE_WORKERS:
         return None

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 MAX_BATCHES = 500
 _MAX_EPOCHS = 20
 _MIN_ROUNDS = 12  # of all the workers, or the first wave of batches would weigh too much
+_CROWDING = 1.04  # switching and colder caches cost about 3% each time the demand for the cores doubles
 
 Task = Iterator[tuple[float, float] | None]
 """Yields the seconds that it needs and the cores that it keeps busy meanwhile, or None to wait until it is woken."""
@@ -53,7 +54,7 @@ class _Scheduler:
     def run(self) -> None:
         sleeping, running = self._sleeping, self._running
         while sleeping or running:
-            rate = self._cores / self._demand if self._demand > self._cores else 1
+            rate = (self._cores / self._demand) ** _CROWDING if self._demand > self._cores else 1
             finish = self.now + (running[0][0] - self._progress) / rate if running else float("inf")
             if sleeping and sleeping[0][0] <= finish:
                 finish, _, task = heapq.heappop(sleeping)

@@ -17,7 +17,7 @@ from typing import Any
 from unstall.capture import attach, functions, session
 from unstall.capture.adapters import torch_hand_off
 from unstall.capture.looks.generators import Generators
-from unstall.capture.looks.inspector import Inspector
+from unstall.capture.looks.inspector import CLOSELY_WATCHED_EPOCHS, Inspector
 from unstall.capture.recorder import Recorder, close_current
 from unstall.capture.stages import kernel, threads
 from unstall.capture.stages.account import Account
@@ -123,6 +123,7 @@ def _assign(process: Any) -> dict[str, int] | None:
             "source": account.source,
             "inbox": torch_hand_off.time_receiving(process._args[_QUEUE_ARGUMENT], usual_items),
             "usual_items": usual_items,
+            "epoch": account.epoch,
             "age": (monotonic_ns() - recorder.started) / 1e9,
         }
     )
@@ -173,6 +174,7 @@ class _Worker:
         self._account = Account(assignment["source"])
         self._inspector = Inspector(recorder.writer, self._account, assignment["age"], forked=forked)
         self._generators: Generators | None = None
+        self._epoch = assignment["epoch"] - 1
         self._made = self._epoch_began = 0
         self._collate: object = None
         self._usual_items = assignment["usual_items"]
@@ -206,7 +208,8 @@ class _Worker:
         collate, counts_items, account = fetcher.collate_fn, fetcher.auto_collation, self._account
 
         self._collate, self._epoch_began = collate, self._made
-        self._inspector.begin_epoch()
+        self._epoch += 1
+        self._inspector.begin_epoch(self._epoch)
 
         @collator
         def timed_collate(items: Any) -> Any:
@@ -250,7 +253,7 @@ class _Worker:
     def _look(self, fetcher: Any, batch: object) -> None:
         made = self._made
         self._inspector.after_batch(self._lane, batch, self._account.items, made=made, place=made - self._epoch_began)
-        if made > 1:
+        if made > 1 or self._epoch >= CLOSELY_WATCHED_EPOCHS:
             return
         drawn = session.optional(self._generators.compare) if self._generators else None
         self._generators = None if made else session.optional(Generators, fetcher.dataset, self._collate)

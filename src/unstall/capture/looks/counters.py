@@ -62,5 +62,5 @@ def _busy_native_threads(own_cpu: int) -> int:
         tasks = set(map(int, os.listdir("/proc/self/task")))
     except OSError:
         return 0
-    native = tasks.difference(threads.native_ids().values())
+    native = tasks.difference(threads.native_ids().values(), threads.own)
     return sum((kernel.cpu_ns(task) or 0) > _BUSY_SHARE * own_cpu for task in native)

@@ -17,7 +17,8 @@ _HALVED_AFTER_SECONDS = 10
 _MAX_SLOWDOWN = 16
 # The first batches are all looked at, because every worker and rank then has the same positions to compare.
 _FIRST_LOOKS, _FIRST_CREDIT_NS = 3, 2_000_000
-_COMPARED_EPOCHS = 3
+CLOSELY_WATCHED_EPOCHS = 3
+_LATE_START_NS = 500_000_000  # the workers of later epochs may be many and short-lived
 _MAX_PRINTED = 200
 
 
@@ -29,15 +30,16 @@ class Inspector:
         self._account = account
         self._counters = Counters(forked=forked)
         self._born = monotonic_ns() - int(age * 1e9)
-        self._credit = int(_FIRST_CREDIT_NS / (1 + age))
-        self._looks = self._due = self._epochs = 0
-        self._free = _FIRST_LOOKS
+        self._credit = self._free = self._looks = 0
+        self._due = monotonic_ns() + _LATE_START_NS
 
-    def begin_epoch(self) -> None:
-        """The first epochs differ in what is cached, so each of them gets a pair of looks."""
-        self._epochs += 1
-        if 1 < self._epochs <= _COMPARED_EPOCHS:
-            self._free, self._due = 2, 0
+    def begin_epoch(self, number: int) -> None:
+        """Epochs are counted from 0 over the whole run. The first few get a start that is outside the budget."""
+        if number < CLOSELY_WATCHED_EPOCHS:
+            self._free, self._due = _FIRST_LOOKS, 0
+        if number == 0:
+            self._credit = _FIRST_CREDIT_NS
+            self._account.files.begin()
 
     @session.guarded
     def after_batch(self, lane: Lane, batch: object, samples: int, **position: int) -> None:
@@ -68,7 +70,7 @@ class Inspector:
             cost = thread_time_ns() - began
             self._credit -= cost
             slowdown = min(1 + (now - self._born) / 1e9 / _HALVED_AFTER_SECONDS, _MAX_SLOWDOWN)
-            self._due = now + int(cost * slowdown / _BUDGET) if self._credit < 0 else 0
+            self._due = now + int(cost * slowdown / _BUDGET) if self._credit <= 0 else 0
 
     def _describe(self, batch: object, samples: int) -> dict[str, Any]:
         parts = arrays.parts_of(batch)

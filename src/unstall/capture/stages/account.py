@@ -21,6 +21,7 @@ class Account:
     def __init__(self, source: int) -> None:
         self.source = source
         self.has_workers = False
+        self.epoch = 0
         self.inner_counts: deque[int] = deque(maxlen=2)
         """For a wrapper, the sizes of the batches that it took from the loader inside; it may read one ahead."""
         # What the hooks deeper in the present call have learned about its batch.

@@ -20,10 +20,14 @@ class Files:
     def __init__(self) -> None:
         self.wants_glance = False
         self._glances = 0
-        self._limit = _GLANCES[0] if os.path.isdir(_FOLDER) else 0
+        self._limit = 0
         self._glanced: dict[str, str] = {}  # by descriptor
         self._passing: Counter[str] = Counter()
         self._sizes: dict[str, int] = {}
+
+    def begin(self) -> None:
+        """Allow the glances, from the second batch on."""
+        self._limit = _GLANCES[0] if os.path.isdir(_FOLDER) else 0
 
     def glance(self) -> None:
         """Any thread may call this, if `wants_glance`."""

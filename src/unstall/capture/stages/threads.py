@@ -15,6 +15,10 @@ _SENDERS = ("multiprocessing.queues", "multiprocessing.resource_sharer")
 _WORKER_WAITS = frozenset({"_get_data", "_get_iterator", "_shutdown_workers", "_pin_memory_loop"})
 
 
+own: set[int] = set()
+"""The kernel's ids of unstall's threads, which `threading` does not know."""
+
+
 def _frames(frame: FrameType | None) -> Iterator[FrameType]:
     for _ in range(MAX_DEPTH):
         if frame is None:

@@ -51,6 +51,7 @@ class Watcher:
         self._older = frozenset(current_frames())
         self._threaded = False
         self._duty = 1.0
+        self._rivals: dict[int, tuple[int, int]] = {}  # by thread: when it was last seen, and its CPU time then
 
     def sample_for(self, nanoseconds: int) -> None:
         """Sample until the time is up."""
@@ -121,6 +122,8 @@ class Watcher:
         if len(helpers) > 1:
             account.gil.pool_looks += 1
             account.gil.pool_held += gil_wait > 0
+        elif gil_wait and not helpers and account.blocked > account.wall / 3:
+            self._write_rivals(account, frames, weight)
         sightings = []
         if helpers or lane.ticker is None:
             self._threaded = True
@@ -151,6 +154,16 @@ class Watcher:
             )
             for thread, frame in seen.items()
         ]
+
+    def _write_rivals(self, account: Account, others: dict[int, FrameType], weight: int) -> None:
+        ids, now = threads.native_ids(), monotonic_ns()
+        before, self._rivals = self._rivals, {}
+        for thread, frame in others.items():
+            if not threads.sends_batches(frame) and (cpu := kernel.cpu_ns(ids.get(thread))) is not None:
+                self._rivals[thread] = (now, cpu)
+                if thread in before and cpu - before[thread][1] > (now - before[thread][0]) / 3:
+                    self._lanes.write(account, Weight.RIVAL, weight, self._stack(frame, thread))
+                    self._misses = 0
 
     def _stack(self, frame: FrameType, thread: int) -> int:
         return self._lanes.stacks.number(frame, thread).id
