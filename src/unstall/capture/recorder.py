@@ -25,7 +25,7 @@ from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 
 # A kill loses the last period. The first ones are shorter, so that a short run leaves something too.
-_FIRST_FLUSH_NS, _FLUSH_NS = 100_000_000, 450_000_000
+_FIRST_FLUSH_NS, _FLUSH_NS = 100_000_000, 700_000_000
 _FULL_BYTES = 1 << 20
 _CLOSE_TIMEOUT_SECONDS = 5
 
@@ -105,7 +105,7 @@ class Recorder:
         period = _FIRST_FLUSH_NS
         while not self.closed:
             watcher.sample_for(period)
-            period = min(period + _FIRST_FLUSH_NS // 2, _FLUSH_NS)
+            period = min(period + _FIRST_FLUSH_NS, _FLUSH_NS)
             self._flush_if_open()
 
     def _flush_if_open(self) -> None:

@@ -40,6 +40,8 @@ class Account:
         """The fields of `model.looks.Gil`."""
         self._by_stage: dict[int, int] = {}
         self._top_stage = 0
+        self.sample_worth = 1.0
+        """How many samples of an even split one sample here is worth: a share near 1 has little variance."""
         self._short = Times()
         self._written = (0,) * len(_KINDS)
 
@@ -65,13 +67,10 @@ class Account:
         self.ticks += nanoseconds
         self.dispatch_ticks += nanoseconds * stack.dispatches
         self._by_stage[stack.stage] = total = self._by_stage.get(stack.stage, 0) + nanoseconds
-        self._top_stage = max(self._top_stage, total)
-
-    @property
-    def sample_worth(self) -> float:
-        """How many samples of an even split one sample here is worth: a share near 1 has little variance."""
-        top = max(self._top_stage / (self.ticks + _PRIOR_NS), 0.5)
-        return min(1 / (4 * top * (1 - top)), _MAX_SAMPLE_WORTH)
+        if total > self._top_stage:
+            self._top_stage = total
+            top = total / (self.ticks + _PRIOR_NS)
+            self.sample_worth = min(1 / (4 * top * (1 - top)), _MAX_SAMPLE_WORTH) if top > 0.5 else 1
 
     def take_changes(self) -> list[tuple[int, int]]:
         """What each total has gained since the last call. A revised estimate can make that negative."""

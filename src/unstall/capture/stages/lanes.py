@@ -20,10 +20,10 @@ from unstall.model.codes import Seen, Weight
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 
-# Metering a call costs up to 100 microseconds, so after the first few it runs at most this often, and thins out too.
-_METER_EVERY_NS = 20_000_000
-_MAX_METER_SLOWDOWN = 16
-_LONG_CALL_INTERVALS = 4
+# Metering a call costs up to 200 microseconds, so after the first few it runs at most this often, and thins out too.
+_METER_EVERY_NS = 50_000_000
+_MAX_METER_SLOWDOWN = 10
+_LONG_CALL_INTERVALS = 2
 _ALWAYS_METERED = 16
 _TRACE_BUDGET = 0.002
 _TRACE_AFTER_NS = 80_000_000
@@ -115,7 +115,7 @@ class Lane:
         self._begun = False
         self._trainer: tuple[int, int] | None = None
         self._unmetered = 0
-        self._sampled = 0
+        self._sampled = 0.0
         self._interval = _METER_EVERY_NS
         self._trace_due = self._traces = 0
         if self.is_main and not lanes.stopped:
@@ -195,7 +195,7 @@ class Lane:
         if ticker is None or not ticker.period:
             return
         weight = ticker.take_ns()
-        self._sampled += int(weight * (account.sample_worth if account else 1))
+        self._sampled += weight * account.sample_worth if account else weight
         if account is None and monotonic_ns() >= self.due:  # the next call will be metered, and arm the timer again
             ticker.disarm()
             return
@@ -224,8 +224,8 @@ class Lane:
         account.sampled_blocked += times.wall - cpu - times.queued
         self._traces += 1
         # Where a trace alone can place blocked time, one stray delay would mislead, so the first few come sooner.
-        budget = _TRACE_BUDGET * (20 if self._traces < _EARLY_TRACES and _blocks_unseen(account) else 1)
-        self._trace_due = monotonic_ns() + int(cpu / budget)
+        budget = _TRACE_BUDGET * (50 if self._traces < _EARLY_TRACES and _blocks_unseen(account) else 1)
+        self._trace_due = monotonic_ns() + int(cpu * self._traces / budget)
 
 
 def _needs_trace(account: Account) -> bool:

@@ -16,6 +16,6 @@ class Pace(NamedTuple):
     age: float = 0
     peers: int = 1
 
-    def slowdown(self, sampled_ns: int) -> int:
+    def slowdown(self, sampled_ns: float) -> int:
         """How many times the shortest gap to leave, once this process's samples stand for `sampled_ns`."""
         return min(1 + int(self.age * 1e9 / 2 + sampled_ns * self.peers) // _DENSE_NS, _MAX_SLOWDOWN)

@@ -16,7 +16,7 @@ from unstall.model.codes import Weight
 
 _FAST_NS = 3_000_000
 _SEARCHING_NS = 50_000_000  # the meter shows blocked time, but looks have not found it for a while
-_SLOW_NS = 300_000_000
+_SLOW_NS = 600_000_000
 _YOUNG_NS = 1_000_000_000  # a new worker may sit idle before its first batch
 _LOOKS_PER_SLOWDOWN = 600
 _PATIENCE = 16  # looks without a find before the watcher slows down
