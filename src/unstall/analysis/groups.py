@@ -48,6 +48,12 @@ class Group:
             for part in self.parts
         )
 
+    def times_of(self, kind: int) -> tuple[Rows, Rows]:
+        """The starts and the ends of its calls of one kind."""
+        chosen = [(part.calls, part.calls["kind"] == kind) for part in self.parts]
+        starts, ends = (np.concatenate([calls[name][rows] for calls, rows in chosen]) for name in ("start", "end"))
+        return starts, ends
+
 
 def gather(run: Run) -> list[Group]:
     """The groups, in the order in which their processes started and first used them."""

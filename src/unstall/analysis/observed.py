@@ -3,45 +3,29 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
-from collections.abc import Callable
 from dataclasses import astuple, dataclass
 from functools import cached_property
 from itertools import pairwise
-from statistics import median
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import naming
 from unstall.analysis.groups import Group
 from unstall.analysis.hosts import Host
+from unstall.analysis.making import Starts, split_making
 from unstall.analysis.stages import Traits
 from unstall.analysis.timeline import Timeline
 from unstall.analysis.verdicts import ORDINARY_RECEIVE_SECONDS
-from unstall.model.codes import Call, Weight
+from unstall.model.codes import Call
 from unstall.model.looks import Batch, Gil, Look
 from unstall.model.report import Loader, Stage
-from unstall.model.run import Frame, Source, Stream
+from unstall.model.run import Source
 
 if TYPE_CHECKING:
     from unstall.analysis.timeline import Intervals
     from unstall.model.run import Rows
 
 _ALL_TIMED = 0.9
-_SAMPLED = (Weight.CPU, Weight.BLOCKED, Weight.HELPER_CPU, Weight.HELPER_BLOCKED)
-
-
-class Starts(NamedTuple):
-    """What starting the workers cost, in seconds."""
-
-    started: int
-    launch: float
-    """In the trainer, for each worker."""
-    start_up: float
-    """Then in all the workers at once, until they make batches at their usual speed."""
-    refill: float
-    """What a stream's first batch takes over the usual one. It is paid in every epoch, also by persistent workers."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,8 +45,8 @@ class Observed:
 
     def seconds_in(self, kind: int) -> float:
         """The time in one kind of call."""
-        calls = [part.calls[part.calls["kind"] == kind] for part in self.group.parts]
-        return sum(float(np.maximum(rows["end"] - rows["start"], 0).sum()) for rows in calls) / 1e9
+        starts, ends = self.group.times_of(kind)
+        return float(np.maximum(ends - starts, 0).sum()) / 1e9
 
     @cached_property
     def work(self) -> Rows:
@@ -73,34 +57,19 @@ class Observed:
     @cached_property
     def making(self) -> Rows:
         """The seconds that each batch took to make. A worker's first takes the usual time here; see `starts`."""
-        if not len(self.work):
-            calls = [part.calls[["start", "end"]][part.calls["kind"] == Call.BATCH] for part in self.group.parts]
-            return np.concatenate([np.maximum(rows["end"] - rows["start"], 0) for rows in calls]) / 1e9  # type: ignore[no-any-return]
-        seconds: Rows = np.maximum(self.work["collated"] - self.work["start"], 0) / 1e9
-        if self._first_excess:
-            firsts = np.isin(self.work["start"], [start for start, _ in self._firsts])
-            seconds[firsts] = np.maximum(seconds[firsts] - self._first_excess, self._usual)
+        seconds = self._making[0]
         ahead = (self.source.num_workers or 0) * (self.source.prefetch_factor or 2) * self.loader.epoch_count
-        if seconds.any() and not _ALL_TIMED * self.loader.batches <= len(seconds) <= self.loader.batches + ahead:
+        one_each = _ALL_TIMED * self.loader.batches <= len(seconds) <= self.loader.batches + ahead
+        if seconds.any() and not one_each:
             # Only the slower ones were timed, or the loop takes other batches than the workers make.
             total = sum(stage.seconds for stage, traits in self.stages if stage.function and not traits.beside)
-            seconds *= total / self.loader.batches / seconds.mean()
+            return seconds * (total / max(self.loader.batches, 1) / float(seconds.mean()))
         return seconds
 
-    @cached_property
+    @property
     def starts(self) -> Starts:
-        """Typical figures over all the epochs."""
-        launches = self.group.launches
-        opens = np.sort(
-            np.concatenate([p.calls[p.calls["kind"] == Call.OPENED] for p in self.group.parts]), order="start"
-        )
-        began = np.array([worker.work["start"][0] for worker in self.group.workers if len(worker.work)], np.int64)
-        # The first indices are handed out just before `iter()` returns, so a worker may begin a little earlier.
-        opened = np.searchsorted(opens["start"], began) - 1
-        delays = (began[opened >= 0] - opens["end"][opened[opened >= 0]]).tolist()
-        excess = (0, self._first_excess) if self.source.iterable else (self._first_excess, 0)
-        launch = sum(x.end - x.start for x in launches) / len(launches) / 1e9 if launches else 0
-        return Starts(len(launches), launch, max(median(delays or [0]), 0) / 1e9 + excess[0], excess[1])
+        """What starting the workers cost."""
+        return self._making[1]
 
     @cached_property
     def batches_by_worker(self) -> list[int]:
@@ -114,12 +83,10 @@ class Observed:
     def busy_workers(self) -> int:
         """How many workers would make a stream's batches if each made as many as the busiest."""
         counts = self.batches_by_worker
+        if not self.source.iterable or not any(counts):
+            return len(counts)
         # Half a worker's share is enough to round down, but a batch more or less is not.
-        return (
-            math.ceil(sum(counts) / max(max(counts) - 1, 1) - 0.5)
-            if self.source.iterable and any(counts)
-            else len(counts)
-        )
+        return math.ceil(sum(counts) / max(max(counts) - 1, 1) - 0.5)
 
     @cached_property
     def cores(self) -> float:
@@ -190,49 +157,9 @@ class Observed:
         waited = float(timeline.wait[inner].sum()) - (self.seconds_in(Call.EXHAUSTED) if self.group.workers else 0)
         return max(waited - taking * int(inner.sum()), 0) if timeline.wait_is_known else 0
 
-    def pauses(self) -> tuple[Rows, Rows]:
-        """The nanoseconds of the garbage collector's pauses: in the trainer during the epochs, and in the workers."""
-        in_trainer, in_workers = [np.zeros(0)], [np.zeros(0)]
-        for worker in self.group.workers:
-            in_workers.append(worker.weights["nanoseconds"][worker.weights["kind"] == Weight.COLLECTING])
-        for part in self.group.parts:
-            pauses = part.stream.weights[part.stream.weights["kind"] == Weight.COLLECTING]
-            if len(part.calls) and len(pauses):
-                at = np.searchsorted(part.calls["end"], pauses["time"]).clip(max=len(part.calls) - 1)
-                calls = part.calls[at]
-                in_step = (at > 0) & (part.calls["epoch"][at - 1] == calls["epoch"])
-                during = (pauses["time"] <= calls["end"]) & (in_step | (pauses["time"] >= calls["start"]))
-                in_trainer.append(pauses["nanoseconds"][during])
-        return np.concatenate(in_trainer), np.concatenate(in_workers)
-
-    def rival(self) -> tuple[Frame | None, int]:
-        """Where another thread was seen most while it kept the GIL from the loader, and how often any was."""
-        seen: Counter[Frame] = Counter()
-        for stream in self.group.workers or [part.stream for part in self.group.parts]:
-            for stack, count in Counter(
-                stream.weights["stack"][stream.weights["kind"] == Weight.RIVAL].tolist()
-            ).items():
-                if frame := naming.choose(stream.stacks.get(stack, ()), frozenset()).frame:
-                    seen[frame] += count
-        return max(seen, key=seen.__getitem__, default=None), seen.total()
-
     def batches_before(self, look: Look) -> int:
         """How many batches the process that looked had made by then."""
         return int(np.searchsorted(self._batch_ends, look.time, "right")) - 1 if look.made is None else look.made
-
-    def sampled_during(self, windows: Callable[[Stream], Intervals]) -> Stage | None:
-        """The function that was sampled most within the times that `windows` gives, in order, for each process."""
-        by_name = {(stage.file, stage.function): stage for stage, _ in self.stages}
-        weights: Counter[Stage] = Counter()
-        for stream in [*self.group.workers, *(part.stream for part in self.group.parts)]:
-            starts, ends = windows(stream)
-            rows = stream.weights[np.isin(stream.weights["kind"], _SAMPLED)] if len(starts) else stream.weights[:0]
-            at = np.searchsorted(starts, rows["time"]) - 1
-            for stack, nanoseconds in rows[(at >= 0) & (rows["time"] <= ends[at])][["stack", "nanoseconds"]].tolist():
-                frame = naming.choose(stream.stacks.get(stack, ()), frozenset()).frame
-                if frame and (stage := by_name.get((frame.file, naming.function_of(frame)[1]))):
-                    weights[stage] += nanoseconds
-        return weights.most_common(1)[0][0] if weights else None
 
     @cached_property
     def epoch_openings(self) -> Intervals:
@@ -242,7 +169,7 @@ class Observed:
 
     @cached_property
     def _batch_ends(self) -> Rows:
-        return np.sort(np.concatenate([p.calls["end"][p.calls["kind"] == Call.BATCH] for p in self.group.parts]))
+        return np.sort(self.group.times_of(Call.BATCH)[1])
 
     @cached_property
     def _epoch_times(self) -> Rows:
@@ -250,21 +177,5 @@ class Observed:
         return np.sort(np.concatenate([c["start"][np.diff(c["epoch"], prepend=0) != 0] for c in calls]))
 
     @cached_property
-    def _firsts(self) -> list[tuple[int, float]]:
-        """When each worker's first batch began, and how long it took; for a stream, its first of each epoch."""
-        found: list[tuple[int, float]] = []
-        for worker in self.group.workers:
-            rows = worker.work
-            epochs = np.searchsorted(self._epoch_times, rows["start"], "right")
-            firsts = rows[np.diff(epochs, prepend=-1) != 0] if self.source.iterable else rows[:1]
-            found += zip(firsts["start"].tolist(), ((firsts["collated"] - firsts["start"]) / 1e9).tolist(), strict=True)
-        return found
-
-    @cached_property
-    def _usual(self) -> float:
-        return float(np.median(self.work["collated"] - self.work["start"])) / 1e9
-
-    @cached_property
-    def _first_excess(self) -> float:
-        times = sorted(seconds for _, seconds in self._firsts)
-        return max(times[(len(times) - 1) // 2] - self._usual, 0) if times else 0
+    def _making(self) -> tuple[Rows, Starts]:
+        return split_making(self.group, self.work, self._epoch_times)

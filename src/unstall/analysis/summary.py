@@ -14,6 +14,7 @@ from unstall.model.report import Loader, Report
 from unstall.model.run import Role, Run
 
 _ROLE_ORDER = ("train", "eval", "unknown")
+_BUSY_MACHINE = 0.25
 
 
 def analyse(run: Run) -> Report:
@@ -30,6 +31,11 @@ def analyse(run: Run) -> Report:
     notes = [f"{cut_off} The figures cover what was recorded."] if cut_off else []
     notes += [note for group in found for note in _notes(group, observed[group].loader)]
     notes += [note for stream in run.streams for note in stream.notes]
+    notes += [
+        f"Other programs kept {one.host.other_load:.1f} of the {one.host.cores} cores busy, which adds to the wait."
+        for one in observed.values()
+        if one.loader.verdict == "input-bound" and one.host.other_load >= _BUSY_MACHINE * one.host.cores
+    ][:1]
     notes += [f"Not checked, because {reason}: {', '.join(codes)}." for reason, codes in advised.unchecked.items()]
     return Report(
         complete=cut_off is None,

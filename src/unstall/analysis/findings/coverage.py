@@ -5,14 +5,22 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from unstall.analysis.observed import Observed
-from unstall.model.codes import Call
+
+_NEED_LOOKS = (
+    *("duplicate-samples", "duplicate-randomness", "padding-waste", "memory-growth", "copy-on-write-growth"),
+    *("read-amplification", "page-cache-illusion", "reopened-files", "gil-contention", "thread-oversubscription"),
+    *("heavy-hand-off", "many-small-tensors", "workers-pinned"),
+)
 
 
 def gaps(observed: Observed) -> Iterator[tuple[str, tuple[str, ...]]]:
     """What is missing, and the codes that stay silent for it."""
     looks = [look for series in observed.looks for look in series[:1]]
     host, has_workers = observed.host, bool(observed.source.num_workers)
-    if not any((part.calls["kind"] == Call.BATCH).any() for part in observed.group.parts):
+    if not observed.loader.batches:
+        return
+    if not looks:
+        yield "no batch was looked at", _NEED_LOOKS
         return
     if not any(batch.contents or batch.keys for batch in observed.batches):
         yield "no batch could be read as arrays in main memory", ("duplicate-samples", "padding-waste")

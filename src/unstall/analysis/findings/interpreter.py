@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from unstall.analysis.findings.subject import LONG_PAUSE_NS, Fault, Subject
+from unstall.analysis.findings import moments
+from unstall.analysis.findings.subject import Fault, Subject
 from unstall.analysis.what_if.predictor import without_peaks
 
 _MIN_LOOKS = 10
@@ -49,40 +50,37 @@ def _within_pool(subject: Subject) -> Fault | None:
 
 def _against_loader(subject: Subject) -> Fault | None:
     observed = subject.observed
-    rival, sightings = observed.rival()
-    if rival is None or sightings < max(_MIN_LOOKS, _RIVAL_SHARE * observed.gil.looks) or not subject.starves:
+    rivals = moments.rivals(observed)
+    if (sightings := rivals.total()) < max(_MIN_LOOKS, _RIVAL_SHARE * observed.gil.looks) or not subject.starves:
         return None
     if (predictor := subject.predictor) is None:
         return None
     pipeline = predictor.pipeline
     saved = predictor.saved(replace(pipeline, work=pipeline.work * min(pipeline.work_cores, 1), work_cores=1))
     evidence = {"held_share": min(sightings / observed.gil.looks, 1), "against": "loader"}
-    return Fault("gil-contention", evidence, saved, subject.top, culprit=rival, explains=True)
+    return Fault("gil-contention", evidence, saved, subject.top, culprit=rivals.most_common(1)[0][0], explains=True)
 
 
 def gc_pauses(subject: Subject) -> Fault | None:
     """Full collections stop the trainer, or workers that it then waits for, again and again."""
-    in_trainer, in_workers = (pauses[pauses >= LONG_PAUSE_NS] / 1e9 for pauses in subject.observed.pauses())
+    group = subject.observed.group
+    in_trainer = [ns / 1e9 for part in group.parts for ns in moments.pauses_in_epochs(part)["nanoseconds"].tolist()]
+    in_workers = [ns / 1e9 for worker in group.workers for ns in moments.pauses(worker)["nanoseconds"].tolist()]
     # Each process is due one full collection after its imports, or after its fork.
-    if len(in_trainer) < _MIN_PAUSES and len(in_workers) < _MIN_PAUSES + len(subject.observed.group.workers):
+    if len(in_trainer) < _MIN_PAUSES and len(in_workers) < _MIN_PAUSES + len(group.workers):
         return None
-    saved, making = (
-        float(in_trainer.sum()),
-        sum(stage.cpu_seconds + stage.blocked_seconds for stage, _ in subject.making),
-    )
-    if len(in_workers) and making and subject.waits and (predictor := subject.predictor) is not None:
-        work = without_peaks(
-            predictor.pipeline.work, float(in_workers.sum()) / sum(s.seconds for s, _ in subject.making)
-        )
+    pauses, saved = in_trainer + in_workers, sum(in_trainer)
+    making = sum(stage.seconds for stage, _ in subject.making)
+    if in_workers and making and subject.waits and (predictor := subject.predictor) is not None:
+        work = without_peaks(predictor.pipeline.work, sum(in_workers) / making)
         saved += predictor.saved(replace(predictor.pipeline, work=work))
-    pauses = [*in_trainer.tolist(), *in_workers.tolist()]
     evidence = {
         "pauses": len(pauses),
         "seconds": sum(pauses),
         "longest_seconds": max(pauses),
         "in_workers": len(in_workers),
     }
-    # The samples charge a pause to the line whose allocation set it off.
+    # The samples charge a pause to the line that set it off, if that was in the loader.
     stage = subject.top
     in_stage = stage is not None and subject.waits and stage.seconds / 2 <= sum(pauses) <= 1.2 * making
     return Fault("gc-pauses", evidence, saved, stage if in_stage else None, explains=True)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from unstall.analysis.findings.subject import LONG_PAUSE_NS, Fault, Subject
-from unstall.model.codes import Weight
+from unstall.analysis.findings import moments
+from unstall.analysis.findings.subject import Fault, Subject
 from unstall.model.looks import Look
 from unstall.model.run import Stream
 
@@ -29,8 +29,7 @@ def copy_on_write_growth(subject: Subject) -> Fault | None:
 
 def _copied(worker: Stream) -> tuple[int, int]:
     """All that it copied, and the same without what a full collection copies once in any worker."""
-    pauses = worker.weights[worker.weights["kind"] == Weight.COLLECTING]
-    first_full = pauses["time"][pauses["nanoseconds"] >= LONG_PAUSE_NS][:1]
+    first_full = moments.pauses(worker)["time"][:1]
     readings = [(look.time, look.copied or 0) for look in worker.looks]
     total = max(copied for _, copied in readings)
     if not len(first_full):

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis.findings.subject import Fault, Subject
+from unstall.analysis.findings import moments
+from unstall.analysis.findings.subject import NOTABLE_SHARE, Fault, Subject
 from unstall.analysis.stages import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import without_peaks
 from unstall.model.report import Stage
@@ -39,13 +40,18 @@ def slow_collate(subject: Subject) -> Fault | None:
 def _dominant(code: str, subject: Subject, stage: Stage | None, share: float) -> Fault | None:
     if stage is None or share < _DOMINANT or not subject.starves or (predictor := subject.predictor) is None:
         return None
+    faster = predictor.with_stage(stage, 0.5)
+    # A stage that would keep up on an idle machine is not to blame; the report's notes name the other programs' load.
+    alone, faster_alone = (predictor.speedup(replace(p, other_load=0)) for p in (predictor.pipeline, faster))
+    if alone > (1 - NOTABLE_SHARE) * faster_alone:
+        return None
     evidence = {
         "share": share,
         "seconds_per_batch": stage.seconds / subject.observed.loader.batches,
         "detail": stage.detail,
         "blocked_share": stage.blocked_seconds / stage.seconds,
     }
-    return Fault(code, evidence, predictor.saved(predictor.with_stage(stage, 0.5)), stage)
+    return Fault(code, evidence, predictor.saved(faster), stage)
 
 
 def per_item_overhead(subject: Subject) -> Fault | None:
@@ -100,4 +106,6 @@ def slow_outliers(subject: Subject) -> Fault | None:
         rows = stream.work[slow[np.searchsorted(observed.work["start"], stream.work["start"])]]
         return rows["start"], rows["collated"]
 
-    return Fault("slow-outliers", evidence, saved, observed.sampled_during(slow_batches) or subject.top, explains=True)
+    return Fault(
+        "slow-outliers", evidence, saved, moments.stage_during(observed, slow_batches) or subject.top, explains=True
+    )

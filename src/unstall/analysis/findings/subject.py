@@ -14,7 +14,6 @@ from unstall.model.report import Stage
 from unstall.model.run import Frame
 
 NOTABLE_SHARE = 0.05
-LONG_PAUSE_NS = 20_000_000  # of the garbage collector: a full collection, with a framework loaded
 _STARVED_SHARE = 0.1
 # Starting workers takes some 70 ms, and more on a busy machine. Losing that much is a fault only if epochs are tiny.
 ORDINARY_START_SECONDS, _TINY_EPOCHS_SHARE = 0.2, 0.2

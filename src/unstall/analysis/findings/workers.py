@@ -7,6 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from unstall.analysis.findings import moments
 from unstall.analysis.findings.subject import ORDINARY_START_SECONDS, Fault, Subject
 from unstall.analysis.what_if import costs
 
@@ -104,11 +105,11 @@ def epoch_boundary_stall(subject: Subject) -> Fault | None:
     saved -= len(boundaries) * (starts.launch * workers + starts.start_up) if restarts else 0
     if not subject.recurs_notably(saved, len(boundaries)):
         return None
-    firsts = observed.sampled_during(lambda _: observed.epoch_openings)
+    stage = moments.stage_during(observed, lambda _: observed.epoch_openings)
     return Fault(
         "epoch-boundary-stall",
         {"boundaries": len(boundaries), "seconds_each": saved / len(boundaries)},
         saved,
-        firsts,
+        stage,
         explains=True,
     )
