@@ -41,11 +41,13 @@ import hashlib, random, sys
 import numpy as np, torch
 
 class Noisy(torch.utils.data.Dataset):
+    own = np.random.default_rng(0), torch.Generator()
     def __len__(self):
         return 200
     def __getitem__(self, index):
         sum(range(20_000))
-        return torch.randn(8) + random.random() + np.random.rand(), index % 2
+        noise = torch.rand(1, generator=self.own[1]) + self.own[0].random()
+        return torch.randn(8) + random.random() + np.random.rand() + noise, index % 2
 
 random.seed(0), np.random.seed(0), torch.manual_seed(0)
 model, digest = torch.nn.Linear(8, 2), hashlib.sha256()

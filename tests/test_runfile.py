@@ -38,6 +38,7 @@ def test_a_stored_run_of_format_1_opens_whole():
     assert (train.stages[0].function, train.stages[0].location) == ("read", "train.py:8")
     assert train.worker_times.fetch_seconds == pytest.approx(0.04, rel=0.2)
     assert report.memory.peak_bytes > 100e6
+    assert (report.unchecked, train.duplicate_fraction) == ((), 0)
 
 
 @seeded

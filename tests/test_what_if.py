@@ -93,13 +93,14 @@ def test_predictions_from_a_run(tmp_path):
     expected = {
         (("num_workers", 0),): 8,
         (("num_workers", 1),): 10,
-        (("num_workers", 8),): 20,
+        (("num_workers", 2),): 20,
         (("stage", "decode"), ("speedup", 2)): 4 / 0.3,
         (("stage", "decode"), ("removed", True)): 40,
         (("cores", 4),): 8,
         (("accelerator_speedup", 2),): 4 / 0.45,
     }
-    assert {change: found[change].samples_per_second for change in expected} == approx(expected, rel=0.07)
+    assert {change: found[change].samples_per_second for change in expected} == approx(expected, rel=0.03)
+    assert 18 < found[("num_workers", 8),].samples_per_second < found[("num_workers", 2),].samples_per_second
     assert all(p.low < p.samples_per_second < p.high and p.caveat is None for p in found.values())
     assert (("num_workers", 16),) not in found
 

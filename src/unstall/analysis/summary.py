@@ -32,7 +32,7 @@ def analyse(run: Run) -> Report:
     notes += [note for group in found for note in _notes(group, observed[group].loader)]
     notes += [note for stream in run.streams for note in stream.notes]
     notes += [
-        f"Other programs kept {one.host.other_load:.1f} of the {one.host.cores} cores busy, which adds to the wait."
+        f"Other programs kept {one.host.other_load:.1f} of the {one.host.cores} cores busy, which may add to the wait."
         for one in observed.values()
         if one.loader.verdict == "input-bound" and one.host.other_load >= _BUSY_MACHINE * one.host.cores
     ][:1]
