@@ -8,7 +8,8 @@ demo: .venv/ready
 	.venv/bin/unstall demo
 
 test: lint
-	.venv/bin/pytest
+	.venv/bin/pytest --numprocesses 2 --dist worksteal -m 'not alone'
+	.venv/bin/pytest -m alone
 
 lint: .venv/ready
 	.venv/bin/ruff check

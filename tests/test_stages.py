@@ -4,6 +4,7 @@ import pytest
 from pytest import approx
 from support import TESTS, despite_noise, profile, stage_named
 
+pytestmark = pytest.mark.alone
 PLANTED = TESTS / "programs" / "planted.py"
 
 

@@ -62,7 +62,7 @@ def counts(report):
 def test_samples_are_exact(recorded, workers, dataset, collate):
     report = recorded(lambda: list(DataLoader(dataset(), 8, num_workers=workers, collate_fn=collate)))
     assert [(loader.name, loader.samples) for loader in report.loaders] == [(dataset.__name__, 50)]
-    assert [note for note in report.notes if not note.startswith("Not checked")] == []
+    assert [note for note in report.notes if not note.startswith(("Not checked", "Other programs"))] == []
 
 
 @either

@@ -14,7 +14,9 @@ def test_samples_and_verdict(tmp_path, framework, flags):
     outcome = profile(tmp_path / "run", PROGRAMS / f"with_{framework}.py", *flags.split(), cwd=tmp_path)
     report = outcome.report
     assert [(loader.role, loader.samples) for loader in report.loaders] == list(outcome.printed.items())
-    assert (report.complete, report.notes, report.loaders[0].epoch_count) == (True, (), 2)
+    assert (report.complete, report.unchecked, report.loaders[0].epoch_count) == (True, (), 2)
+    assert [note for note in report.notes if not note.startswith("Other programs")] == []
+    assert bool(report.findings) is bool(flags), report.findings
     assert report.verdict == ("input-bound" if flags else "compute-bound")
     if flags:
         assert report.loaders[0].stages[0].name == "fetch"

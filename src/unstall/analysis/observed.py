@@ -111,6 +111,11 @@ class Observed:
         return [looks for looks in series if looks]
 
     @cached_property
+    def last_looks(self) -> list[Look]:
+        """Those with the final totals: of each process, and of each time that the loader was rebuilt."""
+        return [look for looks in self.looks for look in {look.source: look for look in looks}.values()]
+
+    @cached_property
     def trainer_intervals(self) -> list[tuple[Look, Look]]:
         """Pairs of successive looks within one epoch."""
         pairs = (pair for looks in self.trainer_looks for pair in pairwise(looks))
@@ -133,8 +138,7 @@ class Observed:
     @cached_property
     def gil(self) -> Gil:
         """Summed over the processes that made the batches."""
-        lasts = [look for looks in self.looks for look in {look.source: look for look in looks}.values()]
-        return Gil(*map(sum, zip(*(astuple(look.gil) for look in lasts), strict=True)))
+        return Gil(*map(sum, zip(*(astuple(look.gil) for look in self.last_looks), strict=True)))
 
     @cached_property
     def thread_factor(self) -> float:

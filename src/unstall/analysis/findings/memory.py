@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from statistics import median_high
+
 import numpy as np
 
 from unstall.analysis.findings import moments
@@ -21,7 +23,7 @@ def copy_on_write_growth(subject: Subject) -> Fault | None:
     """Forked workers copy their parent's pages one by one, because reading a Python object writes its count."""
     observed = subject.observed
     copied = [_copied(worker) for worker in observed.group.workers if worker.looks]
-    if not copied or np.median([beyond_usual for _, beyond_usual in copied]) < _NOTABLE_COPY_BYTES:
+    if not copied or median_high([beyond_usual for _, beyond_usual in copied]) < _NOTABLE_COPY_BYTES:
         return None
     evidence = {"bytes_each": max(copied)[0], "num_workers": observed.source.num_workers}
     return Fault("copy-on-write-growth", evidence, stage=subject.top)

@@ -161,4 +161,4 @@ def _reads(observed: Observed, epochs: range | None = None) -> _Reads | None:
 
 
 def _files(observed: Observed) -> list[Files]:
-    return [looks[-1].files for looks in observed.looks if looks[-1].files]
+    return [look.files for look in observed.last_looks if look.files]

@@ -34,11 +34,10 @@ class Inspector:
         self._due = monotonic_ns() + _LATE_START_NS
 
     def begin_epoch(self, number: int) -> None:
-        """Epochs are counted from 0 over the whole run. The first few get a start that is outside the budget."""
+        """Epochs are counted from 0 over the whole run. The first few get more, as one may be a mere peek."""
         if number < CLOSELY_WATCHED_EPOCHS:
             self._free, self._due = _FIRST_LOOKS, 0
-        if number == 0:
-            self._credit = _FIRST_CREDIT_NS
+            self._credit = _FIRST_CREDIT_NS // (1 + number)
             self._account.files.begin()
 
     @session.guarded

@@ -27,7 +27,7 @@ class Files:
 
     def begin(self) -> None:
         """Allow the glances, from the second batch on."""
-        self._limit = _GLANCES[0] if os.path.isdir(_FOLDER) else 0
+        self._limit = max(self._limit, _GLANCES[0] if os.path.isdir(_FOLDER) else 0)
 
     def glance(self) -> None:
         """Any thread may call this, if `wants_glance`."""
