@@ -30,4 +30,5 @@ def test_each_share_is_within_five_points(tmp_path, mix):
 def test_stages_in_a_dataset_s_own_threads(tmp_path):
     outcome = profile(tmp_path, PLANTED, "python=10", "native=20", "sleep=20", "--threads", "1", "--workers", "2")
     shares = {name: stage_named(outcome.loader, name).share for name in outcome.printed}
-    assert shares == approx(outcome.printed, abs=0.08)
+    # Batches of one item make the hand-off and the pool's own work a tenth of the whole; the program omits them.
+    assert {name: share / sum(shares.values()) for name, share in shares.items()} == approx(outcome.printed, abs=0.08)

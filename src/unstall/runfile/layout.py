@@ -21,6 +21,8 @@ MAX_BLOCK_BYTES = 64 << 20
 MAX_STREAMS = 1_000_000
 
 EVENTS_BLOCK = 1
+# Rows of `calls` for unremarkable batches, as 8-byte numbers: source and epoch, then start, end and samples of each.
+QUICK_BLOCK = 7
 
 
 class Table:

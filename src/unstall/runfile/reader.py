@@ -13,6 +13,7 @@ from zlib import crc32
 import msgspec
 import numpy as np
 
+from unstall.model.codes import UNKNOWN, Call
 from unstall.model.errors import RunFileError
 from unstall.model.looks import Look
 from unstall.model.run import End, Frame, Launch, Link, Manifest, Process, Run, Setup, Source, Stream
@@ -131,6 +132,15 @@ def _check_version(path: Path, version: object) -> None:
         )
 
 
+def _as_calls(quick: bytes) -> bytes:
+    values = np.frombuffer(quick, "<i8")
+    calls = np.zeros(len(values) // 3, _DTYPES[layout.CALLS.block])
+    calls["source"], calls["epoch"] = values[:2].astype(np.uint32)
+    calls["start"], calls["end"], calls["samples"] = values[2:].reshape(-1, 3).T
+    calls["kind"], calls["ticket"], calls["receive"] = Call.BATCH, UNKNOWN, UNKNOWN
+    return calls.tobytes()
+
+
 class _StreamFile:
     """One file being read; it knows the place for error messages."""
 
@@ -151,6 +161,8 @@ class _StreamFile:
                     events += self._decode(payload)
                 elif kind in rows and len(payload) % _DTYPES[kind].itemsize == 0:
                     rows[kind] += payload
+                elif kind == layout.QUICK_BLOCK and len(payload) % 24 == 16:
+                    rows[layout.CALLS.block] += _as_calls(payload)
                 else:
                     raise self._damaged("a block is of no known kind")
         if not events:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import json
 import os
 import re
+import struct
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
 from zlib import crc32
 
 from unstall.runfile import layout
@@ -42,7 +42,7 @@ class StreamWriter:
         self.name = f"{kind}-{_host_name()}-{os.getpid()}-{os.urandom(4).hex()}"
         self.rows: dict[layout.Table, list[int]] = {table: [] for table in layout.TABLES}
         """Each table's values, row after row. Packing them in bulk costs a tenth of packing each row as it comes."""
-        self._packed: dict[layout.Table, list[bytes]] = {table: [] for table in layout.TABLES}
+        self._packed: list[bytes] = []
         self.packing = threading.RLock()
         self._events: deque[dict[str, object]] = deque()
         self._path = os.path.join(folder, self.name + layout.STREAM_SUFFIX)
@@ -63,7 +63,7 @@ class StreamWriter:
     @property
     def packed_bytes(self) -> int:
         """The size of the packed rows that wait for a flush."""
-        return sum(sum(map(len, chunks)) for chunks in self._packed.values())
+        return sum(map(len, self._packed))
 
     def event(self, name: str, /, **fields: object) -> None:
         """Add one event; docs/run-format.md lists them."""
@@ -79,16 +79,24 @@ class StreamWriter:
         with self.packing:
             taken = values[:]
             del values[: len(taken)]
-            self.add_columns(table, *[iter(taken)] * len(table.columns))
+            rows = b"".join(map(table.row.pack, *[iter(taken)] * len(table.columns)))
+            step = _ROWS_PER_BLOCK * table.row.size
+            self._packed += [_block(table.block, rows[at : at + step]) for at in range(0, len(rows), step)]
 
-    def add_columns(self, table: layout.Table, *columns: Iterable[int]) -> None:
-        """Add many rows, ahead of any that are not packed yet. The caller holds `packing`."""
-        self._packed[table].append(b"".join(map(table.row.pack, *columns)))
+    def add_quick(self, source: int, epoch: int, values: list[int]) -> None:
+        """Add the start, end and samples of many batches, behind the `calls` so far. The caller holds `packing`."""
+        self.pack(layout.CALLS)
+        for at in range(0, len(values), 3 * _ROWS_PER_BLOCK):
+            some = values[at : at + 3 * _ROWS_PER_BLOCK]
+            self._packed.append(_block(layout.QUICK_BLOCK, struct.pack(f"<{2 + len(some)}q", source, epoch, *some)))
 
     def flush(self) -> None:
         """Append what was added. Raises OSError if the file cannot take it."""
         # Rows are taken first and written last, so that no row precedes the event that it refers to.
-        tables = [block for table in layout.TABLES for block in self._take_rows(table)]
+        with self.packing:
+            for table in layout.TABLES:
+                self.pack(table)
+            tables, self._packed = self._packed, []
         data = memoryview(b"".join([self._unwritten, *self._take_events(), *tables]))
         if not data:
             return
@@ -101,13 +109,6 @@ class StreamWriter:
                 data = data[os.write(descriptor, data) :]
         finally:
             os.close(descriptor)
-
-    def _take_rows(self, table: layout.Table) -> list[bytes]:
-        with self.packing:
-            self.pack(table)
-            rows, self._packed[table] = b"".join(self._packed[table]), []
-        step = _ROWS_PER_BLOCK * table.row.size
-        return [_block(table.block, rows[at : at + step]) for at in range(0, len(rows), step)]
 
     def _take_events(self) -> list[bytes]:
         blocks = []

@@ -7,11 +7,11 @@ import sys
 import threading
 from time import monotonic_ns, sleep
 from types import FrameType
-from typing import NamedTuple
 
 from unstall.capture.stages import kernel, threads
 from unstall.capture.stages.account import Account
 from unstall.capture.stages.lanes import Lane, Lanes
+from unstall.capture.stages.sightings import Sightings
 from unstall.model.codes import Weight
 
 _FAST_NS = 3_000_000
@@ -24,19 +24,9 @@ _BLOCKED_SHARE = 0.05
 # A thread that asks for the GIL gets it where it is next released, or after the switch interval. At the usual
 # 5 ms it would see releases only, so the interval is lowered while other threads' work is sampled.
 _SWITCH_SECONDS = 0.0001
-_SECOND_LOOK_SECONDS = 0.0003
 _MIN_DUTY = 0.02
 # Quicker switching eases a trainer's contest with a prefetch thread for the GIL, so beside one it is soon made rare.
 _CONTEST_WEIGHT = 20
-
-
-class _Sighting(NamedTuple):
-    account: Account
-    stack: int
-    native_id: int | None
-    cpu: int | None
-    is_helper: bool
-    weight: int
 
 
 class Watcher:
@@ -51,7 +41,7 @@ class Watcher:
         self._older = frozenset(current_frames())
         self._threaded = False
         self._duty = 1.0
-        self._rivals: dict[int, tuple[int, int]] = {}  # by thread: when it was last seen, and its CPU time then
+        self._sightings = Sightings(lanes)
 
     def sample_for(self, nanoseconds: int) -> None:
         """Sample until the time is up."""
@@ -99,23 +89,21 @@ class Watcher:
     def _look(self, weight: int, gil_wait: int) -> None:
         self._misses += 1
         self._sampled += weight if self._misses <= 10 * _PATIENCE and weight < _SLOW_NS else 0
-        sightings = []
         for lane in self._lanes.all():
             if lane.ticker is not None and lane.ticker.is_displaced():
                 lane.drop_ticker(forked=False)
             if (account := lane.account) is not None and lane.trace is None:
                 # A rare look stands for a long time, but what it finds is no older than the call.
                 worth = min(weight, max(_FAST_NS * self._lanes.pace.slowdown(self._sampled), lane.meter.age_ns()))
-                sightings += self._look_at(lane, account, worth, gil_wait)
-        if sightings:
-            self._write_sightings(sightings)
+                self._look_at(lane, account, worth, gil_wait)
+        self._sightings.write()
 
-    def _look_at(self, lane: Lane, account: Account, weight: int, gil_wait: int) -> list[_Sighting]:
+    def _look_at(self, lane: Lane, account: Account, weight: int, gil_wait: int) -> None:
         frames = current_frames()
         frames.pop(threading.get_ident(), None)
         frame = frames.pop(lane.thread, None)
         if frame is None or lane.account is not account or (account.has_workers and threads.waits_for_workers(frame)):
-            return []
+            return
         helpers = threads.helpers(frame, frames, self._older) if threads.waits_for_threads(frame) else []
         account.gil.looks += 1
         account.gil.held += gil_wait > 0
@@ -123,14 +111,13 @@ class Watcher:
             account.gil.pool_looks += 1
             account.gil.pool_held += gil_wait > 0
         elif gil_wait and not helpers and account.blocked > account.wall / 3:
-            self._write_rivals(account, frames, weight)
-        sightings = []
+            self._misses = 0 if self._sightings.write_rivals(frames, account, weight) else self._misses
         if helpers or lane.ticker is None:
             self._threaded = True
             if self._lanes.switch_interval is not None:
                 self._thread_looks += _CONTEST_WEIGHT if _trainer_runs_beside(lane, frames) else 1
                 seen = {thread: frames[thread] for thread in helpers} or {lane.thread: frame}
-                sightings = self._sight(seen, lane, account, int((weight + gil_wait) / self._duty))
+                self._sightings.add(seen, lane, account, int((weight + gil_wait) / self._duty), gil_wait)
                 del seen
         if helpers:
             self._write_blocked(account, Weight.HELPER_WAIT, weight + gil_wait, self._stack(frame, lane.thread))
@@ -139,44 +126,9 @@ class Watcher:
             del frame, frames  # a frame that is held keeps its variables alive
             if kernel.is_asleep(lane.native_id):
                 self._write_blocked(account, Weight.BLOCKED, weight, stack)
-        return sightings
-
-    def _sight(self, seen: dict[int, FrameType], lane: Lane, account: Account, weight: int) -> list[_Sighting]:
-        ids = {**threads.native_ids(), lane.thread: lane.native_id}
-        return [
-            _Sighting(
-                account,
-                self._stack(frame, thread),
-                ids.get(thread),
-                kernel.cpu_ns(ids.get(thread)),
-                thread != lane.thread,
-                weight,
-            )
-            for thread, frame in seen.items()
-        ]
-
-    def _write_rivals(self, account: Account, others: dict[int, FrameType], weight: int) -> None:
-        ids, now = threads.native_ids(), monotonic_ns()
-        before, self._rivals = self._rivals, {}
-        for thread, frame in others.items():
-            if not threads.sends_batches(frame) and (cpu := kernel.cpu_ns(ids.get(thread))) is not None:
-                self._rivals[thread] = (now, cpu)
-                if thread in before and cpu - before[thread][1] > (now - before[thread][0]) / 3:
-                    self._lanes.write(account, Weight.RIVAL, weight, self._stack(frame, thread))
-                    self._misses = 0
 
     def _stack(self, frame: FrameType, thread: int) -> int:
         return self._lanes.stacks.number(frame, thread).id
-
-    def _write_sightings(self, sightings: list[_Sighting]) -> None:
-        """A thread's stack does not say whether it is blocked; whether its CPU clock moves on does."""
-        sleep(_SECOND_LOOK_SECONDS)
-        for account, stack, native_id, cpu, is_helper, weight in sightings:
-            runs = native_id is None or kernel.cpu_ns(native_id) != cpu or not kernel.is_asleep(native_id)
-            if is_helper:
-                self._lanes.write(account, Weight.HELPER_CPU if runs else Weight.HELPER_BLOCKED, weight, stack)
-            elif runs:
-                self._lanes.write(account, Weight.CPU, weight, stack)
 
     def _write_blocked(self, account: Account, kind: int, weight: int, stack: int) -> None:
         self._lanes.write(account, kind, weight, stack)
