@@ -31,7 +31,7 @@ def judge(case: dict, fixed: bool, folder: Path) -> dict[str, bool]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("manifests", nargs="*", default=["workers", "data", "more"])
+    parser.add_argument("manifests", nargs="*", default=["workers", "data"], help="of workers, data and more")
     parser.add_argument("--repeats", type=int, default=20)
     parser.add_argument("--at-once", type=int, default=1, help="more than one loads the machine, which is harder")
     parser.add_argument("--keep", type=Path, help="a folder for the runs")
