@@ -24,7 +24,7 @@ _PREFETCH_FACTORS = (1, 2, 4, 8)
 _FIT_LIMITS = (0.7, 1.4)
 _FIT_ROUNDS = 2
 # The interval's half-width, as a logarithm: its least, and what it gains with the change's size and the misfit.
-_SPREAD, _SPREAD_BY_CHANGE, _SPREAD_BY_MISFIT, _SPREAD_BY_GUESS = 0.07, 0.14, 0.5, 0.05
+_SPREAD, _SPREAD_BY_CHANGE, _SPREAD_BY_MISFIT, _SPREAD_BY_GUESS = 0.1, 0.13, 0.5, 0.04
 _MOSTLY_BLOCKED = 0.5
 _CAPPED_STORAGE = "One run cannot show whether the storage serves so many requests at once."
 
