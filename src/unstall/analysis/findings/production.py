@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis.findings import moments
-from unstall.analysis.findings.subject import NOTABLE_SHARE, Fault, Subject
+from unstall.analysis.findings.subject import Fault, Subject
 from unstall.analysis.stages import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import without_peaks
 from unstall.model.report import Stage
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from unstall.analysis.timeline import Intervals
 
 _DOMINANT = 0.3
+_SURE_GAIN = 1.1  # workers that just keep up show a few percent, which is within the replay's error
 _CHEAP_SECONDS, _TRIVIAL_SECONDS = 150e-6, 50e-6
 _MANY_ITEMS = 16
 _BATCHED_COST = 0.1
@@ -41,9 +42,9 @@ def _dominant(code: str, subject: Subject, stage: Stage | None, share: float) ->
     if stage is None or share < _DOMINANT or not subject.starves or (predictor := subject.predictor) is None:
         return None
     faster = predictor.with_stage(stage, 0.5)
-    # A stage that would keep up on an idle machine is not to blame; the report's notes name the other programs' load.
+    # Workers that would keep up on an idle machine are not to blame; the report's notes name the other programs' load.
     alone, faster_alone = (predictor.speedup(replace(p, other_load=0)) for p in (predictor.pipeline, faster))
-    if alone > (1 - NOTABLE_SHARE) * faster_alone:
+    if predictor.pipeline.workers and faster_alone < _SURE_GAIN * alone:
         return None
     evidence = {
         "share": share,
