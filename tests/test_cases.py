@@ -16,7 +16,12 @@ def run(case, folder, fixed=False):
     return catalogue.run(case, folder, fixed), unstall.load(folder)
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case["script"])
+def each(cases, is_close):
+    """A program whose loader only just keeps up would really be starved by another test's load."""
+    return [pytest.param(c, id=c["script"], marks=[pytest.mark.alone] if is_close(c) else []) for c in cases]
+
+
+@pytest.mark.parametrize("case", each(CASES, lambda case: case["verdict"] == "compute-bound"))
 @despite_noise
 def test_case(tmp_path, case):
     truth, report = run(case, tmp_path)
@@ -32,7 +37,7 @@ def test_case(tmp_path, case):
         assert loader.padding_fraction == approx(truth["padding_fraction"], abs=0.1)
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case["finding"]], ids=lambda case: case["script"])
+@pytest.mark.parametrize("case", each([c for c in CASES if c["finding"]], lambda case: case["finding"] == "slow-stage"))
 @despite_noise
 def test_the_remedy_clears_the_finding(tmp_path, case):
     _, report = run(case, tmp_path, fixed=True)

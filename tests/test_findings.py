@@ -99,6 +99,16 @@ def test_ranks_that_hold_nobody_up(tmp_path, waits, steps):
     assert codes(tmp_path) == []
 
 
+def test_a_fault_of_every_rank_is_reported_once_and_its_symptoms_never(tmp_path):
+    for rank in range(3):
+        run = Synthetic(tmp_path, cores=3)
+        source = run.source(rank=rank, collates=True, num_workers=0)
+        run.epoch(source, [90] * 50, step=10, samples=4096)
+        run.spend(source, "row", cpu=4500)
+        run.close()
+    assert codes(tmp_path) == ["per-item-overhead"]
+
+
 def test_the_folders_of_several_hosts_are_one_run_side_by_side_or_merged(tmp_path):
     ranks(lambda rank: tmp_path / "job" / f"host{rank}", [[0] * 20, [80] * 20], [100, 20])
     for host in (tmp_path / "job").iterdir():

@@ -55,7 +55,8 @@ def diagnose(subjects: list[Subject]) -> tuple[tuple[Finding, ...], dict[str, li
 
     A fault that several ranks have is reported once, for the first of the subjects that has it.
     """
-    findings: dict[tuple[str, str], Finding] = {}
+    findings: list[Finding] = []
+    settled: set[tuple[str, str]] = set()
     unchecked: dict[str, list[str]] = defaultdict(list)
     for subject in subjects:
         gaps = list(coverage.gaps(subject.observed))
@@ -63,14 +64,15 @@ def diagnose(subjects: list[Subject]) -> tuple[tuple[Finding, ...], dict[str, li
             unchecked[reason] += [code for code in codes if code not in unchecked[reason]]
         silent = {code for _, codes in gaps for code in codes}
         keys = {code: (code, "" if code in _OF_THE_PROCESS else subject.observed.source.key) for code in RULES}
-        found = (rule(subject) for code, rule in RULES.items() if code not in silent and keys[code] not in findings)
+        found = (rule(subject) for code, rule in RULES.items() if code not in silent and keys[code] not in settled)
         faults = [f for f in found if f and (f.saved is None or f.saved >= NOTABLE_SHARE * subject.rank_seconds)]
         for fault in faults:
             covered = fault.code in _ONLY_SLOW and sum(other.stage is fault.stage for other in faults) > _ENOUGH_SAID
             if not covered and not any(_makes_redundant(other, fault) for other in faults):
-                findings[keys[fault.code]] = _finding(fault, subject)
+                findings.append(_finding(fault, subject))
+        settled.update(keys[fault.code] for fault in faults)
     # What can spoil a model or end a run has no price in seconds, and comes first.
-    ranked = sorted(findings.values(), key=lambda f: -(float("inf") if f.saved_seconds is None else f.saved_seconds))
+    ranked = sorted(findings, key=lambda f: -(float("inf") if f.saved_seconds is None else f.saved_seconds))
     return tuple(ranked), unchecked
 
 
