@@ -14,7 +14,7 @@ from unstall.analysis.what_if.predictor import for_loader
 from unstall.model.report import Finding, Loader
 
 # Each loader that is looked into costs some tenths of a second.
-MAX_ADVISED = 8
+_MAX_ADVISED = 8
 _MAX_RANKS = 16
 
 
@@ -36,7 +36,7 @@ def advise(observed: list[Observed], beside: list[bool]) -> Advice:
     loaders = {one.group: one.loader for one in observed}
     longest = sorted(groups.across_ranks(by_group), key=lambda same: -by_group[same[0]].loader.seconds)
     subjects = []
-    for same in longest[:MAX_ADVISED]:
+    for same in longest[:_MAX_ADVISED]:
         # The rank that waits most sets the pace for all, so it is asked first, and its predictions stand for all.
         peers = sorted((by_group[group] for group in same), key=lambda one: -(one.loader.wait_seconds or 0))
         # That every rank evaluates on all the data is usual, and harms nothing.

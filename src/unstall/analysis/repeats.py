@@ -31,7 +31,6 @@ class Repeats:
     fraction: float
     matches: int
     compared: int
-    producers: int
 
 
 def among(ranks: list[Observed]) -> Repeats | None:
@@ -91,7 +90,7 @@ def _estimate(prints: Prints, samples: int, *, of_keys: bool) -> Repeats:
             overlap += (between - matches - chance * could_between) * samples / len(sizes) / could_between
             matches = between
     copies = 1 + min(overlap, 1) * (len(sizes) - 1)
-    return Repeats(1 - 1 / copies, matches, len(prints), len(sizes))
+    return Repeats(1 - 1 / copies, matches, len(prints))
 
 
 def _pairs(counts: Iterable[int]) -> int:

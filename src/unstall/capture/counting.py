@@ -16,7 +16,7 @@ MAX_DEPTH = 6
 MAX_COLUMNS = 16
 _MAX_VISITS = 256
 _MAX_FIELDS = 3  # a list of more look-alike arrays than this is a list of samples
-_SCALARS = (str, bytes, int, float, bool)
+SCALARS = (str, bytes, int, float, bool)
 
 
 class _Column(NamedTuple):
@@ -90,7 +90,7 @@ def _unlearned(batch: object) -> int:
 
 def _is_one_sample(value: object) -> bool:
     parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, (tuple, list)) else [value]
-    return all(isinstance(part, _SCALARS) or _shape(part) == () for part in itertools.islice(parts, MAX_COLUMNS))
+    return all(isinstance(part, SCALARS) or _shape(part) == () for part in itertools.islice(parts, MAX_COLUMNS))
 
 
 def _shape(value: object) -> tuple[int, ...] | None:
@@ -102,7 +102,7 @@ def _shape(value: object) -> tuple[int, ...] | None:
 
 
 def _columns(value: Any, path: tuple[Getter, ...], visits: Iterator[int]) -> Iterator[_Column]:
-    if value is None or isinstance(value, _SCALARS) or len(path) > MAX_DEPTH or next(visits) > _MAX_VISITS:
+    if value is None or isinstance(value, SCALARS) or len(path) > MAX_DEPTH or next(visits) > _MAX_VISITS:
         return
     if (shape := _shape(value)) is not None:
         if shape:
@@ -136,7 +136,7 @@ def _holds_samples(items: list[Any] | tuple[Any, ...], *, nested: bool) -> bool 
     head = items[:MAX_COLUMNS]
     if hasattr(items, "_fields") or len({type(item) for item in head} - {list, tuple}) > 1:
         return None
-    if not head or isinstance(head[0], _SCALARS):
+    if not head or isinstance(head[0], SCALARS):
         return True
     shapes = [_shape(item) for item in head]
     if None in shapes:  # records or rows: columns of one length, or else samples

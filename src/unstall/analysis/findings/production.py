@@ -43,9 +43,10 @@ def _dominant(code: str, subject: Subject, stage: Stage | None, share: float) ->
         return None
     faster = predictor.with_stage(stage, 0.5)
     # Workers that would keep up on an idle machine are not to blame; the report's notes name the other programs' load.
-    alone, faster_alone = (predictor.speedup(replace(p, other_load=0)) for p in (predictor.pipeline, faster))
-    if predictor.pipeline.workers and faster_alone < _SURE_GAIN * alone:
-        return None
+    if predictor.pipeline.workers:
+        alone, faster_alone = (predictor.speedup(replace(p, other_load=0)) for p in (predictor.pipeline, faster))
+        if faster_alone < _SURE_GAIN * alone:
+            return None
     evidence = {
         "share": share,
         "seconds_per_batch": stage.seconds / subject.observed.loader.batches,

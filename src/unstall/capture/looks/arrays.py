@@ -8,12 +8,11 @@ from dataclasses import dataclass, field
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture.counting import MAX_DEPTH
+from unstall.capture.counting import MAX_DEPTH, SCALARS
 
 _MAX_VISITS = 4096
 _MAX_COLUMNS = 300
 _NUMBER_BYTES = 8
-_PLAIN = (str, bytes, int, float, bool)
 
 
 @dataclass
@@ -46,7 +45,7 @@ def parts_of(batch: object) -> Parts:
             _add_bytes(parts, value.nbytes, value.itemsize)
             parts.opaque |= value.dtype.hasobject
             column = value if kind is array_class and value.ndim and value.size and not value.dtype.hasobject else None
-        elif kind in _PLAIN:
+        elif kind in SCALARS:
             parts.bytes += _plain_bytes(value)
         elif kind in (list, tuple) and value and _is_uniform(value):
             parts.bytes += len(value) * _plain_bytes(value[0])
@@ -97,7 +96,7 @@ def _plain_bytes(value: Any) -> int:
 
 
 def _is_uniform(values: Any) -> bool:
-    return type(values[0]) in _PLAIN and len(set(map(type, (*values[:16], values[-1])))) == 1
+    return type(values[0]) in SCALARS and len(set(map(type, (*values[:16], values[-1])))) == 1
 
 
 def _add_tensor(parts: Parts, tensor: Any, torch: Any, numpy: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any
 from zlib import crc32
 
 from unstall.capture import places
+from unstall.capture.counting import SCALARS
 from unstall.capture.looks.arrays import members
 
 _MAX_VISITS = 400
@@ -19,7 +20,7 @@ _MAX_MEMBERS = 64
 _MAX_ITEMS = 16
 _MAX_DEPTH = 6
 _MAX_GENERATORS = 32
-_PLAIN = (str, bytes, int, float, bool, type(None))
+_PLAIN = (*SCALARS, type(None))
 # Data pipes give all workers one seed on purpose, so that they shuffle alike before they split the data.
 _SHARED_ON_PURPOSE = "torch.utils.data.datapipes"
 
