@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from unstall.capture.counting import SampleCounter
-from unstall.model.codes import UNKNOWN
+from unstall.model.codes import UNKNOWN, Seen
 
 Pair = namedtuple("Pair", "inputs labels")
 ones = np.ones
@@ -61,7 +61,7 @@ def test_counts_when_eight_items_were_collated(batch, samples):
 def test_doubt_is_reported(batch):
     counter = SampleCounter()
     counter.survey(batch, UNKNOWN, collated=False)
-    assert counter.guessed
+    assert counter.flags == Seen.GUESSED
 
 
 def test_a_generator_is_not_consumed_and_a_cycle_ends():

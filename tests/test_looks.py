@@ -184,12 +184,9 @@ def test_tokens_per_second(recorded):
     assert (loader.padding_fraction, loader.tokens_per_second) == approx((0.625, 15 * loader.samples_per_second))
 
 
-def test_a_look_that_fails_costs_only_itself(recorded):
-    class Odd(torch.Tensor):
-        def element_size(self):
-            raise KeyError
-
-    report = recorded(lambda: list(unstall.watch([torch.ones(4, 2).as_subclass(Odd)] * 20)))
+def test_a_look_that_fails_costs_only_itself(recorded, monkeypatch):
+    monkeypatch.setattr(arrays, "parts_of", {}.__getitem__)
+    report = recorded(lambda: list(unstall.watch([torch.ones(4, 2)] * 20)))
     assert (report.complete, report.loaders[0].samples) == (True, 80)
     assert any("raised KeyError" in note for note in report.notes) and "padding-waste" in report.unchecked
 

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
     Intervals = tuple[Rows, Rows]
 
+_LARGE_WAIT = 0.3
+
 
 @dataclass(frozen=True)
 class Timeline:
@@ -69,12 +71,15 @@ def build(group: Group, *, training: list[Group], apart: list[Group], background
         samples.append(calls["samples"][is_batch])
         firsts.append(np.diff(calls["epoch"][is_batch], prepend=0) != 0)
     relays = sum(int(np.count_nonzero(part.relayed["kind"] == Call.RELAYED)) for part in group.parts)
+    # What was timed is a lower bound, and that settles nothing unless it is large.
+    is_large = sum(map(np.sum, waits)) > _LARGE_WAIT * sum(map(np.sum, cycles))
+    misses_waits = 2 * group.count(Seen.UNTIMED) > group.count() and not is_large
     return Timeline(
         wait=np.concatenate(waits),
         cycle=np.concatenate(cycles),
         samples=np.concatenate(samples),
         epoch_starts=np.flatnonzero(np.concatenate(firsts)),
-        wait_is_known=not background or 2 * relays >= group.count(),
+        wait_is_known=(not background or 2 * relays >= group.count()) and not misses_waits,
         background_seconds=in_background if background else None,
         unused_wait=unused_wait,
     )

@@ -118,6 +118,11 @@ def _why_undecided(loader: Loader) -> str:
     if loader.batches < MIN_BATCHES:
         seen = "1 batch was" if loader.batches == 1 else f"{loader.batches} batches were"
         return f"Only {seen} seen, too few to tell. Run for at least {MIN_BATCHES} batches, and better 50."
+    if loader.background_seconds is None:
+        return (
+            "The loop's wait could not be seen: each batch is a future or a lazy view, or is awaited under an event "
+            "loop other than asyncio's. Name the function that gives the trainer its finished batch with --source FUNC."
+        )
     return (
         "A background thread reads the loader, and the trainer's own wait could not be seen. Wrap what the "
         f"training loop iterates over in {_USE_WATCH}, or name the function that it calls with --source FUNC."

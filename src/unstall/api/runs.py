@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
@@ -85,6 +85,14 @@ def watch(
 ) -> Iterator[T]: ...
 @overload
 def watch(
+    iterable: AsyncIterable[T],
+    *,
+    name: str | None = None,
+    role: Literal["train", "eval"] | None = None,
+    count_fn: Callable[[T], int] | None = None,
+) -> AsyncIterable[T]: ...
+@overload
+def watch(
     iterable: Iterable[T],
     *,
     name: str | None = None,
@@ -92,7 +100,7 @@ def watch(
     count_fn: Callable[[T], int] | None = None,
 ) -> Iterable[T]: ...
 def watch(
-    iterable: Iterable[T],
+    iterable: Iterable[T] | AsyncIterable[T],
     *,
     name: str | None = None,
     role: Literal["train", "eval"] | None = None,
@@ -104,7 +112,7 @@ def watch(
     """
     from unstall.capture import watching
 
-    if not hasattr(type(iterable), "__iter__") and not hasattr(type(iterable), "__getitem__"):
+    if not any(hasattr(type(iterable), method) for method in ("__iter__", "__getitem__", "__aiter__")):
         hint = " Call it first, or name it with `unstall run --source`." if callable(iterable) else ""
         raise TypeError(f"watch() needs an iterable, not a {type(iterable).__name__}.{hint}")
     if role not in (None, "train", "eval"):

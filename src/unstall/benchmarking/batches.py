@@ -6,8 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unstall.capture.counting import MAX_DEPTH, SCALARS
 from unstall.capture.looks import arrays, prints
+from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
 from unstall.model.trial import Narrowing
 
 _MAX_VISITS = 4096
@@ -26,7 +26,7 @@ def _arrays_in(batch: object) -> Iterator[tuple[str, Any]]:
             yield path, value
         elif depth < MAX_DEPTH and not isinstance(value, SCALARS):
             form = "{}[{!r}]" if isinstance(value, (dict, list, tuple)) else "{}.{}"
-            inside = arrays.members(value, _MAX_VISITS - len(found))
+            inside = members(value, _MAX_VISITS - len(found))
             found += [(form.format(path, key), inner, depth + 1) for key, inner in inside.items()]
 
 

@@ -22,6 +22,7 @@ _ADAPTERS = {
     "torchdata.nodes": "torchdata",
     **{name: name for name in ("anndata", "datasets", "grain", "tensorflow", "webdataset")},
     "jax": "generators",
+    "dill._dill": "dill",
 }
 _adapted: set[str] = set()
 
@@ -33,6 +34,7 @@ def join(folder: str, lease: str) -> session.Session:
         session.guarded(import_module("unstall.capture.file_calls").join)(folder)
     for name in _ADAPTERS:
         imports.after_import(name, _adapt)
+    imports.after_import("torch._dynamo", _conceal_from_compiler)
     return joined
 
 
@@ -69,3 +71,9 @@ def _adapt(module: ModuleType) -> None:
     if module.__name__ not in _adapted:
         _adapted.add(module.__name__)
         import_module(f"unstall.capture.adapters.{_ADAPTERS[module.__name__]}").adapt(module)
+        import_module("unstall.capture.concealing").conceal_modules()
+
+
+@session.guarded
+def _conceal_from_compiler(dynamo: ModuleType) -> None:
+    import_module("unstall.capture.concealing").adapt(dynamo)

@@ -4,31 +4,55 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+import weakref
+from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from unstall.capture import places, session
+from unstall.capture import awaiting, hooks, iterators, places, session, tasks
 from unstall.capture.epochs import Epoch, autograd_state
 from unstall.capture.feeds import Feed
-from unstall.capture.iterators import timed
 from unstall.capture.recorder import Recorder
 
 _EVAL_SPLITS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test", "dev"})
+
+_timed: weakref.WeakKeyDictionary[FunctionType, set[type | None]] = weakref.WeakKeyDictionary()
 
 
 class _Function:
     """One function serves training and evaluation, so its calls are sorted into two feeds."""
 
     def __init__(self, function: FunctionType, name: str) -> None:
-        code = inspect.unwrap(function).__code__ if inspect.isfunction(inspect.unwrap(function)) else function.__code__
+        code = hooks.unhooked(function).__code__
         self._name = name
         self._location = f"{places.short(code.co_filename)}:{code.co_firstlineno}"
         self._feeds: dict[bool, Feed] = {}
         self._epochs: dict[bool, Epoch] = {}
 
+    def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """What it returns is a batch."""
+        epoch = self._epoch_of_call((*args, *kwargs.values()))
+        return function(*args, **kwargs) if epoch is None else epoch.pull((function, args, kwargs))
+
+    def call_asynchronously(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Awaiting what it returns gives a batch."""
+        epoch = self._epoch_of_call((*args, *kwargs.values()), as_node=False)
+        return function(*args, **kwargs) if epoch is None else awaiting.batch(epoch, function(*args, **kwargs))
+
+    def iterate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """What it returns is an iterator over batches."""
+        if (epoch := self._epoch_of_iterator((*args, *kwargs.values()))) is None:
+            return function(*args, **kwargs)
+        epoch.as_node()
+        return iterators.timed(epoch.open(_call, (function, args, kwargs)), epoch)
+
+    def iterate_asynchronously(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """What it returns is an asynchronous iterator over batches."""
+        epoch = self._epoch_of_iterator((*args, *kwargs.values()))
+        return awaiting.Batches(function(*args, **kwargs), epoch, is_private=inspect.isasyncgenfunction(function))
+
     @session.guarded
-    def epoch_of_call(self, arguments: tuple[Any, ...]) -> Epoch | None:
+    def _epoch_of_call(self, arguments: tuple[Any, ...], *, as_node: bool = True) -> Epoch | None:
         """Training is one long epoch; each evaluation is one that ends when training goes on."""
         if (recorder := session.recorder()) is None:
             return None
@@ -38,17 +62,16 @@ class _Function:
         epoch = self._epochs.get(evaluates)
         if epoch is None or epoch.feed.recorder is not recorder:
             epoch = self._epochs[evaluates] = Epoch(self._feed(recorder, evaluates), _call)
-            epoch.as_node()
+            if as_node:
+                epoch.as_node()
         return epoch
 
     @session.guarded
-    def epoch_of_iterator(self, arguments: tuple[Any, ...]) -> Epoch | None:
+    def _epoch_of_iterator(self, arguments: tuple[Any, ...]) -> Epoch | None:
         """Each iterator that the function returns is an epoch."""
         if (recorder := session.recorder()) is None:
             return None
-        epoch = Epoch(self._feed(recorder, _evaluates(arguments)), next)
-        epoch.as_node()
-        return epoch
+        return Epoch(self._feed(recorder, _evaluates(arguments)), next)
 
     def _feed(self, recorder: Recorder, evaluates: bool) -> Feed:
         if evaluates not in self._feeds or self._feeds[evaluates].recorder is not recorder:
@@ -62,6 +85,8 @@ def _evaluates(arguments: tuple[Any, ...]) -> bool:
     for argument in arguments:
         if type(argument) is str and argument in _EVAL_SPLITS:
             return True
+        if type(argument) is str and argument == "train":  # what follows may be a parameter's default
+            break
     autograd = autograd_state()
     return autograd is not None and not autograd[0]
 
@@ -70,21 +95,34 @@ def _call(call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]) -> A
     return call[0](*call[1], **call[2])
 
 
-def timed_function(function: FunctionType, name: str) -> Callable[..., Any]:
-    """A stand-in for `function`. If that is a generator function or an `__iter__`, what it yields are the batches."""
-    source = _Function(function, name)
+def time_function(function: FunctionType, name: str, heir: type | None) -> None:
+    """Have each call timed as a batch, or for a generator function, `__iter__` or `__aiter__`, each element.
 
-    @functools.wraps(function)
-    def batch_function(*args: Any, **kwargs: Any) -> Any:
-        epoch = source.epoch_of_call((*args, *kwargs.values()))
-        return function(*args, **kwargs) if epoch is None else epoch.pull((function, args, kwargs))
+    Of a method that the class `heir` only inherits, the calls on that class's objects count.
+    """
+    if heir in (heirs := _timed.setdefault(function, set())):
+        return
+    heirs.add(heir)
+    inner = inspect.unwrap(function)
+    if inspect.isfunction(inner) and inspect.iscoroutinefunction(inner) and not inspect.iscoroutinefunction(function):
+        function = inner  # a plain decorator may hand the coroutine on, and then takes no time itself
+    source = _Function(inner if inspect.isfunction(inner) else function, name)
+    through: Callable[..., Any]
+    if inspect.isasyncgenfunction(function) or inspect.isasyncgenfunction(inner) or function.__name__ == "__aiter__":
+        through = source.iterate_asynchronously
+    elif inspect.iscoroutinefunction(function):
+        through = source.call_asynchronously
+    elif inspect.isgeneratorfunction(function) or inspect.isgeneratorfunction(inner) or function.__name__ == "__iter__":
+        through = source.iterate
+    else:
+        through = source.call
+    if through in (source.iterate_asynchronously, source.call_asynchronously):
+        tasks.follow()
+    hooks.hook(function, through if heir is None else functools.partial(_only_for, heir, through))
 
-    @functools.wraps(function)
-    def iterator_function(*args: Any, **kwargs: Any) -> Any:
-        if (epoch := source.epoch_of_iterator((*args, *kwargs.values()))) is None:
-            return function(*args, **kwargs)
-        iterator: Iterator[Any] = epoch.open(_call, (function, args, kwargs))
-        return timed(iterator, epoch)
 
-    iterates = inspect.isgeneratorfunction(inspect.unwrap(function)) or function.__name__ == "__iter__"
-    return iterator_function if iterates else batch_function
+def _only_for(
+    kind: type, through: Callable[..., Any], original: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    is_meant = args and issubclass(type(args[0]), kind)
+    return through(original, *args, **kwargs) if is_meant else original(*args, **kwargs)

@@ -1,46 +1,46 @@
-"""Count the samples in a batch from its structure. Nothing here reads a sample, or advances an iterator."""
+"""Count the samples in a batch from its structure. None of the batch's own code runs, and no sample is read."""
 
 from __future__ import annotations
 
 import itertools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from operator import attrgetter, itemgetter
+from types import CoroutineType
 from typing import Any, NamedTuple
 
-from unstall.model.codes import UNKNOWN
+from unstall.capture import peeking, versions
+from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
+from unstall.model.codes import UNKNOWN, Seen
 
-Getter = Callable[[Any], Any]
+Step = tuple[type, Callable[[Any], Any]]
+"""The class of a part of the batch, and the way on from an object of exactly that class."""
 
-MAX_DEPTH = 6
 MAX_COLUMNS = 16
 _MAX_VISITS = 256
 _MAX_FIELDS = 3  # a list of more look-alike arrays than this is a list of samples
-SCALARS = (str, bytes, int, float, bool)
 
 
 class _Column(NamedTuple):
     """A part of the batch that may have one entry for each sample."""
 
-    path: tuple[Getter, ...]
+    path: tuple[Step, ...]  # which ends at its sizes
     sizes: tuple[int, ...]  # its first two dimensions
-    is_array: bool
     is_sure: bool = True
 
     def counter(self, axis: int) -> Callable[[Any], int]:
-        """A quick function that reads this column's size from batches like the one surveyed."""
+        """A quick function that reads this column's size from batches like the one surveyed, and raises for others."""
         path = self.path
-        if self.is_array and len(path) == 1:  # the usual case, without a loop
-            (get,) = path
-            return lambda batch: get(batch).shape[axis]
-        size: Getter = (lambda array: array.shape[axis]) if self.is_array else len
 
-        def count(batch: Any) -> int:
-            for get in path:
-                batch = get(batch)
-            return size(batch)  # type: ignore[no-any-return]
+        def count(part: Any) -> int:
+            for kind, get in path:
+                if type(part) is not kind:
+                    raise LookupError
+                part = get(part)
+            if type(size := part[axis]) is not int:
+                raise LookupError
+            return size
 
-        return count if path else size
+        return count
 
 
 class SampleCounter:
@@ -51,106 +51,140 @@ class SampleCounter:
 
     def __init__(self) -> None:
         self.quick: Callable[[Any], int] = _unlearned
-        self.guessed = False
+        self.flags = 0
+        """What the rows of these batches are to say: `Seen.GUESSED` and `Seen.UNTIMED`."""
         self._confirmed = False
 
-    def survey(self, batch: object, expected: int, *, collated: bool) -> int:
+    def survey(self, batch: object, expected: int, usual: int = UNKNOWN, *, collated: bool) -> int:
         """Count by looking through the batch.
 
         `expected` is how many items went in, or UNKNOWN. If `collated`, they went into this very batch, and only
-        a collate function that drops some can make the count differ.
+        a collate function that drops some can make the count differ. `usual` is the loader's setting, if it has one.
         """
+        count, guessed = self._count(batch, expected, usual, collated)
+        self.flags = Seen.GUESSED * guessed | Seen.UNTIMED * _is_unfinished(batch)
+        return count
+
+    def _count(self, batch: object, expected: int, usual: int, collated: bool) -> tuple[int, bool]:
         columns = list(itertools.islice(_columns(batch, (), itertools.count()), MAX_COLUMNS))
         for axis in (0, 1):
             for column in columns:
                 if column.sizes[axis : axis + 1] == (expected,):
-                    self.quick, self.guessed, self._confirmed = column.counter(axis), False, True
-                    return expected
+                    self.quick, self._confirmed = column.counter(axis), True
+                    return expected, False
         if not columns:
-            if expected == UNKNOWN and _is_one_sample(batch):
+            if expected != UNKNOWN:
+                return expected, False
+            if usual != UNKNOWN:
+                return usual, True  # the last one may be shorter
+            if _is_one_sample(batch):
                 self.quick = lambda _: 1
-                return 1
-            return expected
+                return 1, False
+            return UNKNOWN, False
         votes = Counter(column.sizes[0] for column in columns)
         if collated:
             size = columns[0].sizes[0]
             dropped_some = len(votes) == 1 and size < expected and (self._confirmed or 2 * size >= expected > 2)
-            return size if dropped_some else expected
+            return size if dropped_some else expected, False
         # Time-major sequences beside their labels tie on the first axis; the second one settles it.
         second = {size for column in columns for size in column.sizes[1:]}
         best = max(columns, key=lambda c: (votes[c.sizes[0]], c.sizes[0] in second, len(c.sizes) == 1, -c.sizes[0]))
         self.quick = best.counter(0)
-        self.guessed = len(votes) > 1 or not best.is_sure
-        return best.sizes[0]
+        return best.sizes[0], len(votes) > 1 or not best.is_sure
 
 
 def _unlearned(batch: object) -> int:
     raise LookupError
 
 
+def _is_unfinished(batch: object) -> bool:
+    """Whether the loop has yet to wait for its data, in a way that is not timed."""
+    bases = {(peeking.package_of(base), base.__name__) for base in type(batch).__mro__}
+    if any(package == "anndata" for package, _ in bases):
+        return not versions.is_known("anndata") and members(batch).get("_is_view", True) is True
+    futures = {("concurrent", "Future"), ("_asyncio", "Future"), ("asyncio", "Future")}
+    return type(batch) is CoroutineType or not bases.isdisjoint(futures)
+
+
 def _is_one_sample(value: object) -> bool:
-    parts = value.values() if isinstance(value, Mapping) else value if isinstance(value, (tuple, list)) else [value]
-    return all(isinstance(part, SCALARS) or _shape(part) == () for part in itertools.islice(parts, MAX_COLUMNS))
+    if not issubclass(type(value), (dict, list, tuple)):
+        inside = _mapped(value) if Mapping in type(value).__mro__ else {}
+        return all(map(_is_one_sample, inside.values())) if inside else _is_scalar(value)
+    return all(map(_is_scalar, members(value, MAX_COLUMNS).values()))
 
 
-def _shape(value: object) -> tuple[int, ...] | None:
-    try:
-        shape = value.shape  # type: ignore[attr-defined]
-        return tuple(int(shape[axis]) for axis in range(len(shape)))
-    except (AttributeError, KeyError, TypeError, ValueError, RuntimeError):  # as nested and ragged tensors raise
-        return None
+def _is_scalar(value: object) -> bool:
+    return issubclass(type(value), SCALARS) or peeking.shape(value) == ()
 
 
-def _columns(value: Any, path: tuple[Getter, ...], visits: Iterator[int]) -> Iterator[_Column]:
-    if value is None or isinstance(value, SCALARS) or len(path) > MAX_DEPTH or next(visits) > _MAX_VISITS:
+def _sizes_of_sequence(value: object) -> tuple[int | None]:
+    return (peeking.length(value),)
+
+
+def _columns(value: Any, path: tuple[Step, ...], visits: Iterator[int]) -> Iterator[_Column]:
+    kind = type(value)
+    if value is None or issubclass(kind, SCALARS) or len(path) > MAX_DEPTH or next(visits) > _MAX_VISITS:
         return
-    if (shape := _shape(value)) is not None:
+    if (shape := peeking.shape(value)) is not None and (read := peeking.shape_reader(kind)) is not None:
         if shape:
-            yield _Column(path, shape[:2], is_array=True)
+            yield _Column((*path, (kind, read)), shape[:2])
         return
-    if isinstance(value, (list, tuple)) and (sure := _holds_samples(value, nested=bool(path))) is not None:
-        yield _Column(path, (len(value),), is_array=False, is_sure=sure)
+    as_sequence = (*path, (kind, (lambda items: (len(items),)) if kind in (list, tuple) else _sizes_of_sequence))
+    if issubclass(kind, (list, tuple)) and (sure := _holds_samples(value, nested=bool(path))) is not None:
+        yield _Column(as_sequence, (peeking.length(value) or 0,), is_sure=sure)
         return
     found = False
-    for get in itertools.islice(_parts(value), _MAX_VISITS):
-        for column in _columns(get(value), (*path, get), visits):
+    for key, part in _parts(value).items():
+        for column in _columns(part, (*path, (kind, peeking.member_reader(kind, key))), visits):
             found = True
             yield column
-    if not found and not isinstance(value, (Mapping, list, tuple)) and hasattr(type(value), "__len__"):
-        yield _Column(path, (len(value),), is_array=False, is_sure=False)
+    is_record = issubclass(kind, (dict, list, tuple)) or Mapping in kind.__mro__
+    if not found and not is_record and (length := peeking.length(value)) is not None:
+        yield _Column(as_sequence, (length,), is_sure=False)
 
 
-def _parts(value: Any) -> Iterator[Getter]:
-    if isinstance(value, Mapping):
-        return map(itemgetter, value)
-    if isinstance(value, (list, tuple)):
-        return map(itemgetter, range(len(value)))
-    names = [*getattr(value, "__dict__", ()), *getattr(value, "__dataclass_fields__", ())]
-    if "X" in names or hasattr(type(value), "X"):  # the matrix of a single-cell batch, beside per-gene tables
-        return iter([attrgetter("X")])
-    return (attrgetter(name) for name in dict.fromkeys(names) if name.isidentifier() and name[0] != "_")
+def _parts(value: Any) -> dict[Any, Any]:
+    inside = members(value, _MAX_VISITS)
+    if issubclass(type(value), (dict, list, tuple)):
+        return inside
+    if Mapping in type(value).__mro__:
+        return _mapped(value)
+    if "X" in inside or peeking.class_attribute(type(value), "X") is not None:
+        return {"X": inside.get("X")}  # the matrix of a single-cell batch, beside per-gene tables
+    public = {name: part for name, part in inside.items() if type(name) is str and not name.startswith("_")}
+    # A graph of PyTorch Geometric, for one, keeps all its fields in a mapping of its own.
+    return public or {name: part for name, part in inside.items() if Mapping in type(part).__mro__}
+
+
+def _mapped(mapping: object) -> dict[Any, Any]:
+    """A mapping of the program's or a library's own keeps its items in a dictionary, unless it makes them on demand."""
+    return {
+        name: part for name, part in members(mapping).items() if issubclass(type(part), dict) and dict.__len__(part)
+    }
 
 
 def _holds_samples(items: list[Any] | tuple[Any, ...], *, nested: bool) -> bool | None:
     """None if the items are the fields of a batch. Otherwise they are its samples: whether that is certain."""
-    head = items[:MAX_COLUMNS]
-    if hasattr(items, "_fields") or len({type(item) for item in head} - {list, tuple}) > 1:
+    head, count = list(members(items, MAX_COLUMNS).values()), peeking.length(items) or 0
+    is_tuple = issubclass(type(items), tuple)
+    if peeking.class_attribute(type(items), "_fields") is not None or len(set(map(type, head)) - {list, tuple}) > 1:
         return None
-    if not head or isinstance(head[0], SCALARS):
+    if not head or issubclass(type(head[0]), SCALARS):
         return True
-    shapes = [_shape(item) for item in head]
+    shapes = list(map(peeking.shape, head))
     if None in shapes:  # records or rows: columns of one length, or else samples
-        lengths = {len(item) if isinstance(item, (list, tuple)) else None for item in head}
-        if isinstance(items, tuple) and not nested:
+        rows = [item for item in head if issubclass(type(item), (list, tuple))]
+        if is_tuple and not nested:
             return None
-        if len(items) > _MAX_FIELDS:
+        if count > _MAX_FIELDS:
             return True
-        holds_arrays = any(_shape(part) for item in head if isinstance(item, (list, tuple)) for part in item[:1])
-        return None if None not in lengths and len(lengths) == 1 and not holds_arrays and not nested else False
-    if len({(len(shape or ()), str(getattr(item, "dtype", ""))) for shape, item in zip(shapes, head, strict=True)}) > 1:
+        holds_arrays = any(peeking.shape(part) for row in rows for part in members(row, 1).values())
+        are_columns = len(rows) == len(head) and len(set(map(peeking.length, rows))) == 1
+        return None if are_columns and not holds_arrays and not nested else False
+    if len({(len(shape or ()), peeking.dtype_name(item)) for shape, item in zip(shapes, head, strict=True)}) > 1:
         return None
     if len({(shape or ())[:1] for shape in shapes}) > 1 or shapes[0] == ():
-        return nested or isinstance(items, list) or None  # ragged
-    if isinstance(items, tuple) and not nested:
+        return nested or not is_tuple or None  # ragged
+    if is_tuple and not nested:
         return None
-    return False if len(items) > _MAX_FIELDS else None
+    return False if count > _MAX_FIELDS else None

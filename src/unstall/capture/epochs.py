@@ -61,8 +61,13 @@ class Epoch:
         self._node = node = (nodes.anchor() or feed.tree.root).input(
             str(feed.key), name or feed.name, "", feed.location
         )
-        self.advance = functools.partial(node.call, self.advance)
+        self.advance_by(self.advance)
         return node
+
+    def advance_by(self, advance: Callable[[Any], Any], node: Node | None = None) -> None:
+        """Get the batches by this function from now on, as the work of `node` or else of the source's own."""
+        node = self._node = node or self._node
+        self.advance = advance if node is None else functools.partial(node.call, advance)
 
     @root
     def open(self, make_iterator: Callable[[Any], Any], source: object) -> Any:
@@ -136,6 +141,37 @@ class Epoch:
             lane.account = None
             self._finish(lane, start, Call.READ)
 
+    @root
+    def resume(self, step: Callable[[Any], Any], value: object) -> Any:
+        """Run an awaited source up to its next suspension. The wait for it is written apart, by `write_awaited`."""
+        lane, account, start = self._local.lane, self._account, monotonic_ns()
+        if lane.account is not None or self._recorder.closed:
+            return step(value)
+        try:
+            lane.account = account
+            if start >= lane.due:
+                self._begin(lane)
+            return step(value)
+        finally:
+            lane.account = None
+            if (end := monotonic_ns()) >= lane.due and not self._recorder.closed:
+                lane.end(account, start, end)
+            else:
+                account.unmetered += end - start
+
+    def look_at_awaited(self, batch: object) -> tuple[int, int]:
+        """The samples and the flags of a batch that an awaited source has just given."""
+        lane, account = self._local.lane, self._account
+        samples = self._count(batch, UNKNOWN, account)
+        self.feed.inspector.after_batch(lane, batch, samples)
+        return samples, lane.flags | self._counter.flags | (self._observe(lane) or 0)
+
+    def write_awaited(self, kind: int, samples: int, flags: int, start: int, end: int) -> None:
+        """Write one call of an awaited source, with the time for which it held the loop up."""
+        if not self._recorder.closed:
+            self._rows += (start, end, self.feed.id, self._id, kind, flags, samples, UNKNOWN, UNKNOWN)
+            self.is_open = kind == Call.BATCH
+
     @session.guarded
     def add_batch(self, batch: object, start: int, end: int) -> None:
         """Take in a batch that came before its source was known to be one."""
@@ -143,7 +179,7 @@ class Epoch:
 
     def _write_batch(self, lane: Lane, start: int, end: int, samples: int, batch: object) -> None:
         account = self._account
-        flags = lane.flags | Seen.GUESSED if self._counter.guessed else lane.flags
+        flags = lane.flags | self._counter.flags
         if self._backlog.values:
             self._floods |= len(self._backlog.values) > _FLOOD_VALUES
             self._backlog.drain()
@@ -272,10 +308,11 @@ class Epoch:
         if count_fn is None:
             self._quick = None  # the count may turn out a guess, which takes a flag
         try:
-            found = count_fn(batch) if count_fn else self._counter.survey(batch, expected, collated=collated)
+            usual = self.feed.usual_samples
+            found = count_fn(batch) if count_fn else self._counter.survey(batch, expected, usual, collated=collated)
             samples = operator.index(found)
         except Exception as error:
-            # This ran the user's code, or their batch's. A batch that cannot be counted is still timed.
+            # A `count_fn` is the user's code. A batch that cannot be counted is still timed.
             if session.from_signal_handler(error):
                 raise
             if expected < 0 or count_fn:

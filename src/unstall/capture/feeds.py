@@ -10,13 +10,14 @@ from time import monotonic_ns
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import places, versions
+from unstall.capture import concealing, places, versions
 from unstall.capture.counting import SampleCounter
 from unstall.capture.device.clock import Clock
 from unstall.capture.freeing import Freeing
 from unstall.capture.looks.inspector import Inspector
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
+from unstall.model.codes import UNKNOWN
 
 _COUNTS = ("batch_size", "num_workers", "prefetch_factor")  # which a user may give as True, or as one of NumPy's
 _RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -26,6 +27,7 @@ class Feed:
     """One source within one recorder."""
 
     def __init__(self, recorder: Recorder, **description: Any) -> None:
+        concealing.conceal_modules()
         self.recorder = recorder
         self.id = next(recorder.ids)
         self.account = Account(self.id)
@@ -35,6 +37,8 @@ class Feed:
         self.count_fn: Callable[[Any], int] | None = None
         self.trusts_items = False
         """Whether each item that is collated is one sample, so that no look at the batch is needed."""
+        self.usual_samples = UNKNOWN
+        """What its settings say of a batch's size, for batches that do not show it."""
         self.keeps_batches = True
         """False for a wrapper that is known to regroup the samples of the loader inside."""
         self.key = description.get("key")

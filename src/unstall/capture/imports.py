@@ -50,6 +50,8 @@ def _follow(loader: Any, name: str, hooks: list[Hook]) -> None:
         for hook in hooks:
             hook(module)
 
+    # As one of the import system's own frames, it is left out of tracebacks and is no warning's place.
+    exec_module.__code__ = exec_module.__code__.replace(co_filename="<frozen importlib._bootstrap>")
     loader.exec_module = exec_module
 
 

@@ -1,28 +1,137 @@
-"""Stand in for an iterator that cannot carry its epoch itself, such as a generator."""
+"""Time `next()` of the program's iterators. Those written in Python stay its own; a stand-in serves for the others."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import Any
+import functools
+from collections.abc import Callable, Iterator
+from types import FunctionType
+from typing import TYPE_CHECKING, Any, Protocol
 
-from unstall.capture.epochs import Epoch
-from unstall.capture.graph.nodes import StandIn
+from unstall.capture import hooks
+from unstall.capture.graph.beside import Beside
+from unstall.capture.graph.binding import node_of
+from unstall.capture.graph.nodes import Node
+
+if TYPE_CHECKING:
+    from unstall.capture.epochs import Epoch
 
 
-class TimedIterator(StandIn):
-    def __init__(self, iterator: Iterator[Any], epoch: Epoch) -> None:
-        self._unstall_pull = epoch.pull
-        self._unstall_iterator = iterator
+class Puller(Protocol):
+    """An epoch, or a worker."""
+
+    advance: Callable[[Any], Any]
+
+    def pull(self, iterator: object) -> Any:
+        """Call `advance(iterator)`."""
+
+
+_pulls: Beside[tuple[Callable[[Any], Any], object]] = Beside()
+"""By iterator: what times it, and the `__next__` which that stands for, since a subclass's may call its base's."""
+_pull_of = _pulls.get
+
+
+def _next(original: Callable[..., Any], iterator: object, /, *args: Any, **kwargs: Any) -> Any:
+    if args or kwargs:
+        return original(iterator, *args, **kwargs)
+    found = _pull_of(id(iterator))
+    if found is not None and found[1] is original:
+        return found[0](iterator)
+    return original(iterator) if (node := node_of(iterator)) is None else node.call(original, iterator)
+
+
+def hook_next(kind: type) -> Callable[[Any], Any]:
+    """Have `next()` timed for the objects of this class that are bound to a node or `keep_timed`. Returns it plain."""
+    return hooks.hook(kind.__next__, _next)  # type: ignore[attr-defined, no-any-return]
+
+
+def keep_timed(iterator: object, puller: Puller) -> None:
+    """Make `next(iterator)` call `puller.pull`. Its `advance` must be built on what `hook_next` returns."""
+    _pulls.keep(iterator, (puller.pull, hook_next(type(iterator))))
+
+
+def timed_as_bound(iterator: Any, puller: Puller) -> Any:
+    """What to give the program for a library's iterator, which may be bound to a node, so that `puller` times it."""
+    stays, node = _can_stay(type(iterator)), node_of(iterator)
+    plain = hook_next(type(iterator)) if stays else next
+    puller.advance = functools.partial(node.call, plain) if node else plain
+    if not stays:
+        return stand_in(iterator, puller.pull)
+    keep_timed(iterator, puller)
+    return iterator
+
+
+def timed(iterator: Any, epoch: Epoch) -> Any:
+    """What to give the program for any `iterator`, so that its elements are the batches of `epoch`."""
+    kind = type(iterator)
+    if not hasattr(kind, "__next__"):  # Python is about to say so
+        return iterator
+    earlier = getattr(found[0], "__self__", None) if (found := _pull_of(id(iterator))) else epoch
+    if not _can_stay(kind) or getattr(earlier, "feed", None) is not epoch.feed:  # or another source times it already
+        epoch.advance_by(next)
+        return stand_in(iterator, epoch.pull)
+    epoch.advance_by(hook_next(kind))
+    keep_timed(iterator, epoch)
+    return iterator
+
+
+def passing(iterator: Iterator[Any], node: Node) -> Any:
+    """A stand-in for the iterator whose elements `node` produces."""
+    return stand_in(iterator, functools.partial(node.call, next))
+
+
+def _can_stay(kind: Any) -> bool:
+    method = getattr(kind, "__next__", None)
+    if type(method) is not FunctionType or not kind.__weakrefoffset__ or issubclass(kind, _StandIn):
+        return False
+    return method.__code__.co_argcount + method.__code__.co_kwonlyargcount <= 1
+
+
+class _StandIn:
+    """All but `next()` goes to the iterator: its attributes, its class as `isinstance` sees it, copies and pickles."""
+
+    __slots__ = ("__weakref__", "_unstall_advance", "_unstall_iterator")
+    _unstall_advance: Callable[[Any], Any]
+    _unstall_iterator: Any
+
+    def __iter__(self) -> Any:
+        return self
 
     def __next__(self) -> Any:
-        return self._unstall_pull(self._unstall_iterator)
+        try:
+            return self._unstall_advance(self._unstall_iterator)
+        except BaseException:
+            hooks.hide_frames()
+            raise
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._unstall_iterator, name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self._unstall_iterator, name)
 
 
-class _SizedTimedIterator(TimedIterator):
-    def __len__(self) -> int:
-        return len(self._unstall_iterator)  # type: ignore[arg-type]
+def stand_in(iterator: Iterator[Any], advance: Callable[[Any], Any]) -> Any:
+    """An iterator that passes for `iterator`, and whose elements are `advance(iterator)`."""
+    kind: Any = type(iterator)
+    made: Any = object.__new__(_stand_in_class(kind))
+    object.__setattr__(made, "_unstall_advance", advance)
+    object.__setattr__(made, "_unstall_iterator", iterator)
+    return made
 
 
-def timed(iterator: Iterator[Any], epoch: Epoch) -> Iterator[Any]:
-    """An iterator that gives what `iterator` gives, and times it as `epoch`."""
-    return (_SizedTimedIterator if hasattr(type(iterator), "__len__") else TimedIterator)(iterator, epoch)
+@functools.lru_cache(maxsize=256)
+def _stand_in_class(kind: type) -> type:
+    """It has the name of `kind`, and a property for each attribute of it: Python looks for `__len__` on the class."""
+    kept = {*vars(_StandIn), "__new__", "__init__", "__del__", "__getattribute__", "__getattr__", "__hash__", "__eq__"}
+    kept |= {"__ne__", "__init_subclass__", "__class_getitem__", "__name__", "__qualname__"}
+    fields: dict[str, object] = {name: _forwarding(name) for name in dir(kind) if name not in kept}
+    fields |= {"__module__": kind.__module__, "__slots__": (), "__getattr__": _attribute}
+    return type(kind.__name__, (_StandIn,), fields)
+
+
+def _forwarding(name: str) -> property:
+    return property(lambda self: getattr(self._unstall_iterator, name))
+
+
+def _attribute(self: _StandIn, name: str) -> Any:
+    return getattr(self._unstall_iterator, name)

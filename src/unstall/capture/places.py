@@ -5,11 +5,14 @@ from __future__ import annotations
 import functools
 import os
 import sys
-from types import CodeType, FrameType
+from types import CodeType, FrameType, FunctionType
 
 OWN = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 # An emulation's reading stands where a user's dataset would.
 _EMULATED = (os.path.join(OWN, "emulate", "data"), os.path.join(OWN, "emulate", "loaders", "fetching.py"))
+_CAPTURE = os.path.join(OWN, "capture") + os.sep
+HOOK_CELL = "_routed_by_"
+"""The last free variable of the code that `hooks` gives a function."""
 _STDLIB = os.path.dirname(os.__file__) + os.sep
 _LIBRARY_FOLDERS = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 
@@ -25,6 +28,21 @@ def origin(file: str) -> str:
         return "stdlib"
     # Compiled extensions make up frames with a relative path, such as "h5py/_objects.pyx".
     return "library" if file.endswith((".pyx", ".pxd")) or file.startswith("<__array_function__") else "user"
+
+
+def origin_of(code: CodeType) -> str:
+    """The same for code. That of a hook is unstall's own, though it has the file of the function that it serves."""
+    return "own" if is_hook(code) else origin(code.co_filename)
+
+
+def is_hook(code: CodeType) -> bool:
+    """Whether `hooks` made it."""
+    return code.co_freevars[-1:] == (HOOK_CELL,)
+
+
+def is_between(code: CodeType) -> bool:
+    """Whether it is of the part of unstall that runs between the program's own frames."""
+    return code.co_filename.startswith(_CAPTURE) or is_hook(code)
 
 
 def file_of(code: CodeType, namespace: dict[str, object]) -> str:
@@ -44,8 +62,10 @@ def qualified_name(code: CodeType, namespace: dict[str, object]) -> str:
     if sys.version_info >= (3, 11):
         return code.co_qualname
     for owner in list(namespace.values()):
-        if issubclass(type(owner), type) and getattr(vars(owner).get(code.co_name), "__code__", None) is code:
-            return str(vars(owner)[code.co_name].__qualname__)
+        method = vars(owner).get(code.co_name) if issubclass(type(owner), type) else None
+        # By its line, since a hooked method no longer has this very code.
+        if type(method) is FunctionType and method.__code__.co_firstlineno == code.co_firstlineno:
+            return method.__qualname__
     return code.co_name
 
 
@@ -55,7 +75,7 @@ def user_lines() -> tuple[str, ...]:
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
         file = frame.f_code.co_filename
-        kind = origin(file)
+        kind = origin_of(frame.f_code)
         if kind == "user" or (kind == "library" and not lines["user"]):
             lines[kind].append(f"{short(file)}:{frame.f_lineno}")
         frame = frame.f_back
@@ -65,7 +85,7 @@ def user_lines() -> tuple[str, ...]:
 def user_line() -> str | None:
     """The innermost of them, if it is the user's."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and origin(frame.f_code.co_filename) != "user":
+    while frame is not None and origin_of(frame.f_code) != "user":
         frame = frame.f_back
     return None if frame is None else f"{short(frame.f_code.co_filename)}:{frame.f_lineno}"
 
@@ -73,7 +93,7 @@ def user_line() -> str | None:
 def receiver() -> FrameType | None:
     """The innermost frame that does more with a batch than to hand it up, as unstall's and tqdm's do."""
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and package_of(frame) in ("unstall", "tqdm"):
+    while frame is not None and (package_of(frame) in ("unstall", "tqdm") or is_hook(frame.f_code)):
         frame = frame.f_back
     return frame
 

@@ -7,15 +7,17 @@ hooks go in only once a loader is read off the main thread.
 from __future__ import annotations
 
 import functools
+import itertools
 import queue
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from time import monotonic_ns
+from types import FrameType
 from typing import Any
 
-from unstall.capture import session
+from unstall.capture import hooks, session, tasks
 from unstall.capture.feeds import Feed
 from unstall.capture.freeing import watch_assignment
 from unstall.capture.stages.lanes import Lane
@@ -36,18 +38,16 @@ def follow(feed: Feed, lane: Lane) -> None:
     if _hooked_at is None:
         _hooked_at = monotonic_ns()
         for owner, give, take in ((queue.Queue, "put", "get"), (Future, "set_result", "result")):
-            setattr(owner, give, _marking(getattr(owner, give)))
-            setattr(owner, take, _timed(getattr(owner, take)))
+            hooks.hook(getattr(owner, give), _giving)
+            hooks.hook(getattr(owner, take), _taking)
+        if any(frame.f_code.co_name == "_run_once" for frame in _main_frames()):  # the trainer is in an event loop
+            tasks.follow()
 
 
-def _marking(give: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(give)
-    def marking(self: object, *args: Any, **kwargs: Any) -> Any:
-        if hasattr(_draining, "feed") and _draining.lane.account is None:
-            _mark(self, _draining.feed)
-        return give(self, *args, **kwargs)
-
-    return marking
+def _giving(give: Callable[..., Any], carrier: object, /, *args: Any, **kwargs: Any) -> Any:
+    if hasattr(_draining, "feed") and _draining.lane.account is None:
+        _mark(carrier, _draining.feed)
+    return give(carrier, *args, **kwargs)
 
 
 @session.guarded
@@ -58,25 +58,27 @@ def _mark(carrier: object, feed: Feed) -> None:
             _write(feed, Call.RELAYED, _hooked_at, monotonic_ns())
 
 
+def _main_frames() -> Iterator[FrameType]:
+    frame = current_frames().get(threading.main_thread().ident or 0)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def _main_thread_waits_unhooked() -> bool:
     """The trainer's first wait began before the hooks went in, and would be lost."""
-    frame = current_frames().get(threading.main_thread().ident or 0)
-    caller = frame.f_back if frame is not None else None
+    caller = next(itertools.islice(_main_frames(), 1, None), None)
     if caller is None or caller.f_back is None or caller.f_code.co_name not in ("get", "result"):
         return False
     return caller.f_globals["__name__"] in ("queue", Future.__module__) and caller.f_back.f_globals is not globals()
 
 
-def _timed(take: Callable[..., Any]) -> Callable[..., Any]:
-    @functools.wraps(take)
-    def timed(self: object, *args: Any, **kwargs: Any) -> Any:
-        start = monotonic_ns()
-        item = take(self, *args, **kwargs)
-        if _carriers:
-            _taken(self, start)
-        return item
-
-    return timed
+def _taking(take: Callable[..., Any], carrier: object, /, *args: Any, **kwargs: Any) -> Any:
+    start = monotonic_ns()
+    item = take(carrier, *args, **kwargs)
+    if _carriers:
+        _taken(carrier, start)
+    return item
 
 
 @session.guarded
@@ -86,6 +88,8 @@ def _taken(carrier: object, start: int) -> None:
         return
     if (outer := feed.recorder.lanes.local.lane.account) is not None:
         feed.feeds(outer)  # a watched prefetcher: it is timed itself
+    elif tasks.is_between_tasks():  # an event loop passes the batch on, as for `await to_thread(next, batches)`
+        tasks.waits_of(feed).add(None, functools.partial(_write, feed, Call.RELAYED))
     else:
         end = monotonic_ns()
         # Freeing a tensor lets go of the GIL, and now and then the other thread keeps it: so each one is timed.

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import os
 import runpy
 import threading
@@ -14,7 +13,7 @@ from multiprocessing.process import BaseProcess
 from time import monotonic_ns
 from typing import Any
 
-from unstall.capture import attach, functions, session
+from unstall.capture import attach, concealing, hooks, session
 from unstall.capture.looks.inspector import Inspector
 from unstall.capture.recorder import Recorder, close_current
 from unstall.capture.stages import kernel, threads
@@ -73,38 +72,32 @@ def this_worker() -> Worker | None:
     return _worker if _worker is not None and _worker.pid == os.getpid() else None
 
 
-@functools.cache
 def hook_processes() -> None:
     """Hook the start of processes."""
-    start, run, dump = BaseProcess.start, BaseProcess.run, reduction.dump
+    hooks.hook(BaseProcess.start, _assigning_start)
+    hooks.hook(BaseProcess.run, _recording_run)
+    hooks.hook(reduction.dump, _measuring_dump)
 
-    @functools.wraps(start)
-    def assigning_start(self: Any) -> None:
-        launch = _assign(self) if _is_worker(self) else None
-        start(self)
-        if launch is not None:
-            _write_launch(launch)
 
-    @functools.wraps(dump)
-    def measuring_dump(process: Any, file: Any, protocol: int | None = None) -> None:
-        began = monotonic_ns()
-        dump(process, file, protocol)
-        if isinstance(process, BaseProcess) and isinstance(assigned := vars(process).get("_unstall"), _Assignment):
-            assigned.launch.update(pickled_bytes=file.tell(), pickling=monotonic_ns() - began)
+def _assigning_start(start: Callable[[Any], None], process: Any) -> None:
+    launch = _assign(process) if _is_worker(process) else None
+    start(process)
+    if launch is not None:
+        _write_launch(launch)
 
-    @functools.wraps(run)
-    def recording_run(self: Any) -> None:
-        if not _is_worker(self):
-            # Under spawn, the main script was run again in a namespace that no import hook saw.
-            functions.search(getattr(self._target, "__globals__", {}))
-            run(self)
-        elif (worker := _begin_worker(self)) is None:
-            run(self)
-        else:
-            worker.run(run, self)
 
-    BaseProcess.start, BaseProcess.run = assigning_start, recording_run  # type: ignore[method-assign]
-    reduction.dump = measuring_dump  # type: ignore[assignment]
+def _measuring_dump(dump: Callable[..., None], process: Any, file: Any, /, *args: Any, **kwargs: Any) -> None:
+    began = monotonic_ns()
+    dump(process, file, *args, **kwargs)
+    if issubclass(type(process), BaseProcess) and isinstance(assigned := vars(process).get("_unstall"), _Assignment):
+        assigned.launch.update(pickled_bytes=file.tell(), pickling=monotonic_ns() - began)
+
+
+def _recording_run(run: Callable[[Any], None], process: Any) -> None:
+    if _is_worker(process) and (worker := _begin_worker(process)) is not None:
+        worker.run(run, process)
+    else:
+        run(process)
 
 
 def prepare_spawned(fields: dict[str, Any]) -> None:
@@ -162,6 +155,7 @@ def _begin_worker(process: Any) -> Worker | None:
     current.recorder = Recorder(current, "worker", Pace(fields["age"], fields["workers"]), **place)
     kind: type[Worker] = import_module(fields["adapter"]).Worker
     _worker = kind(current.recorder, fields, process, forked=forked)
+    concealing.conceal_modules()
     return _worker
 
 
@@ -185,6 +179,11 @@ class Worker:
         self._sender_cpu: dict[int | None, int] = {}
         self._leased = recorder.session.has_lease() and session.ENVIRONMENT_FOLDER not in os.environ
         recorder.before_flush = self._before_flush
+
+    @property
+    def is_producing(self) -> bool:
+        """Whether it is in the middle of a batch."""
+        return self._lane.account is not None and not self.is_starting
 
     @root
     def run(self, run: Callable[[Any], None], process: Any) -> None:

@@ -20,7 +20,7 @@ class Call:
 
 
 class Seen:
-    """Flags on a row of the `calls` table. All but OFF_MAIN and GUESSED are set on probed rows only."""
+    """Flags on a row of the `calls` table. All but OFF_MAIN, GUESSED and UNTIMED are set on probed rows only."""
 
     PROBED = 1
     GRAPH = 2  # this thread built an autograd graph since the epoch's last probe
@@ -28,6 +28,7 @@ class Seen:
     OFF_MAIN = 8
     MAIN_RAN = 16  # the main thread used the CPU since the epoch's last probe
     GUESSED = 32  # the batch's structure allowed more than one count
+    UNTIMED = 64  # the loop may have waited for this batch's data elsewhere, where that could not be timed
 
 
 class Weight:

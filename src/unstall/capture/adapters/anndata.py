@@ -8,38 +8,41 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import places, session, versions
+from unstall.capture import hooks, places, session, versions
 from unstall.capture.adapters import wrappers
 from unstall.capture.graph import describing, nodes
 
 
 def adapt(module: ModuleType) -> None:
     """Hook `anndata`."""
-    collections = sys.modules.get("anndata.experimental.multi_files._anncollection")
-    for owner, name in ((module.AnnData, "chunked_X"), (getattr(collections, "AnnCollection", None), "iterate_axis")):
-        if hasattr(owner, name):
-            method = wrappers.timed_iter(getattr(owner, name), "anndata", keeps_batches=True, as_node=True)
-            setattr(owner, name, method)
-    if collections is None or not versions.is_known("anndata"):
-        return
-    describing.note_sites(collections.AnnCollection)
-    for owner in (module.AnnData, collections.AnnCollectionView):
-        matrix = owner.X
-        owner.X = matrix.getter(_as_input(matrix.fget, lambda view: "X" if vars(view).get("_is_view", True) else None))
-    collections.MapObsView.__getitem__ = _as_input(collections.MapObsView.__getitem__, lambda view: str(view.attr))
+    collection = getattr(getattr(module, "experimental", None), "AnnCollection", None)
+    wrappers.time_iter(getattr(module.AnnData, "chunked_X", None), "anndata", keeps_batches=True, as_node=True)
+    batching = getattr(collection, "iterate_axis", None)
+    wrappers.time_iter(batching, "anndata", keeps_batches=True, as_node=True)
+    collections: Any = sys.modules.get(getattr(collection, "__module__", ""))
+    # `X` is public. In a version that is not known, the views' other reads go untimed, and the batches' rows say so.
+    for owner in (module.AnnData, getattr(collections, "AnnCollectionView", None)):
+        hooks.hook(getattr(getattr(owner, "X", None), "fget", None), _read_matrix)
+    if versions.is_known("anndata"):
+        describing.note_sites(collection)
+        hooks.hook(collections.MapObsView.__getitem__, _read_field)
 
 
-def _as_input(read: Callable[..., Any], part_of: Callable[[Any], str | None]) -> Callable[..., Any]:
-    @functools.wraps(read)
-    def timed(view: Any, *args: Any, **kwargs: Any) -> Any:
-        recorder = session.current.recorder if session.current is not None else None
-        part = None if recorder is None or recorder.closed or nodes.anchor() is not None else part_of(view)
-        epoch = recorder.open_epoch() if recorder is not None and part else None
-        if epoch is None or (node := session.optional(_node, epoch.feed.tree, f"read {part}")) is None:
-            return read(view, *args, **kwargs)
-        return epoch.read(lambda: node.call(functools.partial(read, view, *args, **kwargs)))
+def _read_matrix(read: Callable[..., Any], view: Any, /, *args: Any, **kwargs: Any) -> Any:
+    call = functools.partial(read, view, *args, **kwargs)
+    return _as_input(call, "X") if vars(view).get("_is_view", True) else call()
 
-    return timed
+
+def _read_field(read: Callable[..., Any], view: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _as_input(functools.partial(read, view, *args, **kwargs), str(view.attr))
+
+
+def _as_input(read: Callable[[], Any], part: str) -> Any:
+    recorder = session.current.recorder if session.current is not None else None
+    epoch = None if recorder is None or recorder.closed or nodes.anchor() is not None else recorder.open_epoch()
+    if epoch is None or (node := session.optional(_node, epoch.feed.tree, f"read {part}")) is None:
+        return read()
+    return epoch.read(lambda: node.call(read))
 
 
 def _node(tree: nodes.Tree, name: str) -> nodes.Node:

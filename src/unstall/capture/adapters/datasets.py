@@ -11,11 +11,11 @@ from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import places, session, versions
+from unstall.capture import hooks, iterators, places, session, versions
 from unstall.capture.adapters import wrappers
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
-from unstall.capture.graph.nodes import MAX_APART, Node, Passing
+from unstall.capture.graph.nodes import MAX_APART, Node
 
 _NAMES = {
     "": "examples", "Arrow": "read_arrow", "RebatchedArrow": "rebatch", "Mapped": "map", "Filtered": "filter",
@@ -27,29 +27,25 @@ _SETTINGS = ("batch_size", "buffer_size", "probabilities", "n", "num_times", "st
 _MAX_SITES = 4096
 
 _example = itemgetter(1)  # each element of a step comes with a key
-_slots: Beside[tuple[int, int | None]] = Beside()
-"""For the inputs of a step that has begun: the place of each, and its threads."""
+_slots: Beside[tuple[int, int | None, Node]] = Beside()
+"""For the inputs of a step that has begun: the place of each, its threads, and the step's node."""
 _sites: dict[tuple[str, str, str | None], str | None] = {}
 """By `_words`: the line that first made such a step."""
 
 
 def adapt(module: ModuleType) -> None:
     """Hook `datasets`, unless that is a module of the program's own."""
-    steps = sys.modules.get("datasets.iterable_dataset")
-    if steps is None or not hasattr(module, "load_dataset"):
+    if not hasattr(module, "load_dataset") or "datasets.iterable_dataset" not in sys.modules:
         return
     for kind in (module.Dataset, module.IterableDataset):
         describing.note_sites(kind)
         for name in ("__iter__", "iter"):
-            plain = getattr(kind, name)
-            setattr(
-                kind, name, wrappers.timed_iter(plain, "datasets", keeps_batches=True, as_node=True, outline=_outline)
-            )
+            wrappers.time_iter(getattr(kind, name), "datasets", keeps_batches=True, as_node=True, outline=_outline)
     for name in ("with_format", "with_transform"):  # these copy a dataset without `__init__`
-        binding.wrap(module.Dataset, name, _noting_copy)
+        hooks.hook(getattr(module.Dataset, name, None), _noting_copy)
     if versions.is_known("datasets"):
-        binding.wrap(module.IterableDataset, "__init__", _noting_steps)
-        _time_steps(steps._BaseExamplesIterable)
+        hooks.hook(module.IterableDataset.__init__, _noting_steps)
+        _time_steps(sys.modules["datasets.iterable_dataset"]._BaseExamplesIterable)
 
 
 def _outline(dataset: Any) -> list[tuple[str, str, str | None]]:
@@ -83,22 +79,24 @@ def _note_site(step: Any) -> None:
 def _time_steps(kind: Any) -> None:
     for name in ("__iter__", "_iter_arrow"):
         if name in vars(kind):
-            binding.wrap(kind, name, _iterate)
+            hooks.hook(vars(kind)[name], _iterate)
     for subclass in kind.__subclasses__():
         _time_steps(subclass)
 
 
 def _iterate(original: Callable[..., Any], step: Any, /, *args: Any, **kwargs: Any) -> Any:
     iterator, consumer = original(step, *args, **kwargs), nodes.anchor()
+    if consumer is None and (slot := _slots.get(id(step))) is not None and slot[1]:
+        consumer = slot[2]  # it begins in the thread that reads ahead for a mix
     if consumer is None or binding.node_of(step) is consumer:  # its `__iter__` may call its own `_iter_arrow`
         return iterator
     node = session.optional(_describe, step, consumer)
-    return iterator if node is None or not isinstance(iterator, Iterator) else Passing(iterator, node)
+    return iterator if node is None or not isinstance(iterator, Iterator) else iterators.passing(iterator, node)
 
 
 def _describe(step: Any, consumer: Node) -> Node:
     words = name, parameters, location = _words(step)
-    place, threads = _slots.get(id(step)) or (0, None)
+    place, threads, _ = _slots.get(id(step)) or (0, None, None)
     inputs = vars(step).get("ex_iterables", ())
     reads_ahead = name == "interleave" and hasattr(sys.modules[type(step).__module__], "concurrent")
     site = _sites.get(words) or location
@@ -107,7 +105,7 @@ def _describe(step: Any, consumer: Node) -> Node:
     binding.bind(step, node)
     alike = len(inputs) > MAX_APART or consumer.description.get("name") == "interleaved_shards"
     for at, one in enumerate(inputs):
-        _slots.keep(one, (0 if alike else at, (len(inputs) if alike else 1) if reads_ahead else None))
+        _slots.keep(one, (0 if alike else at, (len(inputs) if alike else 1) if reads_ahead else None, node))
     return node
 
 

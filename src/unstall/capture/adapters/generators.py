@@ -6,25 +6,23 @@ loader if what it yields holds arrays.
 
 from __future__ import annotations
 
-import builtins
 import functools
 import inspect
 import os
 import sys
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic_ns
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import functions, imports, places, session
+from unstall.capture import definitions, hooks, imports, iterators, places, session
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.beside import Beside
-from unstall.capture.graph.nodes import Node, Passing
+from unstall.capture.graph.nodes import Node
 from unstall.capture.graph.structure import holds_arrays
-from unstall.capture.iterators import timed
 from unstall.capture.recorder import Recorder
 
 # Some of these hash or pickle the user's functions, and all of them are seen without this.
@@ -34,6 +32,7 @@ _no_loaders: set[CodeType] = set()
 _feeds: dict[str, Feed] = {}
 _starters: Beside[Node] = Beside()
 """By thread, the node that started it."""
+_location = functools.lru_cache(maxsize=1024)(describing.location)
 
 
 def adapt(module: ModuleType) -> None:
@@ -43,7 +42,7 @@ def adapt(module: ModuleType) -> None:
 
 @functools.cache
 def enable() -> None:
-    """Wrap the generator functions that there are, and those to come."""
+    """Hook the generator functions that there are, and those to come."""
     if session.ENVIRONMENT_TRIAL in os.environ:  # a benchmark measures them as they are
         return
     for module in list(sys.modules.values()):
@@ -53,17 +52,15 @@ def enable() -> None:
     while frame is not None:  # modules that are still being run, such as the script, have more to define
         if frame.f_code.co_name == "<module>" and places.origin(frame.f_code.co_filename) == "user":
             names = [code.co_name for code in frame.f_code.co_consts if _has_generator(code)]
-            functions.on_definition(frame.f_globals, [n for n in names if not hasattr(builtins, n)], _search)
+            definitions.watch(frame.f_code, frame.f_globals, names, _search)
         frame = frame.f_back
-    start = threading.Thread.start
+    hooks.hook(threading.Thread.start, _noting_starter)
 
-    @functools.wraps(start)
-    def noting_start(self: threading.Thread) -> None:
-        if (node := nodes.current()) is not None:
-            _starters.keep(self, node)
-        start(self)
 
-    threading.Thread.start = noting_start  # type: ignore[method-assign]
+def _noting_starter(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    if (node := nodes.current()) is not None:
+        _starters.keep(thread, node)
+    start(thread)
 
 
 def _has_generator(code: object) -> bool:
@@ -83,13 +80,11 @@ def _search(namespace: dict[str, Any]) -> None:
     file = namespace.get("__file__")
     if not isinstance(file, str) or places.origin(file) != "user" or _has_library():
         return
-    for name, value in list(namespace.items()):
-        if _is_plain_generator(value):
-            namespace[name] = _wrapped(value)
-        elif issubclass(type(value), type) and vars(value).get("__module__") == namespace.get("__name__"):
-            for method, function in list(vars(value).items()):
-                if _is_plain_generator(function):
-                    setattr(value, method, _wrapped(function))
+    for value in list(namespace.values()):
+        is_class = issubclass(type(value), type) and vars(value).get("__module__") == namespace.get("__name__")
+        for function in list(vars(value).values()) if is_class else [value]:
+            if _is_plain_generator(function):
+                hooks.hook(function, _begin)
 
 
 def _has_library() -> bool:
@@ -99,78 +94,68 @@ def _has_library() -> bool:
 
 def _is_plain_generator(value: Any) -> bool:
     is_generator = type(value) is FunctionType and bool(value.__code__.co_flags & inspect.CO_GENERATOR)
-    return is_generator and places.origin(value.__code__.co_filename) == "user"
+    return is_generator and places.origin_of(value.__code__) == "user"
 
 
-def _wrapped(function: FunctionType) -> Callable[..., Any]:
-    name, location = function.__qualname__.removesuffix(".__iter__"), describing.location(function)
-
-    @functools.wraps(function)
-    def generator(*args: Any, **kwargs: Any) -> Generator[Any, Any, Any]:
-        iterator = _begin(function, name, location, args, kwargs)
-        del args, kwargs
-        return (yield from iterator)
-
-    return generator
-
-
-def _begin(
-    function: FunctionType, name: str, location: str | None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    generator, code, slot = function(*args, **kwargs), function.__code__, f"{name}.{location}"
-
-    def node_under(consumer: Node, **more: int) -> Node:
-        given = dict(zip(code.co_varnames[: code.co_argcount], args, strict=False)) | kwargs
-        return consumer.inputs.get(slot) or consumer.input(slot, name, describing.settings(given), location, **more)
-
-    return _placed(generator, code, name, slot, node_under) or generator
+def _begin(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+    generator = function(*args, **kwargs)
+    placed = _placed(generator, function, dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs)
+    return generator if placed is None else placed
 
 
 @session.guarded
-def _placed(generator: Any, code: CodeType, name: str, slot: str, node_under: Callable[..., Node]) -> Passing | None:
+def _placed(generator: Any, function: FunctionType, given: dict[str, Any]) -> Any:
     if (recorder := session.recorder()) is None or _has_library():
         return None
+    code, name, location = function.__code__, function.__qualname__.removesuffix(".__iter__"), _location(function)
+    slot = f"{name}.{location}"
+
+    def node_under(consumer: Node, **more: int) -> Node:
+        named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
+        settings = {key: value for key, value in given.items() if key in named}
+        return consumer.inputs.get(slot) or consumer.input(slot, name, describing.settings(settings), location, **more)
+
     if (consumer := nodes.anchor()) is not None:
         # A function that calls itself, or that `watch` has made a node already, is one node.
         is_again = slot in consumer.path or consumer.description.get("name") == name
-        return None if is_again else Passing(generator, node_under(consumer))
+        return None if is_again else iterators.passing(generator, node_under(consumer))
     if (starter := _starters.get(id(threading.current_thread()))) is not None:
         starter.waits = 1
-        return Passing(generator, node_under(starter, threads=1))
+        return iterators.passing(generator, node_under(starter, threads=1))
     if code in _no_loaders or os.environ.get(session.ENVIRONMENT_SOURCES):
         return None
     key = f"{slot}.{places.user_line()}"  # one function often serves training and evaluation, from different lines
-    return _Outermost(code, generator, recorder, key, node_under(recorder.forest.tree(key, None).root))
+    outermost = _Outermost(code, recorder, key, node_under(recorder.forest.tree(key, None).root))
+    return iterators.stand_in(generator, outermost.advance)
 
 
-class _Outermost(Passing):
-    """A generator that no other one reads. Its first element tells whether it is a loader."""
+class _Outermost:
+    """Reads a generator that no other one reads. Its first element tells whether it is a loader."""
 
-    def __init__(self, code: CodeType, generator: Any, recorder: Recorder, key: str, node: Node) -> None:
-        super().__init__(generator, node)
-        self._unstall = (code, recorder, key, node)
-        self._unstall_rest: Iterator[Any] | None = self._unstall_timed() if key in _feeds else None
+    def __init__(self, code: CodeType, recorder: Recorder, key: str, node: Node) -> None:
+        self._code, self._recorder, self._key, self._node = code, recorder, key, node
+        self._advance: Callable[[Any], Any] | None = self._epoch().pull if key in _feeds else None
 
-    def __next__(self) -> Any:
-        if self._unstall_rest is not None:
-            return next(self._unstall_rest)
+    def advance(self, generator: Iterator[Any]) -> Any:
+        """`next(generator)`."""
+        if self._advance is not None:
+            return self._advance(generator)
         start = monotonic_ns()
-        first = super().__next__()
-        self._unstall_rest = self._unstall_decide(first, start, monotonic_ns()) or self._unstall_iterator
+        first = self._node.pull(generator)
+        self._advance = self._decide(first, start, monotonic_ns()) or next
         return first
 
     @session.guarded
-    def _unstall_decide(self, first: object, start: int, end: int) -> Iterator[Any] | None:
-        if session.optional(holds_arrays, first):
-            return self._unstall_timed(first, start, end)
-        _no_loaders.add(self._unstall[0])
-        return None
+    def _decide(self, first: object, start: int, end: int) -> Callable[[Any], Any] | None:
+        if not session.optional(holds_arrays, first):
+            _no_loaders.add(self._code)
+            return None
+        epoch = self._epoch()
+        epoch.add_batch(first, start, end)
+        return epoch.pull
 
-    def _unstall_timed(self, *first: Any) -> Iterator[Any]:
-        _, recorder, key, node = self._unstall
+    def _epoch(self) -> Epoch:
+        key, recorder, described = self._key, self._recorder, self._node.description
         if key not in _feeds or _feeds[key].recorder is not recorder:
-            _feeds[key] = Feed(recorder, key=key, name=node.description["name"], location=node.description["location"])
-        epoch = Epoch(_feeds[key], node.pull)
-        if first:
-            epoch.add_batch(*first)
-        return timed(self._unstall_iterator, epoch)
+            _feeds[key] = Feed(recorder, key=key, name=described["name"], location=described["location"])
+        return Epoch(_feeds[key], self._node.pull)

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import session, versions, workers
+from unstall.capture import hooks, iterators, session, versions, workers
 from unstall.capture.adapters import grain_graph, outermost
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
@@ -32,26 +32,27 @@ def adapt(module: ModuleType) -> None:
     if not hasattr(module, "IterDataset"):
         return
 
-    def time_iter(kind: Any) -> None:
-        if "__iter__" in vars(kind):
-            binding.wrap(kind, "__iter__", _iterate)
-        for subclass in kind.__subclasses__():
-            time_iter(subclass)
-
     init_subclass = module.IterDataset.__init_subclass__.__func__
 
     def __init_subclass__(cls: type, /, **kwargs: Any) -> None:
         init_subclass(cls, **kwargs)
-        time_iter(cls)
+        _hook_datasets(cls)
 
     for kind in (module.MapDataset, module.IterDataset, module.DataLoader):
         describing.note_sites(kind)
-        time_iter(kind)
+        _hook_datasets(kind)
     module.IterDataset.__init_subclass__ = classmethod(__init_subclass__)
     if versions.is_known("grain"):
         workers.hook_processes()
         prefetch = sys.modules["grain._src.python.dataset.transformations.process_prefetch"]
-        binding.wrap(prefetch.ProcessPrefetchDatasetIterator, "start_prefetch", _start_worker)
+        hooks.hook(prefetch.ProcessPrefetchDatasetIterator.start_prefetch, _start_worker)
+
+
+@session.guarded
+def _hook_datasets(kind: Any) -> None:
+    hooks.hook(vars(kind).get("__iter__"), _iterate)
+    for subclass in kind.__subclasses__():
+        _hook_datasets(subclass)
 
 
 def _iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
@@ -67,8 +68,7 @@ def _iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
     if (epoch := outermost.new_epoch(dataset, "grain", name, settings)) is None:
         return _bound(original, dataset)
     iterator = epoch.open(lambda _: _open(original, dataset, epoch.feed.account), None)
-    session.guarded(binding.time_epoch)(iterator, epoch)
-    return iterator
+    return iterators.timed_as_bound(iterator, epoch)
 
 
 def _open(original: Callable[[Any], Any], dataset: Any, account: Account | None, **apart: int) -> Any:
@@ -103,7 +103,7 @@ def _bound(original: Callable[[Any], Any], dataset: Any) -> Any:
 @session.guarded
 def _bind(iterator: object, node: Node) -> None:
     binding.bind(iterator, node)
-    binding.time_method(type(iterator), "__next__")
+    iterators.hook_next(type(iterator))
 
 
 def _start_worker(original: Callable[[Any], Any], iterator: Any) -> Any:
@@ -123,10 +123,10 @@ class Worker(workers.Worker):
 
     def open(self, original: Callable[[Any], Any], dataset: Any) -> Any:
         """`iter(dataset)`."""
+        _hook_datasets(sys.modules["grain"].IterDataset)  # a class that was unpickled got its methods only later
         iterator = _open(original, dataset, None, **self.apart)
         session.guarded(self.begin_epoch)()
-        session.guarded(binding.time_epoch)(iterator, self)
-        return iterator
+        return iterators.timed_as_bound(iterator, self)
 
     def pull(self, iterator: object) -> Any:
         """`next(iterator)`."""

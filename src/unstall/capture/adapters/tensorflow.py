@@ -8,7 +8,7 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import session, versions
+from unstall.capture import hooks, iterators, session, versions
 from unstall.capture.adapters import outermost
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.nodes import MAX_APART, Node
@@ -27,7 +27,7 @@ def adapt(module: ModuleType) -> None:
     """Hook `tensorflow`."""
     dataset = module.data.Dataset
     describing.note_sites(dataset)
-    binding.wrap(dataset, "__iter__", _iterate)
+    hooks.hook(dataset.__iter__, _iterate)
 
 
 def _iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
@@ -42,8 +42,7 @@ def _iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
         epoch.feed.recorder.note(_NOTE)
     iterator = epoch.open(original, dataset)
     binding.bind(iterator, node)
-    session.guarded(binding.time_epoch)(iterator, epoch)
-    return iterator
+    return iterators.timed_as_bound(iterator, epoch)
 
 
 def _describe(dataset: Any, consumer: Node, slot: str) -> None:

@@ -11,9 +11,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from unstall.capture import versions
+from unstall.capture import iterators
 from unstall.capture.graph import describing
-from unstall.capture.graph.nodes import MAX_APART, Node, Passing, budget, local
+from unstall.capture.graph.nodes import MAX_APART, Node, budget, local
+from unstall.capture.peeking import length, members
 
 # Each container, and its attribute for the dataset or datasets inside.
 _CONTAINERS = {"Subset": "dataset", "ConcatDataset": "datasets", "StackDataset": "datasets"}
@@ -30,9 +31,7 @@ def adapt() -> None:
 
 def loader_node(loader: Any, consumer: Node, slot: str, location: str | None) -> Node | None:
     """The node for the loader itself, with its inputs described."""
-    fields = getattr(loader, "__dict__", {})
-    if not versions.is_known("torch"):
-        return None
+    fields = members(loader)
     settings = describing.settings({name: fields.get(name) or None for name in _SETTINGS})
     collate = fields.get("collate_fn")
     # A loader that the same line builds again with other settings is drawn beside the first.
@@ -56,8 +55,8 @@ class Tap:
         self._collate = loader.input("collate", "", "", None, **apart)
         self._dataset = _Dataset(dataset, self._collate, "0")
         # A stream may be another library's pipeline, which must find its consumer also in an untimed batch.
-        self._streams = not loader.waits and isinstance(
-            dataset, sys.modules["torch.utils.data.dataset"].IterableDataset
+        self._streams = (
+            not loader.waits and sys.modules["torch.utils.data.dataset"].IterableDataset in type(dataset).__mro__
         )
 
     def open(self, function: Callable[..., Any], *arguments: Any) -> Any:
@@ -96,7 +95,9 @@ class Tap:
         name = "dataset_iter" if hasattr(fetcher, "dataset_iter") else "dataset"
         source, collate = getattr(fetcher, name), fetcher.collate_fn
         try:
-            setattr(fetcher, name, self._dataset if name == "dataset" else Passing(source, self._dataset.node))
+            setattr(
+                fetcher, name, self._dataset if name == "dataset" else iterators.passing(source, self._dataset.node)
+            )
             fetcher.collate_fn = functools.partial(self._collate.call, collate)
             return function(*arguments)
         finally:
@@ -111,6 +112,8 @@ class _Dataset:
         self.dataset = dataset
         kind, name = type(dataset), describing.name(dataset)
         container = next((base for base in _containers() if _reads_like(kind, base)), None)
+        if container and not _holds_plainly(dataset, _CONTAINERS[container.__name__]):
+            container = None
         settings = _size(dataset, container) if container else describing.parameters(dataset)
         place = describing.location(dataset, consumer.description.get("location") if kind in (list, tuple) else None)
         self.node = consumer.input(slot, name, describing.listed(copies, settings), place, counted=False)
@@ -143,7 +146,8 @@ class _View:
     def __init__(self, container: Any, field: str, node: Node) -> None:
         self._container, self._field, self._node = container, field, node
         self._inside: dict[object, _Dataset] = {}
-        held = getattr(container, field)
+        self._held = object.__getattribute__(container, "__dict__")
+        held = self._held[field]
         keys = [0] if field == "dataset" else held if isinstance(held, dict) else range(len(held))
         for key in itertools.islice(keys, MAX_APART):
             self._stand_in(key)
@@ -162,7 +166,7 @@ class _View:
         return tuple(map(self._stand_in, range(len(held)))) if isinstance(held, tuple) else _Members(self._stand_in)
 
     def _stand_in(self, key: Any) -> _Dataset:
-        held = getattr(self._container, self._field)
+        held = self._held[self._field]
         dataset = held if self._field == "dataset" else held[key]
         if key not in self._inside or self._inside[key].dataset is not dataset:
             many = self._field != "dataset" and len(held) > MAX_APART
@@ -191,5 +195,15 @@ def _reads_like(kind: type, container: type) -> bool:
     return issubclass(kind, container) and all(getattr(kind, m, None) is getattr(container, m, None) for m in methods)
 
 
+def _holds_plainly(container: object, field: str) -> bool:
+    """Whether its datasets are in a field of its own, and if they are several, in a built-in collection."""
+    held = members(container).get(field)
+    return held is not None and (field == "dataset" or type(held) in (list, tuple, dict))
+
+
 def _size(dataset: Any, container: type) -> str:
-    return describing.settings({"length": container.__len__(dataset)})  # type: ignore[attr-defined]
+    """From its fields, since `len()` may run the program's code."""
+    fields = members(dataset)
+    if container.__name__ == "ConcatDataset":
+        return describing.settings({"length": fields["cumulative_sizes"][-1]})
+    return describing.settings({"length": fields["_length"] if "_length" in fields else length(fields.get("indices"))})

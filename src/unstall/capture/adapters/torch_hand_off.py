@@ -19,6 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from unstall.capture import session
+from unstall.capture.peeking import members
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
 from unstall.model.codes import UNKNOWN
@@ -91,7 +92,7 @@ def _loads(data: bytes) -> Any:
 
 def usual_items(loader: Any) -> int | None:
     """The items in a batch without a trailer; None if each needs one, because its place in the order is not known."""
-    settings = getattr(loader, "__dict__", {})
+    settings = members(loader)
     if not settings.get("in_order", True):
         return None
     return settings["batch_size"] if type(settings.get("batch_size")) is int else UNKNOWN

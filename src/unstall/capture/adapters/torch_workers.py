@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import functools
 import os
+import sys
 from collections import deque
 from collections.abc import Callable
 from time import monotonic_ns
-from types import ModuleType
 from typing import Any
 
-from unstall.capture import session, workers
+from unstall.capture import hooks, session, workers
 from unstall.capture.adapters import torch_graph, torch_hand_off
 from unstall.capture.graph.nodes import Node
 from unstall.capture.looks.generators import Generators
@@ -24,22 +24,20 @@ from unstall.model.codes import UNKNOWN
 _QUEUE_ARGUMENT, _WORKER_ID_ARGUMENT, _WORKER_COUNT_ARGUMENT = 3, 10, 11
 
 
-def adapt(module: ModuleType) -> None:
-    """Hook the start of worker processes, and the fetchers that run the dataset in them."""
-    create_fetcher = module._DatasetKind.create_fetcher
+def _create_fetcher(create_fetcher: Callable[..., Any], kind: Any, dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
+    create = functools.partial(create_fetcher, kind, dataset, *args, **kwargs)
+    if not isinstance(worker := workers.this_worker(), Worker) or worker.is_producing:
+        return create()
+    fetcher = tap.open(create) if (tap := worker.new_tap(dataset)) else create()
+    worker.time_fetcher(fetcher)
+    return fetcher
 
-    @functools.wraps(create_fetcher)
-    def create_timed_fetcher(kind: Any, dataset: Any, *args: Any, **kwargs: Any) -> Any:
-        worker = workers.this_worker()
-        if not isinstance(worker, Worker):
-            return create_fetcher(kind, dataset, *args, **kwargs)
-        create = functools.partial(create_fetcher, kind, dataset, *args, **kwargs)
-        fetcher = tap.open(create) if (tap := worker.new_tap(dataset)) else create()
-        worker.time_fetcher(fetcher)
-        return fetcher
 
-    workers.hook_processes()
-    module._DatasetKind.create_fetcher = staticmethod(create_timed_fetcher)
+def _fetch(fetch: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
+    worker = workers.this_worker()
+    if not isinstance(worker, Worker) or worker.fetcher != id(fetcher):  # a dataset may read a loader of its own
+        return fetch(fetcher, index)
+    return worker.fetch(fetch, fetcher, index)
 
 
 def plan(loader: Any, node: Node | None, process: Any) -> tuple[Account, dict[str, Any]] | None:
@@ -69,8 +67,11 @@ class Worker(workers.Worker):
         self._parts: tuple[object, object] = (None, None)  # the dataset and the collate function
         self._usual_items = fields["usual_items"]
         self._collating = 0
+        self.fetcher: int | None = None
+        """The id of this epoch's. A reference would keep its open files past the epoch."""
         self._fetches: deque[torch_hand_off.Fetch | None] = deque()
         torch_hand_off.time_sending(process._args[_QUEUE_ARGUMENT], fields["inbox"], self._fetches, recorder)
+        hooks.hook(sys.modules["torch.utils.data.dataloader"]._DatasetKind.create_fetcher, _create_fetcher)
 
     def new_tap(self, dataset: object) -> torch_graph.Tap | None:
         """For this epoch, unless the trainer has no node for the loader."""
@@ -93,8 +94,8 @@ class Worker(workers.Worker):
             return collate(items)
 
         fetcher.collate_fn = timed_collate
-        # A subclass and not a closure, whose cycle would keep each epoch's open files until a collection.
-        fetcher.__class__ = _timed_class(fetcher.__class__)
+        self.fetcher = id(fetcher)
+        hooks.hook(type(fetcher).fetch, _fetch)
 
     def fetch(self, fetch: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
         """Produce one batch."""
@@ -116,12 +117,3 @@ class Worker(workers.Worker):
         self._generators = None if self.made else session.optional(Generators, *self._parts)
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         self.recorder.writer.event("setup", cores=cores, generators=drawn or [])
-
-
-@functools.cache
-def _timed_class(base: Any) -> type:
-    def fetch(self: Any, index: Any) -> Any:
-        worker = workers.this_worker()
-        return worker.fetch(base.fetch, self, index) if isinstance(worker, Worker) else base.fetch(self, index)
-
-    return type(base.__name__, (base,), {"fetch": fetch})

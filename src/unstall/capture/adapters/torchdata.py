@@ -7,12 +7,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import session, versions, workers
+from unstall.capture import hooks, iterators, session, versions, workers
 from unstall.capture.adapters import outermost
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
-from unstall.capture.looks.arrays import members
+from unstall.capture.peeking import members
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
 
@@ -28,11 +28,11 @@ _mappers: Beside[tuple[Node, Node, Account | None]] = Beside()
 def adapt(module: ModuleType) -> None:
     """Hook `torchdata.nodes`."""
     describing.note_sites(module.Loader)
-    binding.wrap(module.Loader, "__iter__", _iterate)
+    hooks.hook(module.Loader.__iter__, _iterate)
     if versions.is_known("torchdata"):
         workers.hook_processes()
         describing.note_sites(module.BaseNode)
-        binding.wrap(module.map._ParallelMapperImpl, "_parallel_reset", _start_mapping)
+        hooks.hook(module.map._ParallelMapperImpl._parallel_reset, _start_mapping)
 
 
 def _iterate(original: Callable[[Any], Any], loader: Any) -> Any:
@@ -40,8 +40,7 @@ def _iterate(original: Callable[[Any], Any], loader: Any) -> Any:
     if epoch is None:
         return _open(original, loader, None)
     iterator = epoch.open(lambda _: _open(original, loader, epoch.feed.account), None)
-    session.guarded(binding.time_epoch)(iterator, epoch)
-    return iterator
+    return iterators.timed_as_bound(iterator, epoch)
 
 
 def _open(original: Callable[[Any], Any], loader: Any, account: Account | None) -> Any:
@@ -91,7 +90,7 @@ def _describe(step: Any, consumer: Node, slot: str, apart: dict[str, int], accou
     waits = is_parallel or name in _THREADED
     node = fed = consumer.input(slot, name, parameters, location, waits=waits, **apart)
     binding.bind(step, node, consumer)
-    binding.time_method(type(step), "__next__")
+    iterators.hook_next(type(step))
     if is_parallel:
         concurrency = {"processes" if fields["method"] == "process" else "threads": fields["num_workers"]}
         fed = node.input(
@@ -111,7 +110,7 @@ def _start_mapping(original: Callable[..., Any], mapper: Any, /, *args: Any, **k
         fields = {"adapter": __name__, "workers": mapper.num_workers, "path": node.path}
         with workers.planned(lambda process: (account, {**fields, "worker": process._args[0]}) if account else None):
             return original(mapper, *args, **kwargs)
-    function, mapper.map_fn = mapper.map_fn, functools.partial(function_node.call, mapper.map_fn)
+    function, mapper.map_fn = mapper.map_fn, hooks.without_frames(function_node.call, mapper.map_fn)
     try:
         return original(mapper, *args, **kwargs)
     finally:
@@ -125,6 +124,6 @@ class Worker(workers.Worker):
         super().__init__(recorder, fields, process, forked=forked)
         self.shows_batches = False
         arguments, node = list(process._args), self.consumer.input("function", "", **self.apart)
-        arguments[_FUNCTION_ARGUMENT] = functools.partial(self.produce, node.call, arguments[_FUNCTION_ARGUMENT])
+        arguments[_FUNCTION_ARGUMENT] = hooks.without_frames(self.produce, node.call, arguments[_FUNCTION_ARGUMENT])
         process._args = tuple(arguments)
         self.begin_epoch()

@@ -7,9 +7,10 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import session, versions
+from unstall.capture import hooks, session, versions
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.nodes import Node
+from unstall.capture.peeking import members
 
 _MAX_CHAINS = 1024
 _chains: dict[tuple[object, ...], list[Node]] = {}
@@ -18,23 +19,20 @@ _chains: dict[tuple[object, ...], list[Node]] = {}
 def adapt(module: ModuleType) -> None:
     """Hook the module's `Compose`."""
     compose = module.Compose
-    name = "__call__" if "__call__" in vars(compose) else "forward"
-    original = getattr(compose, name)
-
-    @functools.wraps(original)
-    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
-        host = nodes.timed_now()
-        view = None if host is None or not args else session.optional(_view, self, host, args)
-        return original(view or self, *args, **kwargs)
-
-    setattr(compose, name, call)
+    hooks.hook(compose.__call__ if "__call__" in vars(compose) else compose.forward, _call)
     describing.note_sites(compose)
+
+
+def _call(original: Callable[..., Any], compose: Any, /, *args: Any, **kwargs: Any) -> Any:
+    host = nodes.timed_now()
+    view = None if host is None or not args else session.optional(_view, compose, host, args)
+    return original(view or compose, *args, **kwargs)
 
 
 def _view(compose: Any, host: Node, inputs: tuple[Any, ...]) -> SimpleNamespace | None:
     """What `Compose` needs of itself. A dataset may make a new one for each item, so a chain is known by its kinds."""
-    transforms: list[Callable[..., Any]] = compose.transforms
-    if type(transforms) not in (list, tuple) or not versions.is_known("torchvision"):
+    transforms: list[Callable[..., Any]] = members(compose).get("transforms", ())
+    if type(transforms) not in (list, tuple) or not transforms or not versions.is_known("torchvision"):
         return None
     key = (host, *(id(t.__code__) if type(t) is FunctionType else type(t) for t in transforms))
     if (chain := _chains.get(key)) is None:

@@ -2,53 +2,49 @@
 
 from __future__ import annotations
 
-import functools
 import sys
-from collections.abc import Iterator
-from types import ModuleType
+from collections.abc import Callable
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import session, versions
+from unstall.capture import hooks, iterators, session, versions
 from unstall.capture.adapters import wrappers
 from unstall.capture.graph import describing, nodes
-from unstall.capture.graph.nodes import Node, Passing
+from unstall.capture.graph.nodes import Node
 
 
 def adapt(module: ModuleType) -> None:
     """Hook `webdataset`."""
     pipeline = module.DataPipeline
     # It regroups the samples outside its inner loader.
-    pipeline.__iter__ = wrappers.timed_iter(
-        pipeline.__iter__, "webdataset", keeps_batches=False, as_node=False, outline=_outline
-    )
-    if not versions.is_known("webdataset"):
-        return
-    plain = pipeline.iterator1
+    wrappers.time_iter(pipeline.__iter__, "webdataset", keeps_batches=False, as_node=False, outline=_outline)
+    if versions.is_known("webdataset"):
+        hooks.hook(pipeline.iterator1, _connect_stages)
+        hooks.hook(pipeline.__init__, _noting_stages)
+        hooks.hook(pipeline.append, _noting_stages)
 
-    @functools.wraps(plain)
-    def iterator1(self: Any) -> Any:
-        consumer = nodes.anchor()
-        chain = None if consumer is None else session.optional(_chain, self.pipeline, consumer)
-        if consumer is None or not chain:
-            return plain(self)
-        source: Any = ()
-        for at, (stage, node) in enumerate(zip(self.pipeline, chain, strict=True)):
-            # A stage without a node is opened as the one that it feeds, and so a DataLoader's node comes under that.
-            made = next(filter(None, chain[at:]), consumer).run(self.invoke, stage, *source)
-            source = (Passing(made, node) if node and isinstance(made, Iterator) else made,)
-        return source[0]
 
-    def noting(original: Any) -> Any:
-        @functools.wraps(original)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            result = original(self, *args, **kwargs)
-            _note_stages(self)
-            return result
+def _connect_stages(plain: Callable[[Any], Any], pipeline: Any) -> Any:
+    consumer = nodes.anchor()
+    chain = None if consumer is None else session.optional(_chain, pipeline.pipeline, consumer)
+    if consumer is None or not chain:
+        return plain(pipeline)
+    # The library's own method connects them, and meets stand-ins for its stages' iterators on the way.
+    places = iter(range(len(chain)))
 
-        return method
+    def invoke(stage: Any, *source: Any) -> Any:
+        at = next(places)
+        # A stage without a node is opened as the one that it feeds, and so a DataLoader's node comes under that.
+        made = next(filter(None, chain[at:]), consumer).run(pipeline.invoke, stage, *source)
+        return iterators.passing(made, node) if (node := chain[at]) and hasattr(type(made), "__next__") else made
 
-    pipeline.iterator1 = iterator1
-    pipeline.__init__, pipeline.append = noting(pipeline.__init__), noting(pipeline.append)
+    return plain(SimpleNamespace(pipeline=pipeline.pipeline, invoke=invoke))
+
+
+def _noting_stages(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+    result = original(pipeline, *args, **kwargs)
+    _note_stages(pipeline)
+    return result
 
 
 @session.guarded

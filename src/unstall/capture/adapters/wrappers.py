@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import session
+from unstall.capture import hooks, session
 from unstall.capture.adapters import outermost
 from unstall.capture.iterators import timed
 
@@ -25,9 +25,7 @@ def adapt(module: ModuleType) -> None:
     library = module.__name__.partition(".")[0]
     for name, keeps_batches in _WRAPPERS[module.__name__].items():
         if (wrapper := getattr(module, name, None)) is not None and "__iter__" in vars(wrapper):
-            wrapper.__iter__ = timed_iter(
-                wrapper.__iter__, library, keeps_batches=keeps_batches, as_node=True, outline=_inner_loaders
-            )
+            time_iter(wrapper.__iter__, library, keeps_batches=keeps_batches, as_node=True, outline=_inner_loaders)
 
 
 def _inner_loaders(wrapper: object) -> list[object]:
@@ -38,21 +36,20 @@ def _inner_loaders(wrapper: object) -> list[object]:
     return [kind_of(value) for value in vars(wrapper).values() if issubclass(type(value), loader)]
 
 
-def timed_iter(
-    original: Callable[..., Any],
+def time_iter(
+    method: object,
     library: str,
     *,
     keeps_batches: bool,
     as_node: bool,
     outline: Callable[[Any], Iterable[object]] | None = None,
-) -> Any:
-    """A method that returns an iterator, made a loader wherever it is not a part of another one."""
+) -> None:
+    """Make what a method returns or yields a loader, wherever it is not a part of another one."""
 
     def settings(loader: object) -> dict[str, object]:
         return {"keeps_batches": keeps_batches, "outline": (outline and session.optional(outline, loader)) or ()}
 
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def iterate(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
         epoch = None
         if not outermost.is_inside() and not outermost.is_called_by(library):
             epoch = outermost.new_epoch(self, library, type(self).__name__, functools.partial(settings, self))
@@ -62,4 +59,4 @@ def timed_iter(
             epoch.as_node()
         return timed(epoch.open(lambda _: original(self, *args, **kwargs), None), epoch)
 
-    return method
+    hooks.hook(method, iterate)

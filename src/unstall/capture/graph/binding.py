@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Any
 
+from unstall.capture import hooks
 from unstall.capture.graph import nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
 
-_MARK = "_unstall_binding"
 _MAX_CONSUMERS = 16
 
-
-class Puller(Protocol):
-    """An epoch, or a worker."""
-
-    advance: Callable[[Any], Any]
-
-    def pull(self, iterator: object) -> Any:
-        """Call `advance(iterator)`."""
-
-
 _nodes: Beside[dict[Node | None, Node]] = Beside()
-_epochs: Beside[tuple[Puller, object]] = Beside()
-"""With the `__next__` that each stands for: a subclass's may call its base's."""
 
 
 def bind(thing: object, node: Node, consumer: Node | None = None) -> None:
@@ -44,38 +31,10 @@ def node_of(thing: object) -> Node | None:
 
 def time_method(kind: type, name: str, *, many: bool = False) -> None:
     """Have a method that returns an element, or `many`, timed for the objects that are bound."""
-    wrap(kind, name, _call_many if many else _call)
-
-
-def time_epoch(iterator: Any, epoch: Puller) -> None:
-    """Have `next(iterator)` timed as the training loop's wait."""
-    time_method(type(iterator), "__next__")
-    plain = getattr(type(iterator).__next__, _MARK)
-    node = node_of(iterator)
-    epoch.advance = functools.partial(node.call, plain) if node else plain
-    _epochs.keep(iterator, (epoch, plain))
-
-
-def wrap(kind: Any, name: str, through: Callable[..., Any]) -> None:
-    """Make `kind.name(self, ...)` call `through(original, self, ...)`, once.
-
-    The wrapper may be pickled by value along with a user's class, so `through` must be a module's own function.
-    """
-    original = getattr(kind, name, None)
-    if original is None or hasattr(original, _MARK):
-        return
-
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return through(original, self, *args, **kwargs)
-
-    setattr(method, _MARK, original)
-    setattr(kind, name, method)
+    hooks.hook(getattr(kind, name, None), _call_many if many else _call)
 
 
 def _call(original: Callable[..., Any], thing: object, /, *args: Any, **kwargs: Any) -> Any:
-    if not args and (found := _epochs.get(id(thing))) is not None and found[1] is original:
-        return found[0].pull(thing)
     if kwargs or (node := node_of(thing)) is None or (args and type(args[0]) is slice):
         return original(thing, *args, **kwargs)
     return node.call(original, thing, *args)

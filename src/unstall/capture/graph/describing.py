@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from enum import Enum
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import places, session
+from unstall.capture import hooks, places, session
 from unstall.capture.graph.beside import Beside
-from unstall.capture.looks.arrays import members
+from unstall.capture.peeking import members
 
 _MAX_PARAMETERS, _MAX_NUMBERS, _MAX_ATTRIBUTES, _MAX_WRAPPINGS = 6, 4, 64, 8
 _METHODS = ("forward", "map", "random_map", "filter", "flat_map", "__call__", "__getitem__", "__iter__", "next", "run")
@@ -30,14 +30,12 @@ def note_site(made: object) -> None:
 
 def note_sites(kind: Any) -> None:
     """Do so for each object of a class."""
-    original = kind.__init__
+    hooks.hook(kind.__init__, _noting_site)
 
-    @functools.wraps(original)
-    def __init__(self: Any, *args: Any, **kwargs: Any) -> None:
-        original(self, *args, **kwargs)
-        note_site(self)
 
-    kind.__init__ = __init__
+def _noting_site(original: Callable[..., None], made: object, /, *args: Any, **kwargs: Any) -> None:
+    original(made, *args, **kwargs)
+    note_site(made)
 
 
 def site(made: object) -> str | None:
@@ -124,7 +122,7 @@ def _unwrapped(thing: Any) -> Any:
             thing = thing.func
         elif type(thing) is FunctionType and hasattr(thing, "__wrapped__"):
             thing = thing.__wrapped__
-    return thing
+    return hooks.unhooked(thing) if type(thing) is FunctionType else thing
 
 
 def _function_code(thing: Any) -> CodeType | None:

@@ -233,29 +233,3 @@ def anchor() -> Node | None:
     recorder = session.current.recorder if session.current is not None else None
     account = None if recorder is None or recorder.closed else recorder.lanes.local.lane.account
     return None if account is None else account.anchor
-
-
-class StandIn:
-    """It has the attributes of the program's iterator, and is pickled as that."""
-
-    _unstall_iterator: Iterator[Any]
-
-    def __iter__(self) -> Any:
-        return self
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(object.__getattribute__(self, "_unstall_iterator"), name)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return iter, (self._unstall_iterator,)
-
-
-class Passing(StandIn):
-    """Stands in for the iterator whose elements `node` produces."""
-
-    def __init__(self, iterator: Iterator[Any], node: Node) -> None:
-        self._unstall_call = node.call
-        self._unstall_iterator = iterator
-
-    def __next__(self) -> Any:
-        return self._unstall_call(next, self._unstall_iterator)

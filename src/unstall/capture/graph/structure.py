@@ -9,7 +9,8 @@ from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
-from unstall.capture.looks.arrays import members
+from unstall.capture import peeking
+from unstall.capture.peeking import members
 
 _MAX_DEPTH, _MAX_FIELDS, _MAX_VISITS, _MAX_KEY, _MAX_TEXT = 5, 12, 200, 32, 400
 _MAX_LISTED = 4  # a longer list is a sequence of like things, and its first few stand for it
@@ -19,6 +20,7 @@ _ARRAYS = {
     ("numpy", "ndarray"), ("numpy", "generic"), ("torch", "Tensor"), ("jaxlib", "ArrayImpl"), ("jax", "Array"),
     ("tensorflow", "EagerTensor"), ("grain", "SharedMemoryArrayMetadata"),
 }  # fmt: skip
+_ASKED = ("dtype", "shape", "layout", "is_nested", "mode", "size", "getbands", "nbytes", "data", "indices", "indptr")
 
 
 class Structure:
@@ -76,15 +78,17 @@ class _Walk:
             return "str" if kind is str else self._shaped(kind.__name__, [len(value)]), len(value)
         if depth > _MAX_DEPTH or self._visits > _MAX_VISITS:
             return "...", None
-        if issubclass(kind, (list, tuple)) and not hasattr(kind, "_fields"):
+        if issubclass(kind, (list, tuple)) and peeking.class_attribute(kind, "_fields") is None:
             return self._sequence(value, depth)
-        if issubclass(kind, (dict, UserDict)):
-            return self._record(value if issubclass(kind, dict) else vars(value)["data"], "{}", depth)
+        if issubclass(kind, dict):
+            return self._record(value, "{}", depth)
+        if UserDict in kind.__mro__ and issubclass(type(members(value).get("data")), dict):
+            return self._record(members(value)["data"], "{}", depth)
         if found := self._of_library(value):
             return found
-        if issubclass(kind, tuple) or hasattr(kind, "__dataclass_fields__"):
+        if issubclass(kind, tuple) or peeking.class_attribute(kind, "__dataclass_fields__") is not None:
             fields = members(value, _MAX_FIELDS + 1)
-            named = dict(zip(getattr(kind, "_fields", fields), fields.values(), strict=False))
+            named = dict(zip(peeking.class_attribute(kind, "_fields") or fields, fields.values(), strict=False))
             pattern, size = self._record(named, "()", depth)
             return kind.__name__ + pattern, size if named else None
         return kind.__name__, None
@@ -94,8 +98,10 @@ class _Walk:
         return f"{name}[{','.join(_SIZE * len(shape))}]"
 
     def _of_library(self, value: Any) -> tuple[str, int | None] | None:
-        bases = {(str(base.__module__).partition(".")[0], base.__name__) for base in type(value).__mro__}
-        if ("torch", "Tensor") in bases and (type(value).__module__.partition(".")[0] != "torch" or value.is_nested):
+        bases = {(peeking.package_of(base), base.__name__) for base in type(value).__mro__}
+        if not peeking.is_plain(type(value), *(name for name in _ASKED if peeking.class_attribute(type(value), name))):
+            return None
+        if ("torch", "Tensor") in bases:
             with sys.modules["torch"]._C.DisableTorchFunction():  # or each attribute would run a subclass's code
                 return ("nested tensor", None) if value.is_nested else self._array(value)
         if not _ARRAYS.isdisjoint(bases):
@@ -114,7 +120,7 @@ class _Walk:
         name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
         self.arrays.append((name, shape))
         width = getattr(dtype, "itemsize", None) or getattr(dtype, "size", None)
-        is_dense = "strided" in str(getattr(value, "layout", "strided")) if hasattr(value, "is_nested") else True
+        is_dense = "strided" in str(value.layout) if peeking.is_tensor(type(value)) else True
         size = math.prod(shape) * width if width and is_dense and name not in ("object", "string") else None
         return self._shaped(name, shape) if shape else name, size
 
@@ -143,7 +149,7 @@ class _Walk:
 
 def _label(key: object, brackets: str) -> str:
     if type(key) is not str:
-        return f"{type(key).__name__}: "
+        return f"{(key[0] if type(key) is tuple else type(key)).__name__}: "
     return f"{json.dumps(key[:_MAX_KEY], ensure_ascii=False)}: " if brackets == "{}" else f"{key[:_MAX_KEY]}="
 
 

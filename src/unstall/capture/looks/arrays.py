@@ -5,14 +5,16 @@ from __future__ import annotations
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType, SimpleNamespace
+from types import SimpleNamespace
 from typing import Any
 
-from unstall.capture.counting import MAX_DEPTH, SCALARS
+from unstall.capture import peeking, versions
+from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
 
 _MAX_VISITS = 4096
 _MAX_COLUMNS = 300
 _NUMBER_BYTES = 8
+_TENSOR_ATTRIBUTES = ("layout", "element_size", "shape", "dtype", "numel", "is_cpu", "untyped_storage", "stride")
 
 
 @dataclass
@@ -42,6 +44,7 @@ def parts_of(batch: object) -> Parts:
             with torch._C.DisableTorchFunction():  # or each attribute would run a subclass's code
                 column = _add_tensor(parts, value, torch, numpy)
         elif issubclass(kind, array_class):
+            value = value if kind is array_class else numpy.ndarray.view(value, numpy.ndarray)
             _add_bytes(parts, value.nbytes, value.itemsize)
             parts.opaque |= value.dtype.hasobject
             column = value if kind is array_class and value.ndim and value.size and not value.dtype.hasobject else None
@@ -53,7 +56,8 @@ def parts_of(batch: object) -> Parts:
         elif value is not None and not issubclass(kind, getattr(numpy, "generic", ())):
             inside = members(value, _MAX_VISITS - len(found)) if depth < MAX_DEPTH else {}
             found += [(inner, depth + 1) for inner in inside.values()]
-            is_record = issubclass(kind, (Mapping, list, tuple)) or hasattr(kind, "__dataclass_fields__")
+            is_record = issubclass(kind, (dict, list, tuple)) or Mapping in kind.__mro__
+            is_record |= peeking.class_attribute(kind, "__dataclass_fields__") is not None
             parts.opaque |= not is_record or depth >= MAX_DEPTH or len(found) >= _MAX_VISITS
         if column is not None and len(parts.columns) < _MAX_COLUMNS:
             parts.columns.append(column)
@@ -64,26 +68,6 @@ def by_sample(columns: list[Any], samples: int) -> list[Any]:
     """Those that have a row for each sample; time-major ones are turned."""
     turned = [c.swapaxes(0, 1) if len(c) != samples and getattr(c, "ndim", 0) > 1 else c for c in columns]
     return [column for column in turned if len(column) == samples]
-
-
-def members(value: object, limit: int) -> dict[Any, Any]:
-    """The first `limit` items of a container, or attributes of another object, by key."""
-    kind = type(value)
-    if issubclass(kind, dict):
-        pairs: Any = dict.items(value)  # type: ignore[arg-type]
-    elif issubclass(kind, (list, tuple)):
-        pairs = enumerate((list if issubclass(kind, list) else tuple).__iter__(value))  # type: ignore[arg-type]
-    elif kind.__dictoffset__ and not issubclass(kind, (type, ModuleType, FunctionType)):
-        try:
-            pairs = object.__getattribute__(value, "__dict__").items()
-        except AttributeError:  # as for some extension types
-            return {}
-    else:
-        return {}
-    try:
-        return dict(pair for _, pair in zip(range(limit), pairs, strict=False))
-    except RuntimeError:  # another thread has changed it
-        return {}
 
 
 def _add_bytes(parts: Parts, size: int, element: int) -> None:
@@ -99,17 +83,24 @@ def _is_uniform(values: Any) -> bool:
     return type(values[0]) in SCALARS and len(set(map(type, (*values[:16], values[-1])))) == 1
 
 
+def _is_wrapper(tensor: Any, torch: Any) -> bool:
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
 def _add_tensor(parts: Parts, tensor: Any, torch: Any, numpy: Any) -> Any:
     parts.tensors += 1
-    is_wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if is_wrapper or tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:  # no one plain buffer
+    if not peeking.is_plain(type(tensor), *_TENSOR_ATTRIBUTES) or _is_wrapper(tensor, torch):
+        parts.opaque = True
+        return None
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:  # no one plain buffer
         parts.opaque = True
         return None
     element, shape, dtype = tensor.element_size(), tuple(tensor.shape), tensor.dtype
     _add_bytes(parts, element * tensor.numel(), element)
     if not shape or 0 in shape:
         return None
-    readable = numpy is not None and tensor.is_cpu and not dtype.is_complex and not tensor._is_zerotensor()
+    readable = numpy is not None and versions.is_known("torch") and tensor.is_cpu and not dtype.is_complex
+    readable = readable and not tensor._is_zerotensor()
     storage = tensor.untyped_storage() if readable else None
     offset, strides = element * tensor.storage_offset(), tuple(element * step for step in tensor.stride())
     end = offset + element + sum(step * (size - 1) for step, size in zip(strides, shape, strict=True))

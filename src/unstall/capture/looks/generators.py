@@ -11,9 +11,8 @@ from types import FunctionType, MethodType
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import places
-from unstall.capture.counting import SCALARS
-from unstall.capture.looks.arrays import members
+from unstall.capture import places, versions
+from unstall.capture.peeking import SCALARS, members
 
 _MAX_VISITS = 400
 _MAX_MEMBERS = 64
@@ -45,7 +44,9 @@ class Generators:
 
 def _find(dataset: object, collate: object) -> list[tuple[str, Any, Callable[[Any], State]]]:
     numpy, torch = sys.modules.get("numpy.random"), sys.modules["torch"]
-    readers: dict[type, Callable[[Any], State]] = {random.Random: _read_python, torch.Generator: _read_torch}
+    readers: dict[type, Callable[[Any], State]] = {random.Random: _read_python}
+    if versions.is_known("torch"):  # its state is read from the native object's memory
+        readers[torch.Generator] = _read_torch
     places_to_look = [("random", vars(random).get("_inst"), 0), ("torch", torch.default_generator, 0)]
     if numpy is not None:
         readers[numpy.Generator] = _read_numpy

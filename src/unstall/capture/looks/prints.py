@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 from zlib import crc32
 
-from unstall.capture.counting import SCALARS
+from unstall.capture.peeking import SCALARS
 
 _MAX_SAMPLES = 128
 _MAX_COLUMNS = 6

@@ -66,6 +66,14 @@ class StackTable:
             frames.append(frame)
             key += (code, frame.f_lasti)
             frame = frame.f_back
+        return self._known(key, frames, thread, interrupted)
+
+    def number_suspended(self, frames: list[FrameType], thread: int) -> Stack:
+        """The stack of coroutines that await each other, innermost first. Their frames are not linked meanwhile."""
+        key: list[object] = [False, *(part for frame in frames for part in (id(frame.f_code), frame.f_lasti))]
+        return self._known(key, frames, thread, False)
+
+    def _known(self, key: list[object], frames: list[FrameType], thread: int, interrupted: bool) -> Stack:
         label = labels.innermost(thread, frames)
         key += label
         known = self._stacks.get(tuple(key))
@@ -82,10 +90,10 @@ class StackTable:
         ids, collating = [], False
         for frame in reversed(frames):
             collating |= id(frame.f_code) in _collators
-            if places.origin(frame.f_code.co_filename) != "own":
+            if places.origin_of(frame.f_code) != "own":
                 ids.append(self._frame(frame, collating))
         ids += [self._place(name, "", file, line, "label", collating) for name, file, line in label]
-        frames = [frame for frame in frames if places.origin(frame.f_code.co_filename) != "own"]
+        frames = [frame for frame in frames if places.origin_of(frame.f_code) != "own"]
         stage = label[0] if label else next((id(frame.f_code) for frame in frames if _may_be_stage(frame)), ids[-1:])
         stack = Stack(next(self._ids), not frames or _dispatches(frames[0]), hash(str(stage)))
         self._writer.event("stack", id=stack.id, frames=ids)
@@ -110,7 +118,7 @@ class StackTable:
 
 def visible(frame: FrameType) -> FrameType:
     """The frame, or its caller if it is one of ours between two of the pipeline's: stacks leave those out."""
-    while frame.f_back and id(frame.f_code) not in _roots and places.origin(frame.f_code.co_filename) == "own":
+    while frame.f_back and id(frame.f_code) not in _roots and places.origin_of(frame.f_code) == "own":
         frame = frame.f_back
     return frame
 
@@ -125,7 +133,7 @@ def _is_entering(frame: FrameType) -> bool:
 
 
 def _may_be_stage(frame: FrameType) -> bool:
-    return places.origin(frame.f_code.co_filename) == "user" or frame.f_code.co_name in _CALLABLES
+    return places.origin_of(frame.f_code) == "user" or frame.f_code.co_name in _CALLABLES
 
 
 def _dispatches(frame: FrameType) -> bool:

@@ -1,0 +1,77 @@
+"""Learn that a module which is still being run has defined a name. A script trains before its import would end.
+
+A placeholder holds the name until the module binds it, and being released then is the signal. That needs no tracing
+and no rewriting of the module. This is loaded as Python starts, so it imports little.
+"""
+
+from __future__ import annotations
+
+import sys
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from types import CodeType, FrameType
+    from typing import Any
+
+    Namespace = dict[str, Any]
+
+_SCRIPTS = ("__main__", "__mp_main__")  # the second is the first, run again in a spawned process
+
+
+class _OnRelease:
+    def __init__(self, *calls: Callable[[], object]) -> None:
+        self.calls = list(calls)
+
+    def __call__(self, *event: object) -> None:
+        """As a frame's `f_trace`, it is called if a debugger traces."""
+
+    def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
+        for call in () if is_finalizing() else self.calls:
+            call()
+
+
+def watch(code: CodeType, namespace: Namespace, names: list[str], call: Callable[[Namespace], object]) -> None:
+    """Call `call(namespace)` once the module's `code` has bound one of the names, for each that it binds."""
+    if set(names).isdisjoint(code.co_names):
+        return
+    import dis
+
+    # A name that the module reads first must stay unbound: it may mean a builtin, or test whether it is there.
+    binds_first: dict[str, bool] = {}
+    bound = set()
+    for instruction in dis.get_instructions(code):
+        if instruction.opname.endswith(("_NAME", "_GLOBAL")) and instruction.opname != "IMPORT_NAME":
+            binds = instruction.opname.startswith("STORE_")
+            binds_first.setdefault(instruction.argval, binds)
+            bound |= {instruction.argval} if binds else set()
+    wanted = bound.intersection(names)
+    if not all(map(binds_first.get, wanted)):  # then any name that is bound later serves as the signal
+        wanted = bound
+    for name in filter(binds_first.get, sorted(wanted)):
+        if type(placeholder := namespace.setdefault(name, _OnRelease())) is _OnRelease:
+            placeholder.calls.append(lambda: call(namespace))
+
+
+def on_script(call: Callable[[CodeType, Namespace], object]) -> None:
+    """Call `call(code, namespace)` as the main script begins. Call this before it does."""
+    # A spawned process runs a line of multiprocessing's as its script, and that runs the real one.
+    awaited = _SCRIPTS[sys.argv[-1:] == ["--multiprocessing-fork"]]
+
+    def on_event(frame: FrameType, event: str, _: object) -> None:
+        if event != "call":
+            return
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == awaited:
+            sys.setprofile(None)
+            call(frame.f_code, frame.f_globals)
+        elif frame.f_code.co_name == "_find_and_load":  # an import, as of the package for `python -m`, may take long
+            sys.setprofile(None)
+            frame.f_trace = _OnRelease(resume)
+        elif frame.f_code.co_name == "_bootstrap":  # the spawned process has no script
+            sys.setprofile(None)
+
+    def resume() -> None:
+        if sys.getprofile() is None:
+            sys.setprofile(on_event)
+
+    resume()
