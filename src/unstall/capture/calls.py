@@ -16,7 +16,7 @@ from unstall.capture.recorder import Recorder
 
 _EVAL_SPLITS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test", "dev"})
 
-_timed: weakref.WeakKeyDictionary[FunctionType, set[type | None]] = weakref.WeakKeyDictionary()
+_timed: weakref.WeakKeyDictionary[FunctionType, set[int]] = weakref.WeakKeyDictionary()
 
 
 class _Function:
@@ -100,9 +100,9 @@ def time_function(function: FunctionType, name: str, heir: type | None) -> None:
 
     Of a method that the class `heir` only inherits, the calls on that class's objects count.
     """
-    if heir in (heirs := _timed.setdefault(function, set())):
+    if id(heir) in (heirs := _timed.setdefault(function, set())):
         return
-    heirs.add(heir)
+    heirs.add(id(heir))
     inner = inspect.unwrap(function)
     if inspect.isfunction(inner) and inspect.iscoroutinefunction(inner) and not inspect.iscoroutinefunction(function):
         function = inner  # a plain decorator may hand the coroutine on, and then takes no time itself

@@ -55,6 +55,11 @@ def conceal_hook(hook: Any, routing: CodeType) -> None:
         _skip([routing])
 
 
+def hooks() -> list[Any]:
+    """Those that `conceal_hook` was given, and whose functions are still there."""
+    return list(_hooks)
+
+
 def adapt(dynamo: ModuleType) -> None:
     """Call this once `torch._dynamo` is imported."""
     global _dynamo

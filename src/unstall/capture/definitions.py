@@ -38,19 +38,29 @@ def watch(code: CodeType, namespace: Namespace, names: list[str], call: Callable
     import dis
 
     # A name that the module reads first must stay unbound: it may mean a builtin, or test whether it is there.
-    binds_first: dict[str, bool] = {}
-    bound = set()
+    # The next new name then serves as the signal.
+    met, signals, is_due = set(), set(), False
     for instruction in dis.get_instructions(code):
         if instruction.opname.endswith(("_NAME", "_GLOBAL")) and instruction.opname != "IMPORT_NAME":
-            binds = instruction.opname.startswith("STORE_")
-            binds_first.setdefault(instruction.argval, binds)
-            bound |= {instruction.argval} if binds else set()
-    wanted = bound.intersection(names)
-    if not all(map(binds_first.get, wanted)):  # then any name that is bound later serves as the signal
-        wanted = bound
-    for name in filter(binds_first.get, sorted(wanted)):
-        if type(placeholder := namespace.setdefault(name, _OnRelease())) is _OnRelease:
+            name, binds = instruction.argval, instruction.opname.startswith("STORE_")
+            is_due |= binds and name in names and name not in signals
+            if is_due and binds and name not in met:
+                signals.add(name)
+                is_due = False
+            met.add(name)
+    for name in signals:
+        if name not in namespace:
+            namespace[name] = _placeholder(namespace, name)
+        if type(placeholder := namespace[name]) is _OnRelease:
             placeholder.calls.append(lambda: call(namespace))
+
+
+def _placeholder(namespace: Namespace, name: str) -> _OnRelease:
+    def move_to_end() -> None:  # where the name would stand without it
+        if name in namespace:
+            namespace[name] = namespace.pop(name)
+
+    return _OnRelease(move_to_end)
 
 
 def on_script(call: Callable[[CodeType, Namespace], object]) -> None:

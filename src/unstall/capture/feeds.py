@@ -14,6 +14,7 @@ from unstall.capture import concealing, places, versions
 from unstall.capture.counting import SampleCounter
 from unstall.capture.device.clock import Clock
 from unstall.capture.freeing import Freeing
+from unstall.capture.graph.beside import Beside
 from unstall.capture.looks.inspector import Inspector
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
@@ -91,7 +92,7 @@ class Origin:
 
 
 _unused: dict[tuple[str, ...], weakref.WeakSet[Origin]] = {}
-_origins: dict[int, Origin] = {}
+_origins: Beside[Origin] = Beside()
 
 
 def origin_of(source: object) -> Origin:
@@ -99,10 +100,7 @@ def origin_of(source: object) -> Origin:
 
     It is kept beside the object, because frameworks copy, pickle and rebuild loaders from their attributes.
     """
-    if id(source) not in _origins:
-        weakref.finalize(source, _origins.pop, id(source), None).atexit = False
-        _origins[id(source)] = Origin()
-    return _origins[id(source)]
+    return _origins.get(id(source)) or _origins.keep(source, Origin())
 
 
 def _rank() -> int:

@@ -8,6 +8,7 @@ is pickled as a direct call of the original.
 
 from __future__ import annotations
 
+import atexit
 import ctypes
 import functools
 import inspect
@@ -68,8 +69,8 @@ class _Hook:
 
     def __init__(self, original: FunctionType, through: Callable[..., Any]) -> None:
         self.original, self.through = original, through
-        self.call = MethodType(through, original)
-        self.hide_frames = hide_frames
+        self.call: Callable[..., Any] = MethodType(through, original)
+        self.hide_frames: Callable[[], object] = hide_frames
         self.is_compiling: Callable[[], bool] = bool
         """True only as `torch.compile` reads the code, which then sees the original."""
 
@@ -90,10 +91,9 @@ def hook(function: Any, through: Callable[..., Any]) -> Any:
         if earlier.through == through:
             return earlier.original
     code, cells = function.__code__, function.__closure__ or ()
-    original = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, cells)
-    for name in ("__kwdefaults__", "__module__", "__qualname__", "__doc__"):
-        setattr(original, name, getattr(function, name))
-    routing, made = _routing_code(code), _Hook(original, through)
+    original = FunctionType(code, function.__globals__, closure=function.__closure__)
+    _copy_attributes(function, original)
+    routing, made = _routing_code(code, decorates="__wrapped__" in vars(function)), _Hook(original, through)
     concealing.conceal_hook(made, routing)
     # The old code does not mind a cell too many, should another thread call it between these two lines.
     _c_function("PyFunction_SetClosure", ctypes.py_object, ctypes.py_object)(function, (*cells, CellType(made)))
@@ -101,14 +101,12 @@ def hook(function: Any, through: Callable[..., Any]) -> Any:
     return original
 
 
-def is_hooked(function: FunctionType) -> bool:
-    """Whether its calls go through unstall."""
-    return bool(_hooks_of(function))
-
-
 def unhooked(function: FunctionType) -> FunctionType:
-    """A function with the code that the program gave this one."""
-    return found[-1].original if (found := _hooks_of(function)) else function
+    """A function like this one, with the code that the program gave it."""
+    if not (found := _hooks_of(function)):
+        return function
+    _copy_attributes(function, found[-1].original)
+    return found[-1].original
 
 
 def without_frames(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
@@ -124,6 +122,20 @@ def without_frames(function: Callable[..., Any], *first: Any) -> Callable[..., A
     return call
 
 
+def _copy_attributes(function: FunctionType, copy: FunctionType) -> None:
+    annotations = "__annotations__" if sys.version_info < (3, 14) else "__annotate__"  # which evaluates none
+    for name in ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__", annotations):
+        setattr(copy, name, getattr(function, name))
+    copy.__dict__ = function.__dict__
+
+
+@atexit.register
+def _route_past() -> None:
+    """Finalisers may call hooked functions when Python has already emptied unstall's modules."""
+    for made in concealing.hooks():
+        made.call, made.hide_frames, made.is_compiling = made.original, bool, bool
+
+
 def _hooks_of(function: FunctionType) -> list[_Hook]:
     """The outermost first."""
     if not places.is_hook(function.__code__) or function.__closure__ is None:
@@ -132,16 +144,17 @@ def _hooks_of(function: FunctionType) -> list[_Hook]:
     return [last, *_hooks_of(last.original)] if type(last) is _Hook else []
 
 
-def _routing_code(code: CodeType) -> CodeType:
+def _routing_code(code: CodeType, *, decorates: bool) -> CodeType:
     """Code that introspection takes for `code`, and that passes its arguments on to a `_Hook`."""
     keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
     shape = (code.co_posonlyargcount, code.co_argcount, keywords, code.co_flags & (_KINDS | _STARRED))
     template = _template(*shape, len(code.co_varnames), len(code.co_freevars))
-    # A warning that is meant for the function's caller must pass over this frame.
+    # A warning that is meant for the function's caller must pass over this frame. And a decorator may look
+    # for its own frames on the stack, as those that filter the tracebacks of JAX and Grain do.
     warns = any(type(names) is tuple and "stacklevel" in names for names in code.co_consts)
     routing = template.replace(
         co_name=code.co_name,
-        co_filename=concealing.unseen_name(code.co_filename) if warns else code.co_filename,
+        co_filename=concealing.unseen_name(code.co_filename) if warns or decorates else code.co_filename,
         co_firstlineno=code.co_firstlineno,
         co_flags=template.co_flags | code.co_flags & inspect.CO_ITERABLE_COROUTINE,
         co_varnames=code.co_varnames + tuple(f".{name}" for name in template.co_varnames[len(code.co_varnames) :]),

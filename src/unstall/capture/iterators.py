@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from unstall.capture import hooks
+from unstall.capture import hooks, peeking
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.binding import node_of
 from unstall.capture.graph.nodes import Node
@@ -112,14 +112,13 @@ class _StandIn:
 
 def stand_in(iterator: Iterator[Any], advance: Callable[[Any], Any]) -> Any:
     """An iterator that passes for `iterator`, and whose elements are `advance(iterator)`."""
-    kind: Any = type(iterator)
-    made: Any = object.__new__(_stand_in_class(kind))
+    made: Any = object.__new__(_stand_in_class(type(iterator)))
     object.__setattr__(made, "_unstall_advance", advance)
     object.__setattr__(made, "_unstall_iterator", iterator)
     return made
 
 
-@functools.lru_cache(maxsize=256)
+@peeking.by_class
 def _stand_in_class(kind: type) -> type:
     """It has the name of `kind`, and a property for each attribute of it: Python looks for `__len__` on the class."""
     kept = {*vars(_StandIn), "__new__", "__init__", "__del__", "__getattribute__", "__getattr__", "__hash__", "__eq__"}

@@ -6,6 +6,7 @@ array libraries would answer.
 
 from __future__ import annotations
 
+import atexit
 import functools
 import itertools
 import sys
@@ -27,8 +28,11 @@ _EAGER_LIBRARIES = frozenset({
 F = TypeVar("F", bound=Callable[..., object])
 
 
-def _by_class(function: F) -> F:
-    return cast(F, functools.lru_cache(maxsize=_MAX_CLASSES)(function))
+def by_class(function: F) -> F:
+    """Remember the answers. They are dropped at exit, since a class keeps its module's objects from being finalised."""
+    cached = functools.lru_cache(maxsize=_MAX_CLASSES)(function)
+    atexit.register(cached.cache_clear)
+    return cast(F, cached)
 
 
 def class_attribute(kind: type, name: str) -> Any:
@@ -41,7 +45,7 @@ def package_of(kind: type) -> str:
     return str(kind.__module__).partition(".")[0]
 
 
-@_by_class
+@by_class
 def is_plain(kind: type, *names: str) -> bool:
     """Whether reading these attributes of such an object runs only the code of Python or of an array library."""
     for name in (*names, "__getattribute__"):
@@ -101,7 +105,7 @@ def shape(value: object) -> tuple[int, ...] | None:
         return None
 
 
-@_by_class
+@by_class
 def shape_reader(kind: type) -> Callable[[Any], Any] | None:
     """A quick way to the `shape` of objects of exactly this class. It may raise."""
     if issubclass(kind, SCALARS):
@@ -165,14 +169,14 @@ def _instance_dict(value: object) -> dict[str, Any]:
     return found if type(found) is dict else {}
 
 
-@_by_class
+@by_class
 def _dict_holder(kind: type) -> Any:
     """A proxy may make `__dict__` a property."""
     holder = class_attribute(kind, "__dict__")
     return holder if type(holder) in (GetSetDescriptorType, MemberDescriptorType) else None
 
 
-@_by_class
+@by_class
 def _slots(kind: type) -> list[tuple[str, Any]]:
     fields = (field for base in kind.__mro__ if "__slots__" in vars(base) for field in vars(base).items())
     return [(name, slot) for name, slot in fields if type(slot) is MemberDescriptorType]

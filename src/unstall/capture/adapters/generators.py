@@ -29,10 +29,10 @@ from unstall.capture.recorder import Recorder
 _LOADING_LIBRARIES = ("torch", "grain", "datasets", "tensorflow")
 
 _no_loaders: set[CodeType] = set()
+_locations: dict[CodeType, str | None] = {}
 _feeds: dict[str, Feed] = {}
 _starters: Beside[Node] = Beside()
 """By thread, the node that started it."""
-_location = functools.lru_cache(maxsize=1024)(describing.location)
 
 
 def adapt(module: ModuleType) -> None:
@@ -107,7 +107,8 @@ def _begin(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
 def _placed(generator: Any, function: FunctionType, given: dict[str, Any]) -> Any:
     if (recorder := session.recorder()) is None or _has_library():
         return None
-    code, name, location = function.__code__, function.__qualname__.removesuffix(".__iter__"), _location(function)
+    code, name = function.__code__, function.__qualname__.removesuffix(".__iter__")
+    location = _locations.get(code) or _locations.setdefault(code, describing.location(function))
     slot = f"{name}.{location}"
 
     def node_under(consumer: Node, **more: int) -> Node:

@@ -53,7 +53,8 @@ class Tap:
         self._loader = loader
         # A worker has no name for it, and the analysis takes the trainer's.
         self._collate = loader.input("collate", "", "", None, **apart)
-        self._dataset = _Dataset(dataset, self._collate, "0")
+        self._dataset: _Dataset | None = _Dataset(dataset, self._collate, "0")
+        self._source = self._dataset.node
         # A stream may be another library's pipeline, which must find its consumer also in an untimed batch.
         self._streams = (
             not loader.waits and sys.modules["torch.utils.data.dataset"].IterableDataset in type(dataset).__mro__
@@ -61,12 +62,18 @@ class Tap:
 
     def open(self, function: Callable[..., Any], *arguments: Any) -> Any:
         """Call what makes the iterator or the fetcher."""
-        return self._loader.run(*[self._dataset.node.run] * self._streams, function, *arguments)
+        return self._loader.run(*[self._source.run] * self._streams, function, *arguments)
+
+    def attach(self, fetcher: Any) -> None:
+        """Leave the stand-ins with the fetcher, if any. Kept here, a dataset that has its iterator would never go."""
+        stand_in, self._dataset = self._dataset, None
+        if fetcher is not None:
+            fetcher._unstall_dataset = stand_in
 
     def in_trainer(self, advance: Callable[[Any], Any]) -> Callable[[Any], Any]:
         """`advance`, for an iterator with or without workers."""
         loader, collate = self._loader, self._collate
-        untimed = functools.partial(self._dataset.node.enclose, advance) if self._streams else advance
+        untimed = functools.partial(self._source.enclose, advance) if self._streams else advance
 
         def tapped(iterator: Any) -> Any:
             state = local.state
@@ -83,21 +90,20 @@ class Tap:
         """`fetch(fetcher, index)`."""
         if budget.calls > 0:
             return self._loader.run(self._swapped, fetcher, fetch, fetcher, index)
-        batch = self._dataset.node.enclose(fetch, fetcher, index) if self._streams else fetch(fetcher, index)
+        batch = self._source.enclose(fetch, fetcher, index) if self._streams else fetch(fetcher, index)
         self._collate.elements += 1
         return batch
 
     def _swapped(self, fetcher: Any, function: Callable[..., Any], *arguments: Any) -> Any:
         # Not through `vars`, after which Python would read all of the object's attributes more slowly.
-        if getattr(fetcher, "dataset", None) is not self._dataset.dataset:
+        dataset = getattr(fetcher, "_unstall_dataset", None)
+        if dataset is None or fetcher.dataset is not dataset.dataset:
             return function(*arguments)
         budget.calls -= _SWAPPING_CALLS
         name = "dataset_iter" if hasattr(fetcher, "dataset_iter") else "dataset"
         source, collate = getattr(fetcher, name), fetcher.collate_fn
         try:
-            setattr(
-                fetcher, name, self._dataset if name == "dataset" else iterators.passing(source, self._dataset.node)
-            )
+            setattr(fetcher, name, dataset if name == "dataset" else iterators.passing(source, self._source))
             fetcher.collate_fn = functools.partial(self._collate.call, collate)
             return function(*arguments)
         finally:
@@ -130,7 +136,7 @@ class _Dataset:
 
     @property
     def __getitems__(self) -> Any:
-        many = getattr(self.dataset, "__getitems__", None)
+        many = self.dataset.__getitems__
         if not callable(many):
             return many
         return functools.partial(self.node.call_many, *((many.__func__, self._reader) if self._kind else (many,)))
@@ -191,7 +197,7 @@ def _containers() -> list[Any]:
 
 
 def _reads_like(kind: type, container: type) -> bool:
-    methods = ("__getitem__", "__getitems__")
+    methods = ("__getitem__", "__getitems__", "__getattribute__")
     return issubclass(kind, container) and all(getattr(kind, m, None) is getattr(container, m, None) for m in methods)
 
 

@@ -84,6 +84,8 @@ class Worker(workers.Worker):
     def time_fetcher(self, fetcher: Any) -> None:
         """Time this epoch's fetcher."""
         self.begin_epoch()
+        if self._tap is not None:
+            self._tap.attach(fetcher)
         collate, counts_items, account = fetcher.collate_fn, fetcher.auto_collation, self.account
         self._parts = (fetcher.dataset, collate)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import weakref
 from typing import Generic, TypeVar
 
@@ -14,6 +15,9 @@ class Beside(Generic[T]):
     def __init__(self) -> None:
         self._values: dict[int, T] = {}
         self.get = self._values.get
+        atexit.register(
+            self._values.clear
+        )  # or the script's objects would be finalised later than they are by themselves
 
     def keep(self, owner: object, value: T) -> T:
         """`value` must not refer to `owner`. For an object that allows no weak reference, nothing is kept."""

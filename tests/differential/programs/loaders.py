@@ -1,0 +1,83 @@
+"""DataLoaders and their subclasses, looked at, copied and made to fail."""
+
+import gc
+import warnings
+import weakref
+
+import observing
+from torch.utils import data
+from torch.utils.data.dataloader import _BaseDataLoaderIter
+
+
+class Rows(data.Dataset):
+    def __init__(self, broken=None):
+        self.broken = broken
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        if index == self.broken:
+            raise ValueError("a broken row")
+        if self.broken:
+            warnings.warn("an old format", stacklevel=2)
+        return index
+
+
+class TooLong(data.IterableDataset):
+    def __len__(self):
+        return 2
+
+    def __iter__(self):
+        yield from range(4)
+        raise ValueError("a broken stream")
+
+
+class Doubling(data.DataLoader):
+    def __iter__(self):
+        for batch in super().__iter__():
+            yield 2 * batch
+
+
+class Counting(data.DataLoader):
+    def __iter__(self):
+        self.inner, self.count = super().__iter__(), 0
+        return self
+
+    def __next__(self):
+        self.count += 1
+        return next(self.inner)
+
+
+if __name__ == "__main__":
+    observing.merge_output()
+    observing.seed_all()
+    for kind in (data.DataLoader, Doubling, Counting):
+        loader = kind(data.Subset(Rows(), range(30)), 4, shuffle=True)
+        observing.say(sorted(vars(loader)))
+        observing.copies(kind.__name__, loader)
+        observing.say([batch.tolist() for batch in loader])
+        observing.iterator(iter(loader))
+        observing.copies(f"used_{kind.__name__}", loader)
+        observing.copies(f"iterator_of_{kind.__name__}", iter(loader))
+    for method in (data.DataLoader.__init__, data.DataLoader.__iter__, Doubling.__iter__, _BaseDataLoaderIter.__next__):
+        observing.function(method)
+    observing.function(data.Subset.__init__)
+    for context in (None, "fork", "spawn"):
+        settings = {"num_workers": 1, "multiprocessing_context": context} if context else {}
+        with observing.failing(context):
+            list(data.DataLoader(data.ConcatDataset([data.Subset(Rows(broken=17), range(30))]), 4, **settings))
+    for settings in ({}, {"num_workers": 1, "multiprocessing_context": "fork"}):
+        with observing.failing("a stream"):
+            loader = data.DataLoader(TooLong(), **settings)
+            observing.say(len(loader))
+            for batch in loader:
+                observing.say(batch)
+    cyclic = Rows()
+    cyclic.iterator, reference = iter(data.DataLoader(cyclic)), weakref.ref(cyclic)
+    next(cyclic.iterator)
+    del cyclic
+    gc.collect()
+    observing.say("a dataset that holds its iterator", reference())
+    observing.random_state()
+    list(Doubling(Rows(broken=3)))

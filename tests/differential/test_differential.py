@@ -1,0 +1,45 @@
+"""A program cannot tell that it is profiled. tests/frameworks has the same for the other libraries."""
+
+from importlib.util import find_spec
+
+import pytest
+from both_ways import PROGRAMS, assert_same
+
+needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="there is no torch for this Python")
+CLASSES = ("Shards", "MoreShards", "Listed", "Counter")
+SOURCES = ("get_batch", "batches", "decorated", "next", "fetch", "stream", *(f"{name}.__iter__" for name in CLASSES))
+
+
+def naming(*names):
+    return [word for name in names for word in ("--source", name)]
+
+
+def test_functions_of_every_kind(tmp_path):
+    options = naming(*SOURCES, "absent", "Missing.iter")
+    outcome = assert_same(tmp_path, PROGRAMS / "sources.py", options=options, status=1)
+    assert {loader.name for loader in outcome.report.loaders if loader.batches} == set(SOURCES)
+
+
+def test_odd_batches_of_functions(tmp_path):
+    options = naming("get_batch", "batches", "Shards.__iter__")
+    report = assert_same(tmp_path, PROGRAMS / "odd_sources.py", 0, 300, options=options).report
+    assert [loader.batches for loader in report.loaders] == [8 * 300] * 3
+    assert not [note for note in report.notes if "raised" in note]
+
+
+@needs_torch
+def test_odd_datasets_and_batches_of_loaders(tmp_path):
+    report = assert_same(tmp_path, PROGRAMS / "odd_loaders.py", 0, 150).report
+    assert sum(loader.batches for loader in report.loaders) > 1000
+    assert not [note for note in report.notes if "raised" in note]
+
+
+@needs_torch
+def test_loaders_and_their_subclasses(tmp_path):
+    assert assert_same(tmp_path, PROGRAMS / "loaders.py", status=1).loader.batches
+
+
+@needs_torch
+def test_compiled_functions(tmp_path):
+    outcome = assert_same(tmp_path, PROGRAMS / "compiled.py", options=naming("get_batch", "batches"))
+    assert sum(loader.batches for loader in outcome.report.loaders) >= 30 + 2 * (40 + 50)
