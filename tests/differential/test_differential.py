@@ -41,5 +41,6 @@ def test_loaders_and_their_subclasses(tmp_path):
 
 @needs_torch
 def test_compiled_functions(tmp_path):
-    outcome = assert_same(tmp_path, PROGRAMS / "compiled.py", options=naming("get_batch", "batches"))
+    options = naming("get_batch", "batches", "Shards.__iter__", "Counter.__iter__")
+    outcome = assert_same(tmp_path, PROGRAMS / "compiled.py", options=options)
     assert sum(loader.batches for loader in outcome.report.loaders) >= 30 + 2 * (40 + 50)

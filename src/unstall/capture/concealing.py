@@ -60,11 +60,22 @@ def hooks() -> list[Any]:
     return list(_hooks)
 
 
-def adapt(dynamo: ModuleType) -> None:
+def is_under_compiler() -> bool:
+    """Whether `torch.compile` would trace the next frame, and with it any stand-in that the frame is given."""
+    if _dynamo is None:
+        return False
+    switch = sys.modules["torch"]._C._dynamo.eval_frame.set_eval_frame  # older versions have no other way to ask
+    switch(callback := switch(None))
+    return callback is not None
+
+
+def adapt(dynamo: Any) -> None:
     """Call this once `torch._dynamo` is imported."""
     global _dynamo
     frames = getattr(dynamo, "eval_frame", None)
     _dynamo = frames if hasattr(frames, "skip_code") else None
+    if hasattr(getattr(dynamo, "trace_rules", None), "add"):
+        dynamo.trace_rules.add(__package__)  # where traced code calls a stand-in, its graph ends without a warning
     for hook, routing in list(_hooks.items()):
         conceal_hook(hook, routing)
     _skip(_own)

@@ -38,6 +38,19 @@ def batches():
         yield torch.ones(4, 2) * 5
 
 
+class Shards:
+    def __iter__(self):
+        return map(torch.ones, [4] * 9)
+
+
+class Counter:
+    def __iter__(self):
+        return self
+
+    def __next__(self):
+        return torch.ones(4) * 7
+
+
 @torch.compile(backend=showing)
 def step(iterator, weight):
     weight = weight * 2
@@ -62,5 +75,7 @@ for workers in (0, 1):
     loader = DataLoader(range(200), 4, num_workers=workers, multiprocessing_context="fork" if workers else None)
     iterator = iter(loader)
     observing.say([float(step(iterator, torch.ones(()))) for _ in range(40)], epoch(loader, torch.ones(())))
+for iterator in (iter(Shards()), iter(Counter()), batches()):
+    observing.say([float(step(iterator, torch.ones(()))) for _ in range(3)])
 observing.say([float(whole_step(torch.ones(()))) for _ in range(3)], get_batch().shape)
 observing.say(torch.compile(get_batch, fullgraph=True, backend=showing)().sum())

@@ -78,11 +78,11 @@ def use(value):
     return [str(element) for _, element in zip(range(3), value, strict=False)]
 
 
-def copies(name, value):
+def copies(name, value, *, same_bytes=True):
     """Try each way to copy it, and leave the pickles that need no script in files."""
     for way in (pickle, dill):
         with failing(f"{way.__name__} of {name}", trace=False):
-            say(name, way.__name__, use(way.loads(data := way.dumps(value))), digest(data))
+            say(name, way.__name__, use(way.loads(data := way.dumps(value))), same_bytes and digest(data))
     # Its bytes differ from run to run, since it gives each class a random id.
     with failing(f"cloudpickle of {name}", trace=False):
         Path(f"{name}.pickle").write_bytes(cloudpickle.dumps(value))

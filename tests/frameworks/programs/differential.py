@@ -40,8 +40,8 @@ def with_torchdata():
     from torchdata.stateful_dataloader import StatefulDataLoader
 
     yield nodes.Loader(nodes.Batcher(nodes.Mapper(nodes.IterableWrapper(range(24)), augment), 4))
-    yield nodes.Loader(nodes.ParallelMapper(nodes.IterableWrapper(range(24)), augment, num_workers=1))
     yield StatefulDataLoader(range(24), None, collate_fn=augment)
+    yield nodes.Loader(nodes.ParallelMapper(nodes.IterableWrapper(range(24)), augment, num_workers=1))
 
 
 def with_webdataset():
@@ -93,12 +93,13 @@ for library in sys.argv[1:]:
     for number, pipeline in enumerate(globals()[f"with_{library}"]()):
         observing.seed_all()
         observing.function(type(pipeline).__iter__)
-        observing.copies(f"{library}_{number}", pipeline) if number != 1 or library != "torchdata" else None
+        if (library, number) != ("torchdata", 2):  # a thread that reads ahead would draw an uncertain number of times
+            observing.copies(f"{library}_{number}", pipeline, same_bytes=library != "datasets")
         observing.seed_all()
         observing.say(list(pipeline))
+        observing.random_state()
         BROKEN[0] = 5
         with observing.failing(library):
             list(pipeline)
         BROKEN[0] = None
-        observing.random_state()
         observing.iterator(iter(pipeline))

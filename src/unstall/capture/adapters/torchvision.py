@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import hooks, session, versions
+from unstall.capture import concealing, hooks, session, versions
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.nodes import Node
 from unstall.capture.peeking import members
@@ -25,14 +25,15 @@ def adapt(module: ModuleType) -> None:
 
 def _call(original: Callable[..., Any], compose: Any, /, *args: Any, **kwargs: Any) -> Any:
     host = nodes.timed_now()
-    view = None if host is None or not args else session.optional(_view, compose, host, args)
-    return original(view or compose, *args, **kwargs)
+    if host is None or not args or not versions.is_known("torchvision") or concealing.is_under_compiler():
+        return original(compose, *args, **kwargs)
+    return original(session.optional(_view, compose, host, args) or compose, *args, **kwargs)
 
 
 def _view(compose: Any, host: Node, inputs: tuple[Any, ...]) -> SimpleNamespace | None:
     """What `Compose` needs of itself. A dataset may make a new one for each item, so a chain is known by its kinds."""
     transforms: list[Callable[..., Any]] = members(compose).get("transforms", ())
-    if type(transforms) not in (list, tuple) or not transforms or not versions.is_known("torchvision"):
+    if type(transforms) not in (list, tuple) or not transforms:
         return None
     key = (host, *(id(t.__code__) if type(t) is FunctionType else type(t) for t in transforms))
     if (chain := _chains.get(key)) is None:
