@@ -1,10 +1,15 @@
 import itertools
+import os
 
 import pytest
 from noise import pytest_addoption, pytest_collection_modifyitems, pytest_runtest_setup  # noqa: F401 - hooks
 from support import profile, write
 
 import unstall
+
+# Tests that are run as a scheduled job must not record as its tasks.
+for name in [name for name in os.environ if name.startswith(("SLURM_", "PBS_", "LSB_", "SGE_", "KUBERNETES_"))]:
+    del os.environ[name]
 
 
 @pytest.fixture

@@ -249,7 +249,7 @@ def test_nothing_is_overwritten_by_accident(tmp_path):
     assert profile(tmp_path / "run", "--force", "missing.py", status=2).report.command[-1] == "first"
     assert profile(tmp_path / "run", "--force", script, "second").report.command[-1] == "second"
     foreign = write(tmp_path / "app" / "manifest.json", "{}")
-    profile(foreign.parent, "--force", script, status=2)
+    profile(foreign.parent, "--force", script)
     assert (notes.read_text(), foreign.read_text()) == ("mine", "{}")
 
 
@@ -263,7 +263,7 @@ def test_runs_get_folders_of_their_own_and_hold_no_secrets(tmp_path):
         )
     first, _ = (tmp_path / "unstall-runs").iterdir()
     assert all(b"SECRET" not in path.read_bytes() for path in first.iterdir())
-    assert json.loads((first / "manifest.json").read_text())["command"][-3:] == secrets[-3:]
+    assert json.loads((first / "unstall-run.json").read_text())["command"][-3:] == secrets[-3:]
 
 
 def test_the_recorder_s_memory_is_flat(run_source):

@@ -41,6 +41,13 @@ def test_a_stored_run_of_format_1_opens_whole():
     assert (report.unchecked, train.duplicate_fraction) == ((), 0)
 
 
+def test_a_stored_run_of_format_2_opens_whole():
+    report = unstall.load(STORED.with_name("format-2"))
+    assert (report.complete, report.exit_status, report.command) == (True, 0, ("python", "train.py"))
+    assert [(loader.rank, loader.batches, loader.samples) for loader in report.loaders] == [(0, 20, 160), (1, 20, 160)]
+    assert "started 2 times" in report.notes[0]
+
+
 @seeded
 @given(name=st.sampled_from(FILES), kept=st.floats(0, 1, exclude_max=True))
 def test_a_truncated_file_loses_its_tail_alone(tmp_path_factory, name, kept):
@@ -70,9 +77,9 @@ def test_a_damaged_manifest_opens_or_is_refused(tmp_path_factory, place, junk):
         return data[:at] + junk + data[at + 1 :]
 
     try:
-        report = unstall.load(changed(tmp_path_factory, layout.MANIFEST, corrupt))
+        report = unstall.load(changed(tmp_path_factory, layout.MANIFEST_1, corrupt))
     except unstall.UnstallError as error:
-        assert layout.MANIFEST in str(error)
+        assert layout.MANIFEST_1 in str(error)
     else:
         assert report.loaders[0].samples == 92
 
@@ -103,7 +110,7 @@ def test_zeros_in_place_of_the_tail_are_a_torn_tail(copy):
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_manifest_that_an_editor_saved_and_stray_files(copy, encoding):
-    manifest = copy / layout.MANIFEST
+    manifest = copy / layout.MANIFEST_1
     manifest.write_bytes(manifest.read_text().replace("\n", "\r\n").encode(encoding))
     (copy / f"._{FILES[0]}").write_bytes(b"resource fork")
     (copy / "notes.txt").write_text("a slow run")
@@ -111,24 +118,24 @@ def test_a_manifest_that_an_editor_saved_and_stray_files(copy, encoding):
 
 
 def newer_manifest(folder):
-    manifest = folder / layout.MANIFEST
-    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 2, "cores": "changed"}))
+    manifest = folder / layout.MANIFEST_1
+    manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3, "cores": "changed"}))
 
 
 def newer_stream(folder):
-    (folder / FILES[0]).write_bytes(layout.FILE_HEADER.pack(layout.MAGIC, 2))
+    (folder / FILES[0]).write_bytes(layout.FILE_HEADER.pack(layout.MAGIC, 3))
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
         (shutil.rmtree, "does not exist"),
-        (lambda folder: (folder / layout.MANIFEST).unlink(), "is not a run"),
-        (lambda folder: (folder / layout.MANIFEST).write_text('{"name": "app"}'), "another program's"),
-        (lambda folder: (folder / layout.MANIFEST).write_text("[" * 100_000), "is damaged"),
-        (lambda folder: (folder / layout.MANIFEST).write_bytes(b" " * (5 << 20)), "over 4 MiB"),
+        (lambda folder: (folder / layout.MANIFEST_1).unlink(), "is not a run"),
+        (lambda folder: (folder / layout.MANIFEST_1).write_text('{"name": "app"}'), "another program's"),
+        (lambda folder: (folder / layout.MANIFEST_1).write_text("[" * 100_000), "is damaged"),
+        (lambda folder: (folder / layout.MANIFEST_1).write_bytes(b" " * (5 << 20)), "over 4 MiB"),
         (lambda folder: (folder / FILES[0]).write_text("some text"), "is damaged at byte 0"),
-        (lambda folder: (folder / "x.events").mkdir(), "not a plain file"),
+        (lambda folder: (folder / "worker-vm-1-00000000.events").mkdir(), "not a plain file"),
         (newer_manifest, "Upgrade unstall"),
         (newer_stream, "Upgrade unstall"),
     ],

@@ -207,6 +207,14 @@ def test_a_file_written_over_ours_is_no_longer_ours(tmp_path):
     assert contents(tmp_path) == {"train/img_00_of_10.npz": b"theirs"}
 
 
+def test_an_old_file_moved_over_ours_is_not_ours_either(tmp_path):
+    generate(workload_in(tmp_path))
+    plant(tmp_path, "train/img_00_of_10.npz")
+    os.utime(tmp_path / "train/img_00_of_10.npz", (1e9, 1e9))
+    generation.remove(workload_in(tmp_path))
+    assert contents(tmp_path) == {"train/img_00_of_10.npz": b"theirs"}
+
+
 def test_remove_leaves_folders_that_were_there(tmp_path):
     (tmp_path / "old/valid").mkdir(parents=True)
     for name in ("old", "new"):

@@ -11,10 +11,11 @@ from pathlib import Path
 
 from unstall.capture import attach, session
 from unstall.capture.monitored import Line, monitored
+from unstall.capture.outside import claim, jobs, manifest
 from unstall.capture.outside import lease as leases
-from unstall.capture.outside import manifest
 from unstall.capture.recorder import close_current
-from unstall.runfile import folder as folders
+from unstall.model.errors import RunFileError
+from unstall.runfile.folder import DEFAULT_PARENT
 from unstall.runfile.writer import streams_of
 
 _LAST_ROWS_SECONDS = 1.5
@@ -23,10 +24,23 @@ _LAST_ROWS_SECONDS = 1.5
 @contextlib.contextmanager
 def recorded(folder: Path | None, *, force: bool) -> Iterator[Path]:
     """Within the block, this process's loaders are recorded into the folder that it yields."""
-    path = folders.create(folder, manifest.describe(sys.argv), force=force, force_name="force=True")
-    with recorded_into(path, os.getpid()):
-        yield path
-        sizes = _living_workers(path)
+    with contextlib.ExitStack() as stack:
+        try:
+            claiming = claim.claimed(
+                folder, manifest.describe(sys.argv), force=force, force_name="force=True", shared=True
+            )
+            path = stack.enter_context(claiming).folder
+        except RunFileError as error:
+            if jobs.current() is None:
+                raise
+            claim.say(f"warning: {error} The program runs without being recorded.")
+            path = None
+        if path is None:
+            yield folder or Path(DEFAULT_PARENT)
+            return
+        with recorded_into(path, os.getpid()):
+            yield path
+            sizes = _living_workers(path)
     # Workers that outlive the block write their last rows once they see that it has ended.
     deadline = time.monotonic() + _LAST_ROWS_SECONDS
     while sizes.items() & _living_workers(path).items() and time.monotonic() < deadline:

@@ -33,8 +33,9 @@ json = click.option("--json", "format", flag_value="json", help="Print JSON.")
 
 def folder(function: F) -> F:
     """They arrive as `output` and `force`."""
+    path = click.Path(path_type=Path, readable=False)  # a scheduled job starts even with a folder that it cannot read
     return together(
-        click.option("-o", "--output", metavar="DIR", type=PATH, help="Record there. [default: under ./unstall-runs]"),
+        click.option("-o", "--output", metavar="DIR", type=path, help="Record there. [default: under ./unstall-runs]"),
         click.option("--force", is_flag=True, help="Replace what unstall has recorded in DIR."),
     )(function)
 

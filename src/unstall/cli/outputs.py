@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import TYPE_CHECKING, TextIO
 from unstall.cli import screen
 from unstall.model import units
 from unstall.model.errors import RunFileError, UsageError
+from unstall.runfile import ownership
 
 if TYPE_CHECKING:
     from unstall.report.formats import Result
@@ -23,7 +23,6 @@ _MARKS = {
     "--trace": rb'\{"traceEvents":\[\n\{"ph":"M","name":"process_name",.*\n\{"ph":"M","name":"process_sort_index",',
     "--graph": rb"(```mermaid\r?\n)?(%%|//) Drawn by unstall\r?\n",
 }
-_HEAD_BYTES = 4096
 
 
 def claim(option: str, name: str | None, *, force: bool) -> Path | None:
@@ -33,7 +32,9 @@ def claim(option: str, name: str | None, *, force: bool) -> Path | None:
     path, real = Path(name), os.path.realpath(name)
     if name in ("", "-") or name.endswith(os.sep) or (os.path.exists(name) and not os.path.isfile(real)):
         raise UsageError(f"{option} needs the name of a file, and {name!r} is none. Choose another name.")
-    if os.path.exists(real) and not force and not _is_ours(path, option):
+    if ownership.is_part_of_run(Path(real)):
+        raise UsageError(f"{path} is part of a run, so {option} does not replace it. Choose another name.")
+    if os.path.exists(real) and not force and not ownership.is_ours(Path(real), _MARKS[option]):
         raise UsageError(
             f"{path} exists, and {option} did not write it. Choose another name, or replace it with --force."
         )
@@ -83,11 +84,3 @@ def _draft(path: Path) -> Iterator[Path]:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
-
-
-def _is_ours(path: Path, option: str) -> bool:
-    try:
-        with path.open("rb") as file:
-            return re.match(_MARKS[option], file.read(_HEAD_BYTES)) is not None
-    except OSError:
-        return False

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import shlex
 import shutil
+import signal
 import sys
 import traceback
-from contextlib import nullcontext
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import click
 
 from unstall.cli import flags, live, screen
-from unstall.model.errors import RunFileError, UsageError
+from unstall.model.errors import RunFileError, UnstallError, UsageError
 
 _FUNCTION = re.compile(r"([^:\n]+:)?[^\W\d]\w*(\.[^\W\d]\w*)*")
 
@@ -57,28 +59,72 @@ def run(
     unstall run --source get_batch -m package.train
     unstall run -- torchrun --nproc-per-node 2 train.py
     """
-    from unstall.capture.outside import launch, manifest, preload, signals
+    from unstall.capture.outside import claim, launch, manifest, preload, signals
     from unstall.cli import live_process
-    from unstall.runfile import folder as folders
 
+    _stand_in_for_closed_streams()
     words = ctx.meta["program"]
     command = _command(words)
     for source in sources:
         if not _FUNCTION.fullmatch(source):
             raise UsageError(f"--source {source} is not a function's name. Write it as f, Class.f or module:f.")
     shown = words[1:] if words[0] == "--" else ["python", *words]
-    options, variables = live.Options(**given), preload.variables() if io else {}
-    with live_process.beside(options, shows=shows) if shows or options.are_given else nullcontext() as follow:
-        folder = folders.create(output, manifest.describe(shown, sources, io=io), force=force)
+    options, variables, follow, held = live.Options(**given), {}, None, None
+    with contextlib.ExitStack() as stack:
+        with _optional_in_a_job("File calls are not recorded."):
+            variables = preload.variables() if io else {}
+        if shows or options.are_given:
+            with _optional_in_a_job("The program runs without the live options."):
+                follow = stack.enter_context(live_process.beside(options, shows=shows))
+        with _optional_in_a_job("The program runs without being recorded."):
+            described = manifest.describe(shown, sources, io=bool(variables))
+            held = stack.enter_context(claim.claimed(output, described, force=force, shared=True))
+        if held is None:
+            stack.close()
+            _become(command)
         if follow is not None:
-            follow(folder)
-        status = launch.launch(command, folder, sources, variables=variables)
+            follow(held.folder)
+        status = launch.launch(command, held.folder, sources, variables=variables)
+        held.succeeded = status == 0
     try:
-        _summarise(folder)
+        _summarise(held.folder)
+    except OSError:  # nobody reads stderr any more
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or Python's own last flush would change the status
     except Exception:  # noqa: BLE001 - a bug of ours is shown, but must not change the program's exit status
         traceback.print_exc()
     finally:
         signals.exit_like(status)
+
+
+def _stand_in_for_closed_streams() -> None:
+    """Our own files must not get their numbers. The stand-ins are not inherited, so the program finds them closed."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(descriptor)
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
+
+
+@contextlib.contextmanager
+def _optional_in_a_job(consequence: str) -> Iterator[None]:
+    """A scheduled job starts even if the block fails, as when another of its tasks has taken a port."""
+    from unstall.capture.outside import claim, jobs
+
+    try:
+        yield
+    except (UnstallError, SystemExit) as error:  # the live monitor has given its reason before it exits
+        if jobs.current() is None:
+            raise
+        claim.say(f"warning: {error} {consequence}" if isinstance(error, UnstallError) else f"warning: {consequence}")
+
+
+def _become(command: list[str]) -> NoReturn:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the program would inherit that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(command[0], command)
+    except OSError as error:
+        raise UsageError(f"Cannot start {command[0]}: {error.strerror}. Check that it runs by itself.") from error
 
 
 def _command(words: list[str]) -> list[str]:
@@ -103,7 +149,11 @@ def _command(words: list[str]) -> list[str]:
 
 def _summarise(folder: Path) -> None:
     from unstall.api.runs import load
+    from unstall.capture.outside import liveness
 
+    if liveness.recorder_of(folder):
+        screen.write(f"unstall: the job is still recording into {folder}. Its last task prints the report.", sys.stderr)
+        return
     try:
         report = load(folder)
     except RunFileError as error:

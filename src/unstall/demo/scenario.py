@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from unstall.capture.outside import launch, manifest
+from unstall.capture.outside import claim, launch, manifest
 from unstall.model.errors import RunFileError, UnstallError, UsageError
 from unstall.runfile import folder as folders
 
@@ -40,13 +41,12 @@ class Demo:
         """Train once, and return the run's folder."""
         name, flags = ("fixed", ["--fixed"]) if fixed else ("slow", [])
         self.progress(f"Training with the {name} pipeline:")
-        run = folders.create(
-            self.folder / name, manifest.describe(["python", _SCRIPT, "photos", *flags]), force=self.force
-        )
+        described = manifest.describe(["python", _SCRIPT, "photos", *flags])
         command = [sys.executable, str(self.folder / _SCRIPT), str(self.photos), *flags]
-        if status := launch.launch(command, run, stdout=sys.stderr.fileno()):
-            raise UnstallError(f"The demo's script stopped with status {status}; what it printed is above.")
-        return run
+        with claim.claimed(self.folder / name, described, force=self.force) as held:
+            if status := launch.launch(command, held.folder, stdout=sys.stderr.fileno()):
+                raise UnstallError(f"The demo's script stopped with status {status}; what it printed is above.")
+        return held.folder
 
 
 @contextlib.contextmanager
@@ -61,9 +61,10 @@ def prepared(folder: Path | None, *, force: bool, progress: Callable[[str], None
     try:
         folder = folder or folders.new_folder("demo-")
         folder.mkdir(parents=True, exist_ok=True)
-        if (folder / _SCRIPT).exists() and (folder / _SCRIPT).read_bytes() != script:
+        if not os.path.lexists(folder / _SCRIPT):
+            folders.write_whole(folder / _SCRIPT, script)
+        elif (folder / _SCRIPT).read_bytes() != script:
             raise UsageError(f"{folder} already holds another {_SCRIPT}. Choose another folder.")
-        (folder / _SCRIPT).write_bytes(script)
     except OSError as error:
         raise RunFileError(
             f"Cannot write to {error.filename}: {error.strerror}. Choose another folder with -o."

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-import re
 from collections.abc import Sequence
 from datetime import datetime
 from pathlib import Path
@@ -13,42 +12,69 @@ from pathlib import Path
 import yaml
 
 from unstall.capture import session
-from unstall.capture.outside import manifest
+from unstall.capture.outside import claim, manifest
 from unstall.emulate.config import writing
 from unstall.emulate.config.compose import Composed
 from unstall.emulate.outputs import names, postprocess
 from unstall.model.errors import RunFileError, UsageError
 from unstall.model.version import VERSION
 from unstall.runfile import folder as folders
-from unstall.runfile import layout, reader
+from unstall.runfile import layout, ownership
 
 _SAVED = ("config.yaml", "overrides.yaml", "hydra.yaml")
 _SIGNATURE = "# Written by unstall"
-_LOG_START = re.compile(rb"\[[A-Z]+\] |\Z")
+_LOG_START = rb"\[[A-Z]+\] |\Z"
+_RESULT_START = b"|".join(
+    [
+        rb'\{\n    "start": ".*",\n    "end": ".*",\n    "num_accelerators": ',  # the summary
+        rb'\{\n    "hostname": ".*",\n    "host_memory_GB": ',  # a rank's steps
+        rb'\{\n    "[0-9]+": \{\n        "start": ',  # a rank's epochs
+        rb'\{"name":"HH","cat":"dftracer",|\{"id":[0-9]+,"name":".*"args":\{"hhash":',  # a trace
+        rb'\{"sysstat": \{',
+        ownership.BLANK,
+    ]
+)
 
 
-def create(composed: Composed, command: Sequence[str], now: datetime, *, force: bool) -> Path:
-    """Save the configuration, and return the folder for the results. It is a run unless only data is generated."""
-    workload = composed.workload
+def create(
+    composed: Composed, command: Sequence[str], now: datetime, stack: contextlib.ExitStack, *, force: bool
+) -> Path:
+    """Save the configuration, and return the folder for the results. It is held until `stack` closes.
+
+    It is a run unless only data is generated.
+    """
+    workload, log = composed.workload, composed.workload.output.log_file
+    if names.is_ours(log) or log in (layout.MANIFEST, layout.EMULATION, layout.ATTACHED):
+        raise UsageError(f"output.log_file is {log}, which is the name of a result. Choose another.")
     try:
         home = composed.run_dir or _new_home(workload.model.name, now)
         results = Path(workload.output.folder) if workload.output.folder else home
-        saved = home / (composed.output_subdir or ".hydra")
+        subfolder = composed.output_subdir or ".hydra"
         is_run = workload.workflow.train or workload.workflow.checkpoint
-        replaced = _replaced(results, saved, workload.output.log_file, force=force)
+
+        def home_of(place: Path) -> Path:
+            """A scheduled job that gets another folder for its results keeps its configuration there too."""
+            return home if place.absolute() == results.absolute() else place
+
+        def replaced(place: Path) -> list[Path]:
+            return _replaced(place, home_of(place) / subfolder, log)
+
         # Even a run that only generates ends an earlier one, whose configuration it is about to replace.
-        if is_run or (results / layout.MANIFEST).exists():
-            replaced += [] if is_run else [results / layout.MANIFEST]
+        if is_run or ownership.manifest_of(results):
             words, io = [writing.masked(word) for word in command], session.ENVIRONMENT_IO in os.environ
-            folders.create(results, manifest.describe(words, io=io), force=force)
-        results.mkdir(parents=True, exist_ok=True)
-        for path in replaced:
-            path.unlink()
-        _save(composed, home, saved)
+            claiming = claim.claimed(results, manifest.describe(words, io=io), force=force, results=replaced)
+            with contextlib.ExitStack() as briefly:
+                place = (stack if is_run else briefly).enter_context(claiming).folder
+            if not is_run:
+                (place / layout.MANIFEST).unlink()
+        else:
+            replaced(place := results)
+            place.mkdir(parents=True, exist_ok=True)
+        _save(composed, home_of(place), home_of(place) / subfolder)
     except (OSError, ValueError) as error:
-        place, cause = getattr(error, "filename", None) or composed.run_dir, getattr(error, "strerror", None) or error
-        raise RunFileError(f"Cannot write to {place}: {cause}. Choose another with hydra.run.dir=DIR.") from error
-    return results.absolute()
+        where, cause = getattr(error, "filename", None) or composed.run_dir, getattr(error, "strerror", None) or error
+        raise RunFileError(f"Cannot write to {where}: {cause}. Choose another with hydra.run.dir=DIR.") from error
+    return place.absolute()
 
 
 def _new_home(name: str, now: datetime) -> Path:
@@ -56,29 +82,21 @@ def _new_home(name: str, now: datetime) -> Path:
     return folders.new_folder(parent=parent, stamp=f"{now:%Y-%m-%d-%H-%M-%S}")
 
 
-def _replaced(results: Path, saved: Path, log: str, *, force: bool) -> list[Path]:
+def _replaced(results: Path, saved: Path, log: str) -> list[Path]:
     """The results of an earlier emulation. Raises UsageError if anything is in the way."""
-    if names.is_ours(log) or log in (layout.MANIFEST, layout.EMULATION, layout.ATTACHED):
-        raise UsageError(f"output.log_file is {log}, which is the name of a result. Choose another.")
-    is_signed = _is_signed(saved / _SAVED[-1])
-    was_run = (results / layout.MANIFEST).exists()
+    was_emulation = ownership.ran_emulation(results)
     earlier = [path for path in results.glob("*") if names.is_ours(path.name)]
-    was_emulation = was_run and reader.read_manifest(results).command[1:2] == ("emulate",)
-    foreign = [] if was_emulation else list(earlier)
-    foreign += [saved / name for name in _SAVED if os.path.lexists(saved / name)] if not is_signed else []
-    with contextlib.suppress(OSError), (results / log).open("rb") as file:
-        foreign += [results / log] * (not _LOG_START.match(file.read(16)))
+    foreign = [path for path in earlier if not (was_emulation and ownership.is_ours(path, _RESULT_START))]
+    if os.path.lexists(result := results / layout.EMULATION) and result not in ownership.files_of_run(results):
+        foreign.append(result)
+    if not ownership.is_ours(saved / _SAVED[-1], _SIGNATURE.encode()):
+        foreign += [saved / name for name in _SAVED if os.path.lexists(saved / name)]
+    if os.path.isfile(results / log) and not ownership.is_ours((results / log).resolve(), _LOG_START):
+        foreign.append(results / log)
     if foreign:
         raise UsageError(f"{foreign[0]} exists, and unstall did not write it. Choose another hydra.run.dir.")
-    if was_run and not force:
-        raise UsageError(f"{results} already holds a run. Choose another hydra.run.dir, or replace it with --force.")
-    return earlier + [path for path in results.glob(names.REPORTS) if postprocess.is_our_report(path)]
-
-
-def _is_signed(path: Path) -> bool:
-    with contextlib.suppress(OSError), path.open("rb") as file:
-        return file.read(len(_SIGNATURE)) == _SIGNATURE.encode()
-    return False
+    reports = [path for path in results.glob(names.REPORTS) if postprocess.is_our_report(path)]
+    return earlier + reports if was_emulation else []
 
 
 def _save(composed: Composed, home: Path, saved: Path) -> None:

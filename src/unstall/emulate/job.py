@@ -44,10 +44,17 @@ def check(workload: Workload, ranks: Ranks, fewest: int | None = None) -> None:
 
 def run(composed: Composed, ranks: Ranks, command: Sequence[str], now: datetime, *, force: bool) -> Path:
     """Collective. Returns the folder of the results."""
-    workload, workflow = composed.workload, composed.workload.workflow
+    workload = composed.workload
     check(workload, ranks)
-    files = {} if workflow.generate_data else dataset.find(workload, ranks)
-    output = ranks.from_first(lambda: folder.create(composed, command, now, force=force))
+    files = {} if workload.workflow.generate_data else dataset.find(workload, ranks)
+    with contextlib.ExitStack() as stack:
+        output = ranks.from_first(lambda: folder.create(composed, command, now, stack, force=force))
+        _run_phases(composed, ranks, files, output)
+    return output
+
+
+def _run_phases(composed: Composed, ranks: Ranks, files: Mapping[Split, Files | None], output: Path) -> None:
+    workload, workflow = composed.workload, composed.workload.workflow
     ranks.agree(lambda: _check_shared(output))
     log = Log(output / workload.output.log_file, ranks.rank)
     warnings = [*composed.notes, *cautions.of_workload(workload, ranks.size), *cautions.of(workload, ranks)]
@@ -65,7 +72,6 @@ def run(composed: Composed, ranks: Ranks, command: Sequence[str], now: datetime,
             _measure(workload, ranks, files, output, log)
         if not workload.dataset.keep_files:
             ranks.from_first(lambda: generation.remove(workload))
-    return output
 
 
 def _check_shared(output: Path) -> None:

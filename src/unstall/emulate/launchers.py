@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
 
 from unstall.model.errors import UnstallError, UsageError
+from unstall.runfile import ownership
 from unstall.runfile.folder import write_whole
 
 _HEADER = b"#!/bin/sh\n# Written by unstall.\n"
@@ -25,7 +27,7 @@ def write(folder: Path) -> list[Path]:
     paths = [folder / name for name in _COMMANDS]
     try:
         for path in paths:
-            if os.path.lexists(path) and not _is_ours(path):
+            if os.path.lexists(path) and not ownership.is_ours(path, re.escape(_HEADER)):
                 raise UsageError(f"{path} exists, and unstall did not write it. Choose another folder.")
         folder.mkdir(parents=True, exist_ok=True)
         for path in paths:
@@ -35,10 +37,3 @@ def write(folder: Path) -> list[Path]:
     except OSError as error:
         raise UnstallError(f"Cannot write to {folder}: {error.strerror}. Choose a writable folder.") from error
     return paths
-
-
-def _is_ours(path: Path) -> bool:
-    if not path.is_file() or path.is_symlink():
-        return False
-    with path.open("rb") as file:
-        return file.read(len(_HEADER)) == _HEADER

@@ -44,6 +44,8 @@ class Manifest:
     scenario: str | None = None
     tags: dict[str, str] = field(default_factory=dict)
     io: bool = False
+    started: int = 0
+    """When the folder got this run, in nanoseconds since 1970. Format 1 does not say."""
 
 
 @dataclass(frozen=True)

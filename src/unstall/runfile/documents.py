@@ -2,25 +2,22 @@
 
 from __future__ import annotations
 
-import glob
-import os
 from pathlib import Path
 
 from unstall.model.trial import Trial
-from unstall.runfile import layout
+from unstall.runfile import layout, ownership
 from unstall.runfile.json_document import read_document
 from unstall.runfile.reader import read_manifest
 
 
 def is_benchmark(folder: Path) -> bool:
     """Whether it holds trials, and no streams of its own."""
-    return os.path.isfile(folder / layout.MANIFEST) and read_manifest(folder).kind == "benchmark"
+    return ownership.manifest_of(folder) is not None and read_manifest(folder).kind == "benchmark"
 
 
 def trial_folders(benchmark: Path) -> list[Path]:
     """The runs of those trials that have ended, in order."""
-    runs = [(benchmark / name).parent for name in glob.glob(f"{layout.TRIALS}/*/{layout.TRIAL}", root_dir=benchmark)]
-    return sorted(runs, key=lambda run: (len(run.name), run.name))
+    return [run for run in ownership.trial_folders(benchmark) if (run / layout.TRIAL).exists()]
 
 
 def read_trial(folder: Path) -> Trial:

@@ -1,4 +1,4 @@
-"""Create a run folder without ever overwriting something by accident."""
+"""Make the folders of runs, and write their documents. `capture.outside.claim` decides whether a folder is free."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import os
 import time
 from pathlib import Path
 
-from unstall.model.errors import RunFileError, UsageError
+from unstall.model.errors import RunFileError
 from unstall.model.run import Manifest
 from unstall.model.trial import Trial
 from unstall.runfile import layout
@@ -18,30 +18,33 @@ from unstall.runfile import layout
 DEFAULT_PARENT = "unstall-runs"
 
 
-def create(folder: Path | None, manifest: Manifest, *, force: bool = False, force_name: str = "--force") -> Path:
-    """Start a run in `folder`, or in a new folder under ./unstall-runs, and return its absolute path."""
+def create(folder: Path, manifest: Manifest) -> Path:
+    """Start a run in a folder that is known to hold none, and return its absolute path."""
     try:
-        if folder is None:
-            folder = new_folder()
-        elif folder.exists() and not folder.is_dir():
-            raise UsageError(f"{folder} is a file, and a run needs a folder. Choose another name.")
-        else:
-            folder.mkdir(parents=True, exist_ok=True)
-            _make_room(folder, force, force_name)
-        text = json.dumps(dataclasses.asdict(manifest), indent=2, ensure_ascii=False) + "\n"
-        with (folder / layout.MANIFEST).open("x", encoding="utf-8", errors="replace") as file:
-            file.write(text)
+        folder.mkdir(parents=True, exist_ok=True)
+        write_manifest(folder, manifest)
     except OSError as error:
-        raise RunFileError(
-            f"Cannot write a run to {folder or DEFAULT_PARENT}: {error.strerror}. Choose a writable folder."
-        ) from error
+        raise cannot_write(folder, error) from error
     return folder.absolute()
+
+
+def write_manifest(folder: Path, manifest: Manifest) -> None:
+    """Whole or not at all. Raises OSError."""
+    fields = dataclasses.asdict(dataclasses.replace(manifest, started=time.time_ns()))
+    _replace(
+        folder / layout.MANIFEST, (json.dumps(fields, indent=2, ensure_ascii=False) + "\n").encode(errors="replace")
+    )
+
+
+def cannot_write(folder: Path, error: OSError) -> RunFileError:
+    """The error for a folder that cannot take a run."""
+    return RunFileError(f"Cannot write a run to {folder}: {error.strerror}. Choose a writable folder.")
 
 
 def create_trial(benchmark: Path, manifest: Manifest, number: int) -> Path:
     """Start the run of one trial, under the first free number from this one."""
     names = (benchmark / layout.TRIALS / f"{free:04}" for free in itertools.count(number))
-    return create(next(name for name in names if not name.exists()), manifest)
+    return create(next(name for name in names if not os.path.lexists(name)), manifest)
 
 
 def write_trial(folder: Path, trial: Trial) -> None:
@@ -51,6 +54,13 @@ def write_trial(folder: Path, trial: Trial) -> None:
 
 def write_whole(path: Path, data: bytes) -> None:
     """Readers see all of the file or none, whenever the writer or its machine dies."""
+    try:
+        _replace(path, data)
+    except OSError as error:
+        raise RunFileError(f"Cannot write {path}: {error.strerror}. Choose a writable folder with room.") from error
+
+
+def _replace(path: Path, data: bytes) -> None:
     draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
     try:
         with draft.open("xb") as file:
@@ -58,10 +68,10 @@ def write_whole(path: Path, data: bytes) -> None:
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
-    except OSError as error:
+    except OSError:
         with contextlib.suppress(OSError):
             draft.unlink()
-        raise RunFileError(f"Cannot write {path}: {error.strerror}. Choose a writable folder with room.") from error
+        raise
 
 
 def new_folder(prefix: str = "", *, parent: Path = Path(DEFAULT_PARENT), stamp: str | None = None) -> Path:
@@ -76,34 +86,3 @@ def new_folder(prefix: str = "", *, parent: Path = Path(DEFAULT_PARENT), stamp: 
             continue
         break
     return folder
-
-
-def _make_room(folder: Path, force: bool, force_name: str) -> None:
-    if not (taken := _files_of_run(folder)):
-        return
-    if not _is_manifest(folder / layout.MANIFEST):
-        raise UsageError(f"{folder} holds {taken[-1].name}, which is not part of a run. Choose another folder.")
-    if not force:
-        raise UsageError(f"{folder} already holds a run. Choose another folder, or replace it with {force_name}.")
-    trials = [path.parent for path in folder.glob(f"{layout.TRIALS}/*/{layout.MANIFEST}") if _is_manifest(path)]
-    for trial in trials:
-        for path in [trial / layout.TRIAL, *_files_of_run(trial)]:
-            path.unlink(missing_ok=True)
-        with contextlib.suppress(OSError):  # the user keeps something there too
-            trial.rmdir()
-    for path in [folder / layout.FINISHED] * bool(trials) + taken:
-        path.unlink(missing_ok=True)
-
-
-def _files_of_run(folder: Path) -> list[Path]:
-    names = (layout.EMULATION, layout.ATTACHED, layout.MANIFEST)
-    logs = [*folder.glob(f"*{layout.STREAM_SUFFIX}"), *folder.glob(f"io-*{layout.IO_SUFFIX}")]
-    candidates = [*logs, *(folder / name for name in names)]
-    return [path for path in candidates if path.exists()]
-
-
-def _is_manifest(path: Path) -> bool:
-    if not path.is_file():
-        return False
-    with path.open("rb") as file:
-        return f'"{layout.FORMAT_NAME}"'.encode() in file.read(layout.MAX_MANIFEST_BYTES)

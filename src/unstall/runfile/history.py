@@ -15,7 +15,7 @@ import msgspec
 
 from unstall.model.comparison import Result
 from unstall.model.errors import RunFileError, UsageError
-from unstall.runfile import layout
+from unstall.runfile import layout, ownership
 from unstall.runfile.folder import write_whole
 from unstall.runfile.json_document import read_document
 
@@ -43,7 +43,7 @@ def add(folder: Path, results: Sequence[Result], now: int) -> int:
         names = os.listdir(folder)
     except OSError as error:
         raise RunFileError(f"Cannot keep a history in {folder}: {error.strerror}. Choose a folder.") from error
-    if layout.MANIFEST in names and MARKER not in names:
+    if ownership.manifest_of(folder) and MARKER not in names:
         raise UsageError(f"{folder} is a run. Name the history first: unstall history add HISTORY RUN")
     if MARKER in names:
         _check_marker(folder)
@@ -78,7 +78,9 @@ def read(folder: Path) -> list[Result]:
     names = [name for name in os.listdir(folder) if name.endswith(SUFFIX) and not name.startswith(".")]
     if len(names) > MAX_SITTINGS:
         raise RunFileError(f"{folder} has more than {MAX_SITTINGS:,} files. Move the oldest to another folder.")
-    sittings = sorted((read_document(folder / name, _Sitting) for name in names), key=lambda sitting: sitting.added)
+    found = (read_document(folder / name, _Sitting) for name in names)
+    distinct = {msgspec.json.encode(sitting): sitting for sitting in found}  # the copy of a file counts once
+    sittings = sorted(distinct.values(), key=lambda sitting: sitting.added)
     return sorted((result for sitting in sittings for result in sitting.results), key=lambda r: r.created or "")
 
 

@@ -21,7 +21,7 @@ _ROW = np.dtype(
 _PATH, _STACK, _SAMPLE = 101, 102, 104
 _TEXT_IN_ROW = 46
 _MAX_ROWS, _MAX_TEXT = 10_000_000, 4096
-_NAME = re.compile(r"io-([A-Za-z0-9._]*)-([0-9]{1,10})-[0-9a-f]+")
+_NAME = re.compile(layout.IO_NAME)
 _FRAME = re.compile(r'^  File "(.*)", line ([0-9]{1,9}) in (.*)\n', re.MULTILINE)
 
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import struct
 
 FORMAT_NAME = "unstall-run"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
-MANIFEST = "manifest.json"
-ATTACHED = "attached"
+MANIFEST, ATTACHED = "unstall-run.json", "unstall-attached"
+MANIFEST_1, ATTACHED_1 = "manifest.json", "attached"  # in format 1
 EMULATION = "emulation.json"
 STREAM_SUFFIX, IO_SUFFIX = ".events", ".calls"
+# Without the suffix: the kind, the host, the process's id, and a number that keeps the name unique.
+STREAM_NAME = r"(?:consumer|worker|system)-[A-Za-z0-9._]{0,64}-[0-9]{1,10}-[0-9a-f]{8}"
+IO_NAME = r"io-([A-Za-z0-9._]*)-([0-9]{1,10})-[0-9a-f]+"
 # A benchmark keeps a run for each trial under TRIALS, with a TRIAL file in it.
 TRIALS, TRIAL, FINISHED = "trials", "trial.json", "finished"
 

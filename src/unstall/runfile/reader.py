@@ -5,16 +5,20 @@ from __future__ import annotations
 import glob
 import json
 import os
+import re
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
 
 from unstall.model.emulation import Emulation
 from unstall.model.errors import RunFileError
-from unstall.model.run import Manifest, Run
-from unstall.runfile import io_file, layout
+from unstall.model.run import Manifest, Process, Run, Stream
+from unstall.runfile import io_file, layout, ownership
 from unstall.runfile.json_document import read_document
 from unstall.runfile.stream_file import StreamFile, check_version
+
+_STREAM_NAME = re.compile(layout.STREAM_NAME)
 
 
 def read_run(folder: Path) -> Run:
@@ -39,13 +43,13 @@ def read_run(folder: Path) -> Run:
 
 def runs_inside(folder: Path) -> list[Path]:
     """The runs in a folder that is none itself."""
-    if os.path.exists(folder / layout.MANIFEST):
+    if ownership.manifest_of(folder):
         return []
-    return [(folder / part).parent for part in sorted(glob.glob(f"*/{layout.MANIFEST}", root_dir=folder))]
+    return list(filter(ownership.manifest_of, (folder / part for part in sorted(glob.glob("*/", root_dir=folder)))))
 
 
 def stream_names(folder: Path) -> list[str]:
-    """In order. Raises OSError if the folder cannot be listed."""
+    """Of the files that end as streams do, in order. Raises OSError if the folder cannot be listed."""
     # Names that start with a dot are the shadow files that macOS adds to archives and shared drives.
     names = sorted(n for n in os.listdir(folder) if n.endswith(layout.STREAM_SUFFIX) and not n.startswith("."))
     if len(names) > layout.MAX_STREAMS:
@@ -53,29 +57,60 @@ def stream_names(folder: Path) -> list[str]:
     return names
 
 
+def is_original(name: str) -> bool:
+    """Whether a stream's file has the name that a recorder gives. If not, it is a copy or a file of the user's."""
+    return _STREAM_NAME.fullmatch(name.removesuffix(layout.STREAM_SUFFIX)) is not None
+
+
 def _read_folder(folder: Path) -> Run:
     try:
         manifest = read_manifest(folder)
-        streams, torn = [], []
-        for name in stream_names(folder):
-            file = StreamFile(folder / name)
-            if (stream := file.read()) is not None:
-                streams.append(stream)
-            if file.torn:
-                torn.append(name)
+        streams, torn = _read_streams(folder, manifest)
         logs = tuple(filter(None, map(io_file.read, sorted(folder.glob(f"io-*{layout.IO_SUFFIX}")))))
     except OSError as error:
         raise RunFileError(f"Cannot read {error.filename or folder}: {error.strerror}. Check the path.") from error
     result = folder / layout.EMULATION
-    emulation = read_document(result, Emulation) if result.exists() else None
-    return Run(manifest, tuple(streams), tuple(torn), (folder / layout.ATTACHED).exists(), emulation, logs)
+    emulation = read_document(result, Emulation) if result.exists() and ownership.ran_emulation(folder) else None
+    attached = (folder / (layout.ATTACHED if manifest.version > 1 else layout.ATTACHED_1)).exists()
+    attached |= any(stream.process.kind == "consumer" for stream in streams)
+    return Run(manifest, streams, torn, attached, emulation, logs)
+
+
+def _read_streams(folder: Path, manifest: Manifest) -> tuple[tuple[Stream, ...], tuple[str, ...]]:
+    """One for each process, from the longest file that has it; and the names of those that are torn."""
+    chosen: dict[Process, tuple[Stream, StreamFile]] = {}
+    torn = []
+    for name in sorted(stream_names(folder), key=lambda name: not is_original(name)):
+        file = StreamFile(folder / name)
+        if (stream := file.read() if is_original(name) else _read_copy(file)) is None:
+            torn += [name] if file.torn and is_original(name) else []
+        elif (known := chosen.get(process := stream.process)) is not None:
+            if file.offset > known[1].offset:
+                chosen[process] = replace(stream, name=known[0].name), file
+        # `--force` keeps the user's copies of the run that it replaces.
+        elif is_original(name) or process.started + process.unix_offset >= manifest.started:
+            chosen[process] = stream, file
+    torn += [file.path.name for _, file in chosen.values() if file.torn]
+    return tuple(stream for stream, _ in chosen.values()), tuple(sorted(torn))
+
+
+def _read_copy(file: StreamFile) -> Stream | None:
+    """Under the name by which other streams know it, if the file's name still has that. None if it is no stream."""
+    try:
+        stream = file.read()
+    except (RunFileError, OSError):
+        return None
+    original = _STREAM_NAME.search(file.path.name)
+    return replace(stream, name=original[0]) if stream and original else stream
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Raises RunFileError as `read_run` does."""
-    path = folder / layout.MANIFEST
-    if not path.is_file():
+    """Raises RunFileError as `read_run` does. For one that was left empty, all but the run's kind is unknown."""
+    path = ownership.manifest_of(folder)
+    if path is None or not path.is_file():
         raise RunFileError(not_a_run(folder))
+    if ownership.is_blank(path):
+        return _unknown_manifest(folder, 1 if path.name == layout.MANIFEST_1 else layout.FORMAT_VERSION)
     if path.stat().st_size > layout.MAX_MANIFEST_BYTES:
         raise RunFileError(f"{path} is over {layout.MAX_MANIFEST_BYTES >> 20} MiB, so it is no manifest of a run.")
     try:
@@ -90,6 +125,26 @@ def read_manifest(folder: Path) -> Manifest:
         raise RunFileError(f"{path} is damaged: {error}. Restore it from a copy, or record the run again.") from error
 
 
+def _unknown_manifest(folder: Path, version: int) -> Manifest:
+    has_trials = any((trial / layout.TRIAL).exists() for trial in ownership.trial_folders(folder))
+    return Manifest(
+        format=layout.FORMAT_NAME,
+        version=version,
+        unstall="",
+        created="",
+        command=(),
+        python="",
+        platform="",
+        cpu=None,
+        cores=None,
+        cpu_limit=None,
+        memory_limit_bytes=None,
+        git_commit=None,
+        sources=(),
+        kind="benchmark" if has_trials else "run",
+    )
+
+
 def not_a_run(folder: Path) -> str:
     """Why the folder cannot be read as one."""
     if not folder.exists():
@@ -97,6 +152,6 @@ def not_a_run(folder: Path) -> str:
     if not folder.is_dir():
         return f"{folder} is a file, not a run. Give the run's folder."
     problem = f"{folder} is not a run: it has no {layout.MANIFEST}."
-    if inside := sorted(folder.glob("*/" + layout.MANIFEST)):
-        return f"{problem} Did you mean {inside[-1].parent}?"
+    if inside := runs_inside(folder):
+        return f"{problem} Did you mean {inside[-1]}?"
     return f"{problem} Give the folder that `unstall run` printed."

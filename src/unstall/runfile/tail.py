@@ -29,6 +29,8 @@ class Tail:
         """When a stream was last written, in seconds since 1970."""
         self._files: dict[str, StreamFile] = {}
         self._seen: set[int] = set()
+        """Hashes are all that is kept of a stream that is over."""
+        self._names: dict[int, int] = {}
         self._listed: dict[Path, tuple[int, float, float]] = {}
         self._homes: dict[int, Path] = {}
 
@@ -42,6 +44,9 @@ class Tail:
                 self.modified = max(self.modified, status.st_mtime)
                 while name in self._files and file.offset < status.st_size:
                     if (piece := file.read(min(file.offset + _PIECE_BYTES, status.st_size))) is None:
+                        break
+                    if self._names.setdefault(hash(piece.process), hash(name)) != hash(name):  # a copy
+                        self.close(name)
                         break
                     if any(
                         self._homes.setdefault(s.rank, file.path.parent) != file.path.parent
@@ -67,7 +72,7 @@ class Tail:
             reader.read_manifest(folder)
         self._listed[folder] = (changed, since if changed == known else now, now)
         for name in reader.stream_names(folder):
-            if hash(name) not in self._seen:  # all that is kept of a stream that is over
+            if hash(name) not in self._seen and reader.is_original(name):
                 self._seen.add(hash(name))
                 file = StreamFile(folder / name)
                 self._files[file.path.stem] = file

@@ -16,6 +16,9 @@ from unstall.runfile import layout
 
 _ROWS_PER_BLOCK = 65_536
 _EVENTS_PER_BLOCK = 1024
+# How much a writer keeps, and for how long, while its file takes nothing.
+_MAX_UNWRITTEN_BYTES, _MAX_FAILING_SECONDS = 32 << 20, 600
+_PAUSES_AT_END = (0.02, 0.2)  # seconds before each further try, when no later flush will come
 
 
 def host_name() -> str:
@@ -30,7 +33,8 @@ def streams_of(folder: str, kind: str) -> dict[str, int]:
     except OSError:
         return {}
     ours = [kind, host_name()]
-    return {name: int(n[2]) for name, n in names.items() if len(n) == 4 and n[:2] == ours and n[2].isdecimal()}
+    pattern = layout.STREAM_NAME + re.escape(layout.STREAM_SUFFIX)
+    return {name: int(n[2]) for name, n in names.items() if n[:2] == ours and re.fullmatch(pattern, name)}
 
 
 class StreamWriter:
@@ -48,8 +52,10 @@ class StreamWriter:
         self.packing = threading.RLock()
         self._events: deque[dict[str, object]] = deque()
         self._path = os.path.join(folder, self.name + layout.STREAM_SUFFIX)
-        self._unwritten = layout.FILE_HEADER.pack(layout.MAGIC, layout.FORMAT_VERSION)
-        self._flags = os.O_WRONLY | os.O_CREAT | os.O_EXCL
+        self._unwritten = bytearray(layout.FILE_HEADER.pack(layout.MAGIC, layout.FORMAT_VERSION))
+        self._written = 0
+        self._failing_since: float | None = None
+        self._has_ended = False
         now = time.monotonic_ns()
         self.event(
             "process",
@@ -70,6 +76,8 @@ class StreamWriter:
     def event(self, name: str, /, **fields: object) -> None:
         """Add one event; docs/run-format.md lists them."""
         self._events.append({name: fields})
+        if name == "end":
+            self._has_ended = True
 
     def add(self, table: layout.Table, *values: int) -> None:
         """Add one row."""
@@ -93,24 +101,53 @@ class StreamWriter:
             self._packed.append(_block(layout.QUICK_BLOCK, struct.pack(f"<{2 + len(some)}q", source, epoch, *some)))
 
     def flush(self) -> None:
-        """Append what was added. Raises OSError if the file cannot take it."""
+        """Append what was added. What the file does not take is kept for the next flush.
+
+        Raises OSError once that is too much or too old, or if the stream has ended.
+        """
         # Rows are taken first and written last, so that no row precedes the event that it refers to.
         with self.packing:
             for table in layout.TABLES:
                 self.pack(table)
             tables, self._packed = self._packed, []
-        data = memoryview(b"".join([self._unwritten, *self._take_events(), *tables]))
-        if not data:
-            return
+        self._unwritten += b"".join([*self._take_events(), *tables])
+        pauses = list(_PAUSES_AT_END) if self._has_ended else []
+        while self._unwritten:
+            try:
+                self._write()
+                self._failing_since = None
+            except OSError:
+                if pauses:
+                    time.sleep(pauses.pop(0))
+                elif self._may_wait():
+                    return
+                else:
+                    raise
+
+    def _may_wait(self) -> bool:
+        self._failing_since = self._failing_since or time.monotonic()
+        is_recent = time.monotonic() - self._failing_since < _MAX_FAILING_SECONDS
+        return is_recent and len(self._unwritten) < _MAX_UNWRITTEN_BYTES and not self._has_ended
+
+    def _write(self) -> None:
+        """After a failure the same bytes go to the same place again, so it does not matter how many had arrived."""
+        start, data = self._written, memoryview(bytes(self._unwritten))
+        end = start + len(data)
         # No descriptor is kept: programs close and reuse descriptors that they do not own, and a network
         # file system shows the data to other hosts once the file is closed.
-        descriptor = os.open(self._path, self._flags, 0o666)
-        self._unwritten, self._flags = b"", os.O_WRONLY | os.O_APPEND
+        opened: list[int] = []
         try:
+            _plug_closed_standard_streams(opened)
+            opened.append(os.open(self._path, os.O_WRONLY | (0 if start else os.O_CREAT), 0o666))
+            os.lseek(opened[-1], start, os.SEEK_SET)
             while data:
-                data = data[os.write(descriptor, data) :]
+                data = data[os.write(opened[-1], data) :]
         finally:
-            os.close(descriptor)
+            for descriptor in opened:
+                os.close(descriptor)
+        if end > self._written:  # a signal handler may have flushed meanwhile
+            del self._unwritten[: end - self._written]
+            self._written = end
 
     def _take_events(self) -> list[bytes]:
         blocks = []
@@ -118,6 +155,15 @@ class StreamWriter:
             text = json.dumps([self._events.popleft() for _ in range(count)], separators=(",", ":"), ensure_ascii=False)
             blocks.append(_block(layout.EVENTS_BLOCK, text.encode(errors="replace")))
         return blocks
+
+
+def _plug_closed_standard_streams(opened: list[int]) -> None:
+    """Or the stream's file would get such a number, and with it whatever another thread prints."""
+    for standard in (0, 1, 2):
+        try:
+            os.get_inheritable(standard)
+        except OSError:
+            opened.append(os.open(os.devnull, os.O_RDONLY))  # a write fails, as on a closed descriptor
 
 
 def _block(kind: int, payload: bytes) -> bytes:

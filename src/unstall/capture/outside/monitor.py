@@ -11,7 +11,7 @@ from unstall.capture.monitored import READ, STOP
 from unstall.capture.outside import lease as leases
 from unstall.capture.outside.gauge import Gauge
 from unstall.capture.outside.gpus import Gpus
-from unstall.capture.outside.limits import Machine
+from unstall.capture.outside.limits import Machine, cores
 from unstall.capture.outside.tree import Tree, Usage
 from unstall.capture.session import Session
 from unstall.model.codes import UNKNOWN
@@ -34,6 +34,7 @@ class Monitor:
         self._session = Session(folder, lease)
         self._started = time.monotonic()
         self._writer = StreamWriter(folder, "system")
+        self._writer.event("setup", cores=sorted(cores()))  # the tasks of a job may each have their own
         self._gpus = None if closely else Gpus(self._writer)
 
     def sample(self, *, exact: bool = False) -> float:

@@ -8,20 +8,20 @@ from pathlib import Path
 
 import psutil
 
+from unstall.capture.outside import liveness
 from unstall.capture.session import ENVIRONMENT_FOLDER
-from unstall.runfile.writer import streams_of
 
 _GRACE_SECONDS = 1.0
 
 
 def end_workers(folder: Path) -> None:
     """Only processes that wrote a worker's stream into this run are touched, and none whose trainer lives."""
-    workers = _writers(folder, "worker")
-    trainers = {process.pid for process in _writers(folder, "consumer")}
+    workers = liveness.writers(folder, "worker")
+    trainers = {process.pid for process in liveness.writers(folder, "consumer")}
     orphans = []
     for worker in workers:
         with contextlib.suppress(psutil.Error):
-            if not trainers.intersection(parent.pid for parent in worker.parents()):
+            if _belongs(worker, folder) and not trainers.intersection(parent.pid for parent in worker.parents()):
                 worker.kill()
                 orphans.append(worker)
     deadline = time.monotonic() + _GRACE_SECONDS
@@ -29,15 +29,9 @@ def end_workers(folder: Path) -> None:
         time.sleep(0.01)
 
 
-def _writers(folder: Path, kind: str) -> list[psutil.Process]:
-    found = []
-    for pid in set(psutil.pids()).intersection(streams_of(str(folder), kind).values()):
-        with contextlib.suppress(psutil.Error):
-            process = psutil.Process(pid)
-            # The id may have passed to a process that has nothing to do with this run.
-            if _is_running(process) and process.environ().get(ENVIRONMENT_FOLDER) == str(folder):
-                found.append(process)
-    return found
+def _belongs(process: psutil.Process, folder: Path) -> bool:
+    """The id in a stream's name may be that of a process in another container."""
+    return process.environ().get(ENVIRONMENT_FOLDER) == str(folder)
 
 
 def _is_running(process: psutil.Process) -> bool:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import shutil
 from collections.abc import Callable
 
 from unstall.emulate.checkpoints import archive
@@ -18,6 +17,8 @@ _ENTRY = re.compile(
     r"((?:model_states-\d+|(?:layer_\d+-)?model_\d+_model_states|zero_pp_rank_\d+_mp_rank_\d+_(?:model|optim)_states)"
     r"\.(?:pt|pts3|pb-1))(?:(?<=pb-1)(?:\.index|\.data-\d+-of-\d+|_temp))?/?"
 )
+# What TensorFlow leaves in a `_temp` folder when it is killed.
+_PART = re.compile(r"part-\d+(?:-of-\d+)?\.(?:index|data-\d+-of-\d+)(?:\.tempstate\d+)?")
 
 
 def name(epoch: int, step: int) -> str:
@@ -44,10 +45,8 @@ def claim(store: Store, folder: str, wanted: Callable[[str], bool]) -> None:
     """Make and mark it, and remove the wanted files. Ranks may do so at once, each for files of its own."""
     for path in replaceable(store, folder, wanted):
         if path.endswith("/"):
-            with explained("remove", path):
-                shutil.rmtree(path)  # what TensorFlow leaves when it is killed
-        else:
-            store.remove(path)
+            store.remove_files([path + part for part in store.entries(path) if _PART.fullmatch(part)])
+        store.remove(path.rstrip("/"))
     store.make_folder(folder)
     marker = f"{folder}/{MARKER}"
     if store.size(marker) is None:

@@ -25,6 +25,8 @@ class Marker:
     dataset: Dataset
     """A `recipe`."""
     made_folders: tuple[str, ...]
+    began: float | None = None
+    """When generation began, by the store's clock. An older file was moved here by someone else."""
 
 
 def recipe(dataset: Dataset) -> Dataset:
