@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
 import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ from unstall.benchmarking import factories, plan, tuning
 from unstall.benchmarking.job import Named
 from unstall.benchmarking.sitting import Sitting
 from unstall.capture import session
-from unstall.capture.outside import manifest, preload
+from unstall.capture.outside import claim, manifest, preload
 from unstall.model.benchmark import Benchmark, MemoryAdvice, Tuning
 from unstall.model.errors import UnstallError, UsageError
 from unstall.model.trial import Limits
@@ -89,14 +90,14 @@ def bench(
     if csv is not None:
         checks.path("csv", csv)
         breakdown.append(csv, None)
-    sitting = _sitting(folder, force, scenario, tags)
-    try:
-        with shown(progress) as sitting.show:
-            sitting.run_rounds(jobs, repeat)
-        sitting.finish()
-    except KeyboardInterrupt:
-        raise Interrupted(_exported(sitting, csv)) from None
-    return _exported(sitting, csv)
+    with _sitting(folder, force, scenario, tags) as sitting:
+        try:
+            with shown(progress) as sitting.show:
+                sitting.run_rounds(jobs, repeat)
+            sitting.finish()
+        except KeyboardInterrupt:
+            raise Interrupted(_exported(sitting, csv)) from None
+        return _exported(sitting, csv)
 
 
 def tune(
@@ -125,8 +126,7 @@ def tune(
     job, *others = plan.jobs([factory], {}, None, common)
     if job.live or others:
         raise UsageError("tune needs one function that builds the loader, so that it can try other settings.")
-    sitting = _sitting(folder, force)
-    with shown(progress) as sitting.show:
+    with _sitting(folder, force) as sitting, shown(progress) as sitting.show:
         return tuning.Tuner(sitting, job, max_memory).run()
 
 
@@ -157,19 +157,22 @@ def _arguments(given: object) -> Mapping[str, Any]:
     return checks.mapping("arguments", given, '{"batch_size": 64}')
 
 
+@contextlib.contextmanager
 def _sitting(
     folder: Folder,
     force: bool,
     scenario: str | None = None,
     tags: Mapping[str, object] | None = None,
-) -> Sitting:
+) -> Iterator[Sitting]:
     if os.environ.get(session.ENVIRONMENT_TRIAL):
         raise UsageError('The file starts a benchmark as it is imported. Put that under `if __name__ == "__main__":`.')
     program = Path(sys.argv[0] if sys.argv else "")
     command = [program.parent.name if program.name == "__main__.py" else program.name, *sys.argv[1:]]
     labels = {str(key): str(value) for key, value in factories.storable(checks.tags(tags)).items()}
     described = manifest.describe(command, (), None if scenario is None else str(scenario), labels)
-    return Sitting(described, None if folder is None else checks.path("folder", folder), force=force)
+    path, whole = None if folder is None else checks.path("folder", folder), replace(described, kind="benchmark")
+    with claim.claimed(path, whole, force=force, force_name="--force, or force=True") as held:
+        yield Sitting(described, held.folder)
 
 
 def _exported(sitting: Sitting, csv: Folder) -> Benchmark:

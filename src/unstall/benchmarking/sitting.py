@@ -36,12 +36,12 @@ class Progress:
 
 
 class Sitting:
-    """Creating one creates its folder."""
+    """One invocation of `bench` or `tune`: its trials, and the claimed folder that they write to."""
 
-    def __init__(self, manifest: Manifest, folder: Path | None, *, force: bool) -> None:
+    def __init__(self, manifest: Manifest, folder: Path) -> None:
         self._of_trial, self._manifest = manifest, replace(manifest, kind="benchmark")
         self.show: Callable[[Progress], None] = lambda _: None
-        self.folder = folders.create(folder, self._manifest, force=force, force_name="--force, or force=True")
+        self.folder = folder
         self.trials: list[tuple[Measured, Path]] = []
 
     def measure(self, job: Job, total: int | None = None) -> tuple[Measured, Observed | None]:
