@@ -57,7 +57,8 @@ def append(path: Path, columns: Sequence[str], rows: Sequence[Mapping[str, objec
         if path.exists() and not path.is_file():
             raise UsageError(f"{path} is not a plain file. Choose another --csv prefix.")
         with path.open("a+b", buffering=0) as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
+            with contextlib.suppress(OSError):  # many cluster file systems have no such lock
+                fcntl.flock(file, fcntl.LOCK_EX)
             size = os.fstat(file.fileno()).st_size
             data = _addition(path, file.fileno(), size, columns, rows)
             try:
