@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from unstall.analysis import attempts
 from unstall.analysis.groups import Group
 from unstall.model.codes import Call, Device, Seen
 from unstall.model.report import DeviceTimes, Gpu, Span
@@ -70,7 +71,7 @@ def _lost_seconds(group: Group, tables: list[Rows], warm: int, steady: Span) -> 
 def gpus(run: Run) -> tuple[Gpu, ...]:
     """Those that the trainers are known to use, or else all that the program could see."""
     found = []
-    for stream in (stream for stream in run.streams if stream.process.kind == "system"):
+    for stream in attempts.systems(run).values():
         first, last = _training_time(run, stream)
         for card in _in_use(run, stream):
             rows = stream.gpu[stream.gpu["gpu"] == card.index]

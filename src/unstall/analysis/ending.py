@@ -4,32 +4,50 @@ from __future__ import annotations
 
 import numpy as np
 
+from unstall.analysis import attempts
 from unstall.model.codes import Call
 from unstall.model.run import Run, Stream
 
 
 def exit_status(run: Run) -> int | None:
     """The program's exit code, or minus its signal; None if it is still running or was recorded from within."""
-    statuses = [s.end.status for s in run.streams if s.end is not None and s.end.status is not None]
+    streams = attempts.of_run(run)[-1].streams
+    statuses = [s.end.status for s in streams if s.end is not None and s.end.status is not None]
     return max(statuses, key=abs, default=None)
 
 
 def cut_off(run: Run) -> str | None:
-    """Why the run is not complete, or None if it is."""
+    """Why the run is not complete, or None if it is. Of a job that was restarted, the last attempt decides."""
     # Workers have no say: torch ends persistent ones with SIGTERM, and a killed one fails its trainer.
-    streams = [stream for stream in run.streams if stream.process.kind != "worker"]
+    *earlier, last = attempts.of_run(run)
+    streams = last.streams
     ends = [stream.end for stream in streams if stream.end is not None]
     if errors := [end.error for end in ends if end.error]:
         return f"The program was stopped by {errors[0]}."
-    if any(end.recording_failed for end in ends):
+    if any(stream.end and stream.end.recording_failed for stream in run.streams):
         return "Recording stopped before the program did."
     if len(ends) < len(streams) or not streams:
         return "A process was killed, is still running, or could not write its record to the end."
-    if run.torn:
-        return f"The end of {run.torn[0]} is missing."
+    killed = {stream.name for attempt in earlier for stream in attempt.streams}
+    killed |= {stream.name for stream in run.streams if stream.process.consumer in killed}
+    if torn := [name for name in run.torn if name.rpartition(".")[0] not in killed]:
+        return f"The end of {torn[0]} is missing."
     if (status := exit_status(run)) and any(map(_stopped_mid_epoch, streams)):
         return f"The program exited with status {status} in the middle of an epoch."
     return None
+
+
+def notes(run: Run) -> list[str]:
+    """On restarts, and on a manifest that was lost."""
+    found = []
+    if (count := len(attempts.of_run(run))) > 1:
+        found.append(
+            f"The job was started {count} times. The figures cover all of them, without the time in between, and "
+            "batches that were trained on again count again."
+        )
+    if not run.manifest.created:
+        found.append("The run's manifest is empty, so its command and the machine's limits are not known.")
+    return found
 
 
 def _stopped_mid_epoch(stream: Stream) -> bool:

@@ -6,7 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from unstall.analysis.resources import gain_of
+from unstall.analysis import attempts
+from unstall.analysis.resources import cores_of, gain_of
 from unstall.model.run import Run, Stream
 
 if TYPE_CHECKING:
@@ -46,16 +47,20 @@ class Host:
 
 def of_run(run: Run) -> dict[str, Host]:
     """By name."""
+    longest = attempts.longest_on_hosts(run)
     ranks: dict[str, set[int]] = defaultdict(set)
+    names = {attempt: {stream.name for stream in attempt.streams} for attempt in set(longest.values())}
     for stream in run.streams:
-        ranks[stream.process.host].update(source.rank for source in stream.sources.values())
-    systems = {s.process.host: s for s in run.streams if s.process.kind == "system" and len(s.machine)}
+        name = stream.process.host
+        is_counted = name not in longest or stream.name in names[longest[name]]  # a restart may place the ranks anew
+        ranks[name].update(source.rank for source in stream.sources.values() if is_counted)
+    systems = {name: s for name, one in longest.items() if len((s := one.systems[name]).machine)}
     return {name: _host(run, len(found) or 1, systems.get(name)) for name, found in ranks.items()}
 
 
 def _host(run: Run, ranks: int, system: Stream | None) -> Host:
     manifest = run.manifest
-    cores = max(manifest.cores or 1, 1)
+    cores = max(manifest.cores or 1, cores_of(system), 1)
     quota = manifest.cpu_limit if manifest.cpu_limit and 0 < manifest.cpu_limit < cores else None
     if system is None:
         return Host(cores=cores, quota=quota, ranks=ranks, memory_bytes=manifest.memory_limit_bytes)

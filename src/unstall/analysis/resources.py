@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from unstall.analysis import attempts
 from unstall.model.report import Cpu, Io, Memory
 from unstall.model.run import Run, Stream
 
@@ -17,8 +18,9 @@ _STILL_GROWING = 0.1  # of the whole gain, in each later part of the time
 
 
 def seconds(run: Run) -> float | None:
-    """How long the program ran."""
-    return max((_seconds(stream) for stream in _systems(run)), default=None)
+    """How long the program ran, without the time between its restarts."""
+    each = [[_seconds(s) for s in attempt.systems.values() if len(s.usage)] for attempt in attempts.of_run(run)]
+    return sum(map(max, filter(None, each))) if any(each) else None
 
 
 def memory(run: Run) -> Memory:
@@ -32,9 +34,15 @@ def cpu(run: Run) -> Cpu:
     """Summed over hosts."""
     nanoseconds, elapsed = _gained(run, "cpu"), seconds(run)
     used = None if nanoseconds is None else nanoseconds / 1e9
-    limits = [limit for limit in (run.manifest.cores, run.manifest.cpu_limit) if limit]
+    cores = max([run.manifest.cores or 0, *map(cores_of, _systems(run))])
+    limits = [limit for limit in (cores, run.manifest.cpu_limit) if limit]
     cores_used = used / elapsed if used is not None and elapsed else None
     return Cpu(seconds=used, cores_used=cores_used, cores_available=min(limits, default=None))
+
+
+def cores_of(system: Stream | None) -> int:
+    """How many cores the tasks of a host were started with; 0 if its system stream does not say."""
+    return len(system.setup.cores or ()) if system and system.setup else 0
 
 
 def io(run: Run) -> Io:
@@ -43,7 +51,7 @@ def io(run: Run) -> Io:
 
 
 def _systems(run: Run) -> list[Stream]:
-    return [stream for stream in run.streams if stream.process.kind == "system" and len(stream.usage)]
+    return [stream for attempt in attempts.of_run(run) for stream in attempt.systems.values() if len(stream.usage)]
 
 
 def _seconds(stream: Stream) -> float:

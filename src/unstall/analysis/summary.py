@@ -52,7 +52,7 @@ def analyse(run: Run, chosen: list[Observed] | None = None, count_advice: str = 
     cut_off = ending.cut_off(run)
     notes = [f"{cut_off} The figures cover what was recorded."] if cut_off else []
     notes += [note for group in found for note in _notes(observed[group], count_advice)]
-    notes += [note for stream in run.streams for note in stream.notes] + calls.notes
+    notes += [note for stream in run.streams for note in stream.notes] + calls.notes + ending.notes(run)
     notes += devices.notes(run) if chosen is None else []  # a benchmark's trials do not ask NVML
     busy = (one.host.busy_note for one in observed.values() if one.loader.verdict == "input-bound")
     notes += list(filter(None, busy))[:1]

@@ -7,8 +7,10 @@ from pathlib import Path
 
 import psutil
 
+from unstall.analysis import attempts
 from unstall.analysis.live import reading
 from unstall.analysis.live.moment import Moment
+from unstall.capture.outside import liveness
 from unstall.model.live import Status
 from unstall.model.run import Run, Stream
 from unstall.monitor.recent import Recent
@@ -74,12 +76,13 @@ class Follower:
             self._tail.close(name)
 
     def _is_running(self, gone: set[str]) -> bool:
-        streams = [stream for stream in self._recent.streams.values() if stream.process.kind != "worker"]
+        # The processes of a job's earlier attempts may have been killed, and so never end their streams.
+        streams = attempts.of_run(Run(self._tail.manifest, tuple(self._recent.streams.values()), (), True))[-1].streams
         if not streams:
             return time.time() - (self._tail.modified or self._tail.folder.stat().st_mtime) < _SILENT_SECONDS
         systems = [stream for stream in streams if stream.process.kind == "system"]
         if all(stream.end is not None for stream in systems or streams):
-            return False
+            return liveness.recorder_of(self._tail.folder) is not None  # a restart that has yet to write
         silence = time.time() - self._tail.modified if self._heard is None else time.monotonic() - self._heard
         all_gone = all(stream.end is not None or stream.name in gone for stream in streams)
         return silence < (_GONE_SECONDS if all_gone else _SILENT_SECONDS)

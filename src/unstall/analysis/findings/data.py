@@ -35,11 +35,12 @@ def duplicate_samples(subject: Subject) -> Fault | None:
 def duplicate_randomness(subject: Subject) -> Fault | None:
     """Workers draw from generators that were seeded alike. Evaluation often wants just that."""
     observed = subject.observed
-    owners: dict[tuple[str, int, int], list[int]] = defaultdict(list)
+    owners: dict[tuple[str, int, int, str | None], list[int]] = defaultdict(list)
     for worker in observed.group.workers if observed.loader.role != "eval" else ():
         for generator in worker.setup.generators if worker.setup else ():
             for kind, value in enumerate((generator.state, generator.lineage)):
-                owners[generator.name, kind, value].append(worker.process.worker or 0)
+                # A job that is restarted may well begin with the same seeds.
+                owners[generator.name, kind, value, worker.process.consumer].append(worker.process.worker or 0)
     shared = [(len(set(ids)), len(ids), key[0]) for key, ids in owners.items() if len(ids) > 1]
     if not shared:
         return None

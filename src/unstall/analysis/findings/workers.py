@@ -10,6 +10,7 @@ import numpy as np
 from unstall.analysis import moments
 from unstall.analysis.findings.subject import ORDINARY_START_SECONDS, Fault, Subject
 from unstall.analysis.what_if import costs
+from unstall.model.codes import Call
 from unstall.model.report import NEARLY_BEST
 
 _WORTH_MORE_WORKERS = 1.15  # below this, the gain is within the prediction's own error
@@ -55,8 +56,9 @@ def idle_workers(subject: Subject) -> Fault | None:
 def worker_restart(subject: Subject) -> Fault | None:
     """Workers are started anew for each epoch, and that is slow."""
     observed = subject.observed
-    restarts = observed.loader.epoch_count - 1
-    if restarts < 1 or observed.starts.started <= (observed.source.num_workers or 0) or subject.predictor is None:
+    processes = len(observed.group.parts)  # each restart of the job has to start its workers
+    restarts, needed = observed.loader.epoch_count - processes, (observed.source.num_workers or 0) * processes
+    if restarts < 1 or observed.starts.started <= needed or subject.predictor is None:
         return None
     saved = subject.predictor.saved(replace(subject.predictor.pipeline, persistent=True))
     if not subject.recurs_notably(saved, restarts):
@@ -90,17 +92,21 @@ def epoch_boundary_stall(subject: Subject) -> Fault | None:
     """The loop waits between epochs for something that persistent workers would not spare it."""
     observed = subject.observed
     timeline, source, starts = observed.timeline, observed.source, observed.starts
-    boundaries, workers = timeline.epoch_starts[1:], source.num_workers or 0
+    # The first epoch of each process follows no other: a restart of the job is no boundary.
+    firsts = np.cumsum([0, *(np.count_nonzero(part.calls["kind"] == Call.BATCH) for part in observed.group.parts)])
+    boundaries, workers = np.setdiff1d(timeline.epoch_starts, firsts), source.num_workers or 0
     if not len(boundaries) or not timeline.wait_is_known:
         return None
-    restarts = starts.started > workers
+    restarts = starts.started > workers * len(observed.group.parts)
     # Workers deliver in waves, so a whole wave is compared. An epoch's last wait is its workers' exit, if they exit.
     near = np.zeros(len(timeline.wait) + workers + 1, bool)
     for offset in range(0 if restarts else -1, max(workers, 1)):
         near[boundaries + offset] = True
     near = near[: len(timeline.wait)]
     inner = ~near
-    inner[: max(workers, 1)] = inner[boundaries - 1] = False
+    inner[boundaries - 1] = False
+    for first in firsts:
+        inner[first : first + max(workers, 1)] = False
     if not inner.any():
         return None
     saved = float(timeline.wait[near].sum() - timeline.wait[inner].mean() * near.sum())

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import devices, resources
+from unstall.analysis import attempts, devices, resources
 from unstall.analysis.live.moment import MEMORY_WINDOWS, Moment
 from unstall.model.live import GpuNow, HostNow
 from unstall.model.run import Stream
@@ -21,7 +21,7 @@ _HORIZON = 30  # a trend is trusted for so many times its own length
 
 def of(moment: Moment) -> tuple[HostNow, ...]:
     """Those with a system stream."""
-    systems = {s.process.host: s for s in moment.run.streams if s.process.kind == "system" and len(s.usage)}
+    systems = {host: s for host, s in attempts.of_run(moment.run)[-1].systems.items() if len(s.usage)}
     return tuple(_host(moment, systems[name]) for name in sorted(systems))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from unstall.analysis import attempts
 from unstall.analysis.observed import Observed
 from unstall.analysis.tracks import clocks
 from unstall.analysis.views import curves, flames, lanes
@@ -27,7 +28,7 @@ def of_run(run: Run, observed: list[Observed], sharing: int = 1) -> View:
         room -= workers[one]
     shown = [one for one in fed if one in workers]
     hosts = {one.loader.host for one in shown}
-    systems = {s.process.host: s for s in run.streams if s.process.kind == "system" and len(s.usage)}
+    systems = {host: stream for host, stream in attempts.systems(run).items() if len(stream.usage)}
     systems = {host: stream for host, stream in systems.items() if host in hosts} or dict(list(systems.items())[:1])
     stretches = _STRETCHES // sharing // max(_LOOP_WEIGHT * len(shown) + sum(workers.values()), 1)
     points = min(_POINTS // sharing // max(2 * (len(shown) + len(systems)), 1), _MAX_POINTS)

@@ -1,0 +1,148 @@
+"""Sort the streams of a job that was restarted into attempts, and add up the tasks that shared a host.
+
+Each `unstall run` or `record` that joined the run has written a system stream about its own process tree.
+"""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from unstall.model.codes import UNKNOWN
+from unstall.model.run import Card, Run, Setup, Stream
+
+if TYPE_CHECKING:
+    from unstall.model.run import Rows
+
+
+@dataclass(eq=False)
+class Attempt:
+    """The job from one of its starts until all its tasks had stopped."""
+
+    streams: list[Stream] = field(default_factory=list)
+    """The system streams and the consumers."""
+
+    @cached_property
+    def systems(self) -> dict[str, Stream]:
+        """One system stream for each host, which covers all the tasks there."""
+        on_host = defaultdict(list)
+        for stream in self.streams:
+            if stream.process.kind == "system":
+                on_host[stream.process.host].append(stream)
+        return {host: _merged(tasks) for host, tasks in on_host.items()}
+
+
+def of_run(run: Run) -> list[Attempt]:
+    """In order; at least one. A task opens the next if it starts after all others have stopped, with their rank."""
+    systems = sorted((stream for stream in run.streams if stream.process.kind == "system"), key=_began)
+    if len(systems) < 2:
+        return [Attempt([stream for stream in run.streams if stream.process.kind != "worker"])]
+    on_host = defaultdict(list)
+    for system in systems:
+        on_host[system.process.host].append(system)
+    consumers = defaultdict(list)
+    for stream in (stream for stream in run.streams if stream.process.kind == "consumer"):
+        candidates = on_host.get(stream.process.host) or systems
+        consumers[candidates[max(bisect_right(candidates, _began(stream), key=_began) - 1, 0)].name].append(stream)
+    attempts, stopped, ranks = [Attempt()], _began(systems[0]), set[int]()
+    for system in systems:
+        own = {source.rank for stream in consumers[system.name] for source in stream.sources.values()}
+        # Other ranks may only seem to come later, since the clocks of their hosts need not agree.
+        if _began(system) > stopped and (not own or not ranks or own & ranks):
+            attempts.append(Attempt())
+            ranks = set()
+        attempts[-1].streams += [system, *consumers[system.name]]
+        ranks |= own
+        stopped = max(stopped, _stopped(system))
+    return attempts
+
+
+def longest_on_hosts(run: Run) -> dict[str, Attempt]:
+    """For each host with a system stream, the attempt that ran there for the longest time."""
+    found = [(_duration(system), host, one) for one in of_run(run) for host, system in one.systems.items()]
+    longest = {host: attempt for _, host, attempt in sorted(found, key=lambda entry: entry[0])}
+    return dict(sorted(longest.items()))
+
+
+def systems(run: Run) -> dict[str, Stream]:
+    """For each host, the system stream of its longest attempt."""
+    return {host: attempt.systems[host] for host, attempt in longest_on_hosts(run).items()}
+
+
+def _began(stream: Stream) -> int:
+    return stream.process.started + stream.process.unix_offset
+
+
+def _stopped(system: Stream) -> int:
+    return int(system.usage["time"].max(initial=system.process.started)) + system.process.unix_offset
+
+
+def _duration(system: Stream) -> int:
+    return int(system.usage["time"][-1]) - int(system.usage["time"][0]) if len(system.usage) else 0
+
+
+def _merged(tasks: list[Stream]) -> Stream:
+    longest = max(tasks, key=_duration)
+    if len(tasks) == 1:
+        return longest
+    # Each task counts the load on its own cores, so those that have the same cores count the same load.
+    by_cores = {task.setup.cores if task.setup else None: task for task in sorted(tasks, key=_duration)}
+    machine = longest.machine.copy()
+    machine["busy"] = _total([task.machine for task in by_cores.values()], "busy", machine["time"])
+    cards, gpu = _gpus(tasks)
+    return replace(
+        longest,
+        setup=Setup(cores=tuple(sorted({core for cores in by_cores for core in cores or ()}))),
+        usage=_usage([task.usage for task in tasks]),
+        machine=machine,
+        cards=cards,
+        gpu=gpu,
+    )
+
+
+def _usage(tables: list[Rows]) -> Rows:
+    """A row for each reading of any task, with what the other tasks had at that time added."""
+    usage = np.concatenate(tables)
+    usage = usage[np.argsort(usage["time"], kind="stable")]
+    times, own = usage["time"], np.maximum(usage["memory"], 0)
+    memory, processes = (_level(tables, column, times) for column in ("memory", "processes"))
+    usage["peak"] = np.where(usage["peak"] > 0, usage["peak"] + memory - own, UNKNOWN)
+    usage["memory"] = np.where(usage["memory"] >= 0, memory, UNKNOWN)
+    usage["processes"] = processes
+    for column in ("cpu", "read", "storage_read"):
+        usage[column] = _total(tables, column, times)
+    return usage
+
+
+def _level(tables: list[Rows], column: str, times: Rows) -> Rows:
+    """The sum of a quantity that is 0 before a task's first reading and after its last."""
+    known = (table[table[column] >= 0] for table in tables)
+    levels = (np.interp(times, rows["time"], rows[column], 0, 0) for rows in known if len(rows))
+    return np.rint(sum(levels, np.zeros(len(times))))
+
+
+def _total(tables: list[Rows], column: str, times: Rows) -> Rows:
+    """The sum of what counters have gained since their first readings; unknown if no task has read its own."""
+    known = [rows for table in tables if len(rows := table[table[column] >= 0])]
+    gains = (np.interp(times, rows["time"], np.maximum.accumulate(rows[column]) - rows[column][0]) for rows in known)
+    return np.rint(sum(gains, np.zeros(len(times)))) if known else np.full(len(times), UNKNOWN)
+
+
+def _gpus(tasks: list[Stream]) -> tuple[dict[int, Card], Rows]:
+    """Each GPU once. A task that sees only its own calls it 0, so a number that is taken gives way to the next."""
+    cards: dict[int, Card] = {}
+    tables, seen = [tasks[0].gpu[:0]], set()
+    for task in tasks:
+        for card in task.cards.values():
+            if (card.uuid or card.index) not in seen:
+                seen.add(card.uuid or card.index)
+                index = max(cards) + 1 if card.index in cards else card.index
+                cards[index] = replace(card, index=index)
+                tables.append(task.gpu[task.gpu["gpu"] == card.index])
+                tables[-1]["gpu"] = index
+    return cards, np.concatenate(tables)
