@@ -210,7 +210,10 @@ def test_a_file_written_over_ours_is_no_longer_ours(tmp_path):
 def test_an_old_file_moved_over_ours_is_not_ours_either(tmp_path):
     generate(workload_in(tmp_path))
     plant(tmp_path, "train/img_00_of_10.npz")
-    os.utime(tmp_path / "train/img_00_of_10.npz", (1e9, 1e9))
+    theirs, finished = tmp_path / "train/img_00_of_10.npz", (tmp_path / marker.NAME).stat().st_ctime
+    os.utime(theirs, (1e9, 1e9))
+    while theirs.stat().st_ctime <= finished:  # the file system's clock moves in steps
+        os.utime(theirs, (1e9, 1e9))
     generation.remove(workload_in(tmp_path))
     assert contents(tmp_path) == {"train/img_00_of_10.npz": b"theirs"}
 

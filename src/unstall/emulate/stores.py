@@ -40,6 +40,13 @@ class Store(ABC):
     def newer(self, folder: str, than: float) -> Iterator[str]:
         """The names of the files in it that were modified later."""
 
+    def moved_in(self, folder: str, after: str) -> Iterator[str]:
+        """The names of the files that came into it, whatever their age, after the file `after` was written.
+
+        None where that cannot be told.
+        """
+        return iter(())
+
     @abstractmethod
     def create(self, path: str) -> BinaryIO:
         """For writing; replaces what is there. A local file's own methods raise OSError: see `explained`."""
@@ -111,6 +118,12 @@ class LocalStore(Store):
     def newer(self, folder: str, than: float) -> Iterator[str]:
         with explained("list", folder), contextlib.suppress(FileNotFoundError), os.scandir(folder) as found:
             yield from (one.name for one in found if one.stat(follow_symlinks=False).st_mtime > than)
+
+    def moved_in(self, folder: str, after: str) -> Iterator[str]:
+        with explained("list", folder), contextlib.suppress(FileNotFoundError), os.scandir(folder) as found:
+            status = os.stat(after)
+            if status.st_ctime_ns == status.st_mtime_ns:  # or all of it has been copied or given other permissions
+                yield from (one.name for one in found if one.stat(follow_symlinks=False).st_ctime > status.st_ctime)
 
     def create(self, path: str) -> BinaryIO:
         with explained("write", path):

@@ -3,33 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import math
 import os
 import re
 import tempfile
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 from zlib import crc32
-
-import psutil
 
 from unstall.capture.outside import limits
 from unstall.runfile import layout, ownership
 from unstall.runfile.writer import host_name, streams_of
 
+if TYPE_CHECKING:
+    import psutil
+
 # A recording writes every few seconds, and a network file system may show a time of change that is a minute old.
 SILENT_SECONDS = 60
 _PREFIX = ".unstall-open-"
 _MARKER = re.compile(re.escape(_PREFIX) + r"([A-Za-z0-9._]*)-([0-9a-f]{8})-([0-9]{1,9})-([0-9]+)-[0-9a-f]{8}")
-_START_ERROR_SECONDS = 2  # a process's start is worked out from that of the machine, which is rounded
 
 
 def mark(folder: Path) -> Path:
     """Make the file that says that this process records there. The caller removes it at the end."""
-    try:
-        started = round(psutil.Process().create_time())
-    except psutil.Error:
-        started = 0
-    path = folder / f"{_PREFIX}{host_name()}-{_pid_space()}-{os.getpid()}-{started}-{os.urandom(4).hex()}"
+    now = math.ceil(time.time())
+    path = folder / f"{_PREFIX}{host_name()}-{_pid_space()}-{os.getpid()}-{now}-{os.urandom(4).hex()}"
     path.touch(exist_ok=False)
     return path
 
@@ -44,8 +43,8 @@ def recorder_of(folder: Path) -> str | None:
     found = [match for path in markers(folder) if (match := _MARKER.fullmatch(path.name))]
     here = (host_name(), _pid_space())
     local = [(int(match[3]), int(match[4])) for match in found if (match[1], match[2]) == here]
-    for pid, started in local:
-        if (process := _running(pid)) and abs(process.create_time() - started) <= _START_ERROR_SECONDS:
+    for pid, marked in local:
+        if (process := _running(pid)) and process.create_time() <= marked:
             return f"process {pid}"
     # A program may outlive an `unstall run` that was killed, or have emptied its output folder.
     if (local or ownership.manifest_of(folder) is None) and (trainers := writers(folder, "consumer")):
@@ -68,6 +67,8 @@ def writers(folder: Path, kind: str) -> list[psutil.Process]:
 
 
 def _running(pid: int) -> psutil.Process | None:
+    import psutil  # not before it is needed, since `unstall.record` brings this module into the user's process
+
     try:
         process = psutil.Process(pid)
         return process if process.create_time() and process.status() != psutil.STATUS_ZOMBIE else None

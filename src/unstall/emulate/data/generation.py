@@ -64,11 +64,6 @@ def _prepare(
     ours.update(folder for folder in folders if not os.path.isdir(store.path(folder)))
     begun = marker.Marker(finished=False, dataset=marker.recipe(dataset), made_folders=tuple(sorted(ours)))
     store.make_folder(store.root)
-    if plan.made and not plan.replaces:
-        begun = replace(begun, began=plan.made.began)
-    else:
-        marker.save(store, begun)  # only a file tells the store's time
-        begun = replace(begun, began=store.modified(store.path(marker.NAME)))
     marker.save(store, begun)
     for folder in folders:
         store.make_folder(store.path(folder))

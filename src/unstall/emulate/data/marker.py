@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, fields, replace
 
 import msgspec
@@ -25,8 +26,6 @@ class Marker:
     dataset: Dataset
     """A `recipe`."""
     made_folders: tuple[str, ...]
-    began: float | None = None
-    """When generation began, by the store's clock. An older file was moved here by someone else."""
 
 
 def recipe(dataset: Dataset) -> Dataset:
@@ -92,3 +91,6 @@ def save(store: Store, marker: Marker) -> None:
     """Whole or not at all."""
     with store.create_whole(store.path(NAME)) as file:
         file.write(msgspec.json.format(msgspec.json.encode(marker)) + b"\n")
+    if store.is_local:
+        with explained("write", store.path(NAME)):
+            os.utime(store.path(NAME))  # its renaming has moved one of its times, and `moved_in` compares them

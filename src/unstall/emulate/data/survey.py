@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +13,6 @@ from unstall.emulate.data import marker
 from unstall.emulate.data.names import SPLITS, Series, folders_of, series_of
 from unstall.emulate.stores import PART, Store
 from unstall.model.workload import Dataset
-
-_CLOCK_ERROR_SECONDS = 5  # between the servers of one file system, or from an archive that rounds times
 
 
 def present(store: Store, series: Series) -> NDArray[np.bool_]:
@@ -38,17 +37,17 @@ def includes(serieses: list[Series], path: str) -> bool:
 
 
 def changed(store: Store, made: marker.Marker) -> set[str]:
-    """The relative paths of files that were written after unstall finished or before it began: not its own."""
-    finished = store.modified(store.path(marker.NAME)) if made.finished else None
-    found: set[str] = set()
-    for series in all_series(made.dataset):
-        for folder in series.folders():
-            names = set(store.newer(store.path(folder), finished)) if finished is not None else set()
-            if made.began is not None:
-                since = set(store.newer(store.path(folder), made.began - _CLOCK_ERROR_SECONDS))
-                names.update(name for name in store.entries(store.path(folder)) if name not in since)
-            found.update(f"{folder}/{name}" for name in names if series.number(folder, name) is not None)
-    return found
+    """The relative paths of files that something else has put there since unstall finished, and so are not its own."""
+    finished = store.modified(path := store.path(marker.NAME))
+    if not made.finished or finished is None:
+        return set()
+    return {
+        f"{folder}/{name}"
+        for series in all_series(made.dataset)
+        for folder in series.folders()
+        for name in chain(store.newer(store.path(folder), finished), store.moved_in(store.path(folder), path))
+        if series.number(folder, name) is not None
+    }
 
 
 def _paths(store: Store, dataset: Dataset, but: set[str]) -> Iterator[str]:
