@@ -40,7 +40,7 @@ def measure(source: str, seconds: float) -> list[str]:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         command = [*UNSTALL, "run", "-o", folder, "--", sys.executable, "-c", source, str(seconds + 15)]
         run = subprocess.Popen(command, **quiet)
-        while not Path(folder, "attached").exists():
+        while not Path(folder, "unstall-attached").exists():
             time.sleep(0.1)
         top = psutil.Popen([*UNSTALL, "top", folder, "--prometheus", "0"], **quiet)
         time.sleep(10)

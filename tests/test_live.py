@@ -88,7 +88,7 @@ def test_a_stuck_worker_is_reported_with_its_stack_to_every_outlet(tmp_path):
 def test_top_serves_metrics_on_loopback_and_alerts_on_a_slowdown(tmp_path):
     name, path = 'odd "name"\\ {x}', tmp_path / "alerts.jsonl"
     with training(tmp_path, arguments=[name]):
-        wait_until((tmp_path / "run" / "attached").exists)
+        wait_until((tmp_path / "run" / "unstall-attached").exists)
         options = ["--window", "1", "--prometheus", "0", "--alert-file", path, "--tensorboard", "board"]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         top = subprocess.Popen([*UNSTALL, "top", "run", *options], cwd=tmp_path, **pipes)
