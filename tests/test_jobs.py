@@ -209,7 +209,7 @@ def test_a_port_that_another_task_has_does_not_keep_a_job_from_training(tmp_path
     assert (done.returncode, done.stdout) == (0, "trained\n") and "without the live options" in done.stderr
 
 
-def plant_task(folder, rank, began, seconds, *, host="a", status=0, cores=(0, 1), memory=GB):
+def plant_task(folder, rank, began, seconds, *, host="a", status=0, cores=(0, 1), memory=GB, first=10):
     """A task that keeps one core busy, and that has the same process id and clock readings after a restart."""
 
     def placed(writer, delay):
@@ -218,7 +218,7 @@ def plant_task(folder, rank, began, seconds, *, host="a", status=0, cores=(0, 1)
 
     run, system = Synthetic(folder, cores=2), placed(StreamWriter(str(folder), "system"), 0)
     placed(run.writer, 1)
-    run.epoch(run.source(rank=rank), [10] * (10 * seconds), 90)
+    run.epoch(run.source(rank=rank), [first] + [10] * (10 * seconds - 1), 90)
     system.event("setup", cores=cores)
     system.event("card", index=0, name="GPU", uuid=f"GPU-{rank}")
     for second in range(seconds + 1):
@@ -242,6 +242,14 @@ def test_the_time_between_restarts_is_in_no_figure(tmp_path, host, status):
     assert (report.complete, report.exit_status, report.seconds, report.cpu.cores_used) == (True, 0, 40, 1)
     assert (loader.batches, loader.seconds, loader.wait_fraction) == (400, approx(40), approx(0.1))
     assert (report.memory.peak_bytes, report.io.read_bytes) == (GB, 4000)
+
+
+def test_the_warm_up_after_a_restart_is_no_steady_wait(tmp_path):
+    for began in (0, 5000):
+        plant_task(tmp_path, 0, began, 10, first=9000)
+    (loader,) = unstall.load(tmp_path).loaders
+    assert (loader.steady.batches, loader.steady.wait_fraction) == (196, approx(0.1))
+    assert loader.wait_seconds == approx(19.98)
 
 
 def test_a_restarted_job_is_followed_to_the_end_of_its_last_attempt(tmp_path):

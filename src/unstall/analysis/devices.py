@@ -18,13 +18,16 @@ if TYPE_CHECKING:
 _MIN_MEASURED = 4
 
 
-def times_of(group: Group, steady: Span | None, warm: int) -> DeviceTimes | None:
-    """None if the loader's consumer used no CUDA device. `warm` is the batches of the warm-up."""
+def times_of(group: Group, steady: Span | None, warm: int, rewarmed: dict[str, int]) -> DeviceTimes | None:
+    """None if the loader's consumer used no CUDA device.
+
+    `warm` is the batches of the warm-up, and `rewarmed` those after a restart, by the stream's name.
+    """
     tables = [part.stream.device[np.isin(part.stream.device["source"], list(part.sources))] for part in group.parts]
     rows = np.concatenate(tables)
     if not len(rows):
         return None
-    lost = _lost_seconds(group, tables, warm, steady) if steady and steady.wait_seconds is not None else None
+    lost = _lost_seconds(group, tables, warm, rewarmed, steady) if steady and steady.wait_seconds is not None else None
     copies, pinned = rows[np.isin(rows["kind"], (Device.COPY, Device.PINNED_COPY))], rows[rows["kind"] == Device.PINNED]
     batch_of = np.unique(copies["time"], return_inverse=True)[1]
     batches, copied = int(batch_of.max(initial=-1)) + 1, int(copies["bytes"].sum())
@@ -40,14 +43,14 @@ def times_of(group: Group, steady: Span | None, warm: int) -> DeviceTimes | None
     )
 
 
-def _lost_seconds(group: Group, tables: list[Rows], warm: int, steady: Span) -> float | None:
+def _lost_seconds(group: Group, tables: list[Rows], warm: int, rewarmed: dict[str, int], steady: Span) -> float | None:
     """The calls with events count as they are. The others are taken to be like those inside an epoch that have some."""
     pieces = []
     for part, table in zip(group.parts, tables, strict=True):
         calls = part.calls[~np.isin(part.calls["kind"], (Call.RELEASED, Call.FREED))]
         calls = calls[np.argsort(calls["start"], kind="stable")]
-        ends = calls["end"][calls["kind"] == Call.BATCH][:warm]
-        warm -= len(ends)
+        ends = calls["end"][calls["kind"] == Call.BATCH][: max(warm, rewarmed.get(part.stream.name, 0))]
+        warm = max(warm - len(ends), 0)
         inner = (calls["kind"] == Call.BATCH) & (np.roll(calls["kind"], 1) != Call.OPENED)
         kept = (calls["start"] >= ends.max(initial=0)) & (calls["flags"] & Seen.OFF_MAIN == 0)
         calls, inner, rows = calls[kept], inner[kept], table[table["kind"] == Device.LOST]

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from dataclasses import replace
 from itertools import pairwise
+from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -21,17 +24,26 @@ MAX_LISTED_EPOCHS = 10_000
 
 
 def summarise(
-    group: Group, role: Role, timeline: Timeline, stages: tuple[Stage, ...], warm: int | None = None
+    group: Group,
+    role: Role,
+    timeline: Timeline,
+    stages: tuple[Stage, ...],
+    warm: int | None = None,
+    attempt_of: Mapping[str, int] = MappingProxyType({}),
 ) -> Loader:
-    """All that the report says about the group. `warm` is the batches of a warm-up that was asked for."""
+    """All that the report says about the group. `warm` is the batches of a warm-up that was asked for.
+
+    `attempt_of` says, by a stream's name, which start of a restarted job it belongs to.
+    """
     source, batches = group.source, len(timeline.wait)
     whole = span(timeline, 0, batches, timeline.unused_wait)
     if warm is None:
         # Until the queue of prefetched batches has turned over once, waits tell of start-up and not of the pipeline.
         warm = min(max(source.batches_ahead, 2), max(batches // 4, 1))
     warm = min(warm, batches)
-    steady = span(timeline, warm, batches) if batches > warm else None
-    device = devices.times_of(group, steady, warm)
+    settled, rewarmed = _after_warm_ups(group, timeline, warm, attempt_of)
+    steady = span(settled, 0, len(settled.wait)) if len(settled.wait) else None
+    device = devices.times_of(group, steady, warm, rewarmed)
     fraction = verdicts.lost_fraction(steady, device)
     verdict = verdicts.of_loader(batches, steady, device, source.num_workers)
     bounds = [*timeline.epoch_starts[: MAX_LISTED_EPOCHS + 1].tolist(), batches][: MAX_LISTED_EPOCHS + 1]
@@ -52,8 +64,8 @@ def summarise(
         first_batch_seconds=float(timeline.wait[0]) if batches and timeline.wait_is_known else None,
         warmup=span(timeline, 0, warm) if warm else None,
         steady=steady,
-        wait_percentiles=percentiles(timeline.wait[warm:]) if measured else None,
-        step_percentiles=percentiles(timeline.step[warm:]) if measured else None,
+        wait_percentiles=percentiles(settled.wait) if measured else None,
+        step_percentiles=percentiles(settled.step) if measured else None,
         epoch_count=len(timeline.epoch_starts),
         epochs=tuple(span(timeline, first, last) for first, last in pairwise(bounds)),
         worker_times=_worker_times(group),
@@ -61,6 +73,22 @@ def summarise(
         graph=graph.of(group),
         device=device,
     )
+
+
+def _after_warm_ups(
+    group: Group, timeline: Timeline, warm: int, attempt_of: Mapping[str, int]
+) -> tuple[Timeline, dict[str, int]]:
+    """The steady batches; and since a job warms up again after each restart, how many that took in each stream."""
+    rewarmed, is_steady, first, attempt = {}, np.arange(len(timeline.wait)) >= warm, 0, 0
+    for part in group.parts:
+        name, count = part.stream.name, int(np.count_nonzero(part.calls["kind"] == Call.BATCH))
+        if count and first and attempt_of.get(name, 0) > attempt:
+            rewarmed[name] = min(warm, max(count // 4, 1))
+            is_steady[first : first + rewarmed[name]] = False
+        first, attempt = first + count, attempt_of.get(name, 0) if count else attempt
+    kept = is_steady if rewarmed else slice(warm, None)  # a slice copies nothing
+    columns = {name: getattr(timeline, name) for name in ("wait", "cycle", "samples", "peer_wait")}
+    return replace(timeline, **{name: rows[kept] for name, rows in columns.items() if rows is not None}), rewarmed
 
 
 def span(timeline: Timeline, first: int, last: int, more_wait: float = 0) -> Span:

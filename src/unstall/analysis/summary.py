@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from unstall.analysis import (
     advice,
+    attempts,
     device_limits,
     devices,
     ending,
@@ -83,10 +84,13 @@ def _observe(run: Run, role_of: dict[Group, Role], warm: int | None) -> dict[Gro
     for group, role in role_of.items():
         on_rank[group.source.rank, role == "train"].append(group)
     by_name, observed = hosts.of_run(run), {}
+    attempt_of = {stream.name: at for at, attempt in enumerate(attempts.of_run(run)) for stream in attempt.streams}
 
     def observe_one(group: Group, batches: Timeline) -> Observed:
         stages = stages_of(group, batches)
-        loader = loaders.summarise(group, role_of[group], batches, tuple(stage for stage, _ in stages), warm)
+        loader = loaders.summarise(
+            group, role_of[group], batches, tuple(stage for stage, _ in stages), warm, attempt_of
+        )
         return Observed(group, loader, batches, stages, by_name[loader.host])
 
     for same in groups.across_ranks(role_of):
