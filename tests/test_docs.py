@@ -73,7 +73,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
 def commands_in(page):
     """The arguments of each `unstall` in the page's shell blocks."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
-        for command in re.findall(r"(?:^|&& |then: |mpirun -np \d+ )unstall ([^&]+?)(?= +#| &&|$)", line):
+        for command in re.findall(r"(?:^|&& |then: |srun |mpirun -np \d+ )unstall ([^&]+?)(?= +#| &&|$)", line):
             yield shlex.split(command)
 
 
