@@ -6,6 +6,7 @@ from collections import defaultdict
 
 from unstall.analysis import (
     advice,
+    attempts,
     device_limits,
     devices,
     ending,
@@ -52,7 +53,7 @@ def analyse(run: Run, chosen: list[Observed] | None = None, count_advice: str = 
     cut_off = ending.cut_off(run)
     notes = [f"{cut_off} The figures cover what was recorded."] if cut_off else []
     notes += [note for group in found for note in _notes(observed[group], count_advice)]
-    notes += [note for stream in run.streams for note in stream.notes] + calls.notes
+    notes += [note for stream in run.streams for note in stream.notes] + calls.notes + ending.notes(run)
     notes += devices.notes(run) if chosen is None else []  # a benchmark's trials do not ask NVML
     busy = (one.host.busy_note for one in observed.values() if one.loader.verdict == "input-bound")
     notes += list(filter(None, busy))[:1]
@@ -83,10 +84,13 @@ def _observe(run: Run, role_of: dict[Group, Role], warm: int | None) -> dict[Gro
     for group, role in role_of.items():
         on_rank[group.source.rank, role == "train"].append(group)
     by_name, observed = hosts.of_run(run), {}
+    attempt_of = {stream.name: at for at, attempt in enumerate(attempts.of_run(run)) for stream in attempt.streams}
 
     def observe_one(group: Group, batches: Timeline) -> Observed:
         stages = stages_of(group, batches)
-        loader = loaders.summarise(group, role_of[group], batches, tuple(stage for stage, _ in stages), warm)
+        loader = loaders.summarise(
+            group, role_of[group], batches, tuple(stage for stage, _ in stages), warm, attempt_of
+        )
         return Observed(group, loader, batches, stages, by_name[loader.host])
 
     for same in groups.across_ranks(role_of):

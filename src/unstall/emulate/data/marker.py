@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from dataclasses import dataclass, fields, replace
 
 import msgspec
@@ -90,3 +91,6 @@ def save(store: Store, marker: Marker) -> None:
     """Whole or not at all."""
     with store.create_whole(store.path(NAME)) as file:
         file.write(msgspec.json.format(msgspec.json.encode(marker)) + b"\n")
+    if store.is_local:
+        with explained("write", store.path(NAME)):
+            os.utime(store.path(NAME))  # its renaming has moved one of its times, and `moved_in` compares them

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,15 +37,15 @@ def includes(serieses: list[Series], path: str) -> bool:
 
 
 def changed(store: Store, made: marker.Marker) -> set[str]:
-    """The relative paths of files that something else has written since unstall finished, and so are not its own."""
-    finished = store.modified(store.path(marker.NAME))
+    """The relative paths of files that something else has put there since unstall finished, and so are not its own."""
+    finished = store.modified(path := store.path(marker.NAME))
     if not made.finished or finished is None:
         return set()
     return {
         f"{folder}/{name}"
         for series in all_series(made.dataset)
         for folder in series.folders()
-        for name in store.newer(store.path(folder), finished)
+        for name in chain(store.newer(store.path(folder), finished), store.moved_in(store.path(folder), path))
         if series.number(folder, name) is not None
     }
 
