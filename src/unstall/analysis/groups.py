@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
+from unstall.analysis import series
 from unstall.model.codes import Call, Seen
 from unstall.model.run import Launch, Run, Source, Stream
 
@@ -39,6 +40,8 @@ class Group:
     evaluates: bool
     """Its consumer turned gradients off, or built no graph while another loader's did."""
     trains: bool = False
+    keys: set[str] = field(default_factory=set)
+    """Those of its sources. There are several if it is a series of loaders, such as one for each shard."""
     parts: list[Part] = field(default_factory=list)
     workers: list[Stream] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
@@ -57,6 +60,17 @@ class Group:
         return starts, ends
 
 
+class _Called(NamedTuple):
+    """A source that the training loop called itself. `position` is its place among its stream's sorted ids."""
+
+    position: int
+    source: Source
+    inners: list[int]
+    batches: int
+    trains: bool
+    evaluates: bool
+
+
 def gather(run: Run) -> list[Group]:
     """The groups, in the order in which their processes started and first used them."""
     workers: dict[tuple[str | None, int | None], list[Stream]] = defaultdict(list)
@@ -64,22 +78,26 @@ def gather(run: Run) -> list[Group]:
         workers[stream.process.consumer, stream.process.source].append(stream)
     groups: dict[tuple[int, str, bool], Group] = {}
     consumers = [stream for stream in run.streams if stream.process.kind == "consumer"]
-    for stream in sorted(consumers, key=lambda s: s.process.started + s.process.unix_offset):
-        ids = np.array(sorted(stream.sources), dtype=np.int64)
-        index = _index_of(stream.calls["source"], ids)
+    consumers.sort(key=lambda stream: stream.process.started + stream.process.unix_offset)
+    called = [_outermost(stream) for stream in consumers]
+    keys = series.shared_keys((one.source, one.evaluates, one.batches) for some in called for one in some)
+    for stream, outermost in zip(consumers, called, strict=True):
         launches: dict[int, list[Launch]] = defaultdict(list)
         for launch in stream.launches:
             launches[launch.source].append(launch)
         members: dict[Group, list[int]] = defaultdict(list)
         inside: dict[Group, set[int]] = defaultdict(set)
-        for position, source, inners, trains, evaluates in _outermost(stream, ids, index):
-            group = groups.setdefault((source.rank, source.key, evaluates), Group(source, evaluates))
+        for position, source, inners, _, trains, evaluates in outermost:
+            key = keys.get((source.rank, source.key, evaluates), source.key)
+            if (group := groups.get((source.rank, key, evaluates))) is None:
+                group = groups[source.rank, key, evaluates] = Group(replace(source, key=key), evaluates)
+            group.keys.add(source.key)
             group.trains |= trains
             group.workers += [worker for id_ in (source.id, *inners) for worker in workers[stream.name, id_]]
             group.launches += [launch for id_ in (source.id, *inners) for launch in launches[id_]]
             members[group].append(position)
             inside[group].update(inners)
-        _split(stream, ids, index, members, inside)
+        _split(stream, members, inside)
     return list(groups.values())
 
 
@@ -91,15 +109,16 @@ def across_ranks(groups: Iterable[Group]) -> list[list[Group]]:
     return list(same.values())
 
 
-def _index_of(values: Rows, ids: Rows) -> Rows:
-    """Each value's position in the sorted `ids`; one past the end for a value that is not there."""
+def _source_index(stream: Stream) -> tuple[Rows, Rows]:
+    """The sorted ids of its sources, and each call's position in them; one past the end if its source is not there."""
+    ids, values = np.array(sorted(stream.sources), dtype=np.int64), stream.calls["source"]
     index = np.searchsorted(ids, values)
     index[np.append(ids, -1)[index] != values] = len(ids)
-    return index
+    return ids, index
 
 
-def _outermost(stream: Stream, ids: Rows, index: Rows) -> list[tuple[int, Source, list[int], bool, bool]]:
-    """The sources that the training loop called itself: position, description, inner sources, and evidence."""
+def _outermost(stream: Stream) -> list[_Called]:
+    ids, index = _source_index(stream)
 
     def tally(rows: Rows) -> list[int]:
         return np.bincount(index[rows], minlength=len(ids) + 1).tolist()  # type: ignore[no-any-return]
@@ -118,7 +137,8 @@ def _outermost(stream: Stream, ids: Rows, index: Rows) -> list[tuple[int, Source
             inners = _reachable(id_, inside)
             idle = some_train and not graphs[at] and probes[at] >= _PROBES_TO_TELL
             source = _describe(stream.sources[id_], stream.sources[inners[-1]] if inners else None)
-            found.append((at, source, inners, graphs[at] > 0, idle or 0 < probes[at] == no_grad[at]))
+            evaluates = idle or 0 < probes[at] == no_grad[at]
+            found.append(_Called(at, source, inners, batches[at], graphs[at] > 0, evaluates))
     return found
 
 
@@ -140,9 +160,8 @@ def _describe(outer: Source, inner: Source | None) -> Source:
     return replace(outer, key=f"{outer.key}/{inner.key}", **unset)
 
 
-def _split(
-    stream: Stream, ids: Rows, index: Rows, members: dict[Group, list[int]], inside: dict[Group, set[int]]
-) -> None:
+def _split(stream: Stream, members: dict[Group, list[int]], inside: dict[Group, set[int]]) -> None:
+    ids, index = _source_index(stream)
     number = np.full(len(ids) + 1, len(members), dtype=np.int32)
     for at, positions in enumerate(members.values()):
         number[positions] = at

@@ -8,12 +8,17 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis.groups import Group, Part
+from unstall.analysis.verdicts import MIN_BATCHES
 from unstall.model.codes import Call, Seen
 
 if TYPE_CHECKING:
     from unstall.model.run import Rows
 
     Intervals = tuple[Rows, Rows]
+
+_MANY_EPOCHS = 4
+_NO_STEP_NS = 1_000_000  # as long as it may take just to look at a batch and hand it on
+_LEAST_SHARE_OF_STEPS = 0.1
 
 
 @dataclass(frozen=True)
@@ -43,14 +48,19 @@ def build(group: Group, *, training: list[Group], apart: list[Group], background
     """`apart` are the loaders whose time is no part of a training step, such as a validation pass inside one."""
     waits, cycles, samples, firsts = [np.zeros(0)], [np.zeros(0)], [np.zeros(0, np.int32)], [np.zeros(0, bool)]
     in_background = unused_wait = 0.0
+    # The time between the epochs of a loader that is read only now and then belongs to the one that sets the pace.
+    sets_pace = not training or (
+        group not in apart and group.count() >= _LEAST_SHARE_OF_STEPS * max(one.count() for one in training)
+    )
     for part in group.parts:
         calls = part.calls
         wait = np.maximum(calls["end"] - calls["start"], 0)
-        if group in apart:
+        if group in apart and training:
             gap = steps_outside(part, training)
         else:
-            gap = steps_after(calls)
-            if nested := [_busy(p, training) for other in apart for p in other.parts if p.stream is part.stream]:
+            gap = steps_after(calls, between_epochs=sets_pace)
+            others = apart if training else []
+            if nested := [_busy(p, training) for other in others for p in other.parts if p.stream is part.stream]:
                 starts, ends = (np.concatenate(column) for column in zip(*nested, strict=True))
                 gap -= _overlap((calls["end"], calls["end"] + gap), (starts, ends))
         cycle = wait + gap
@@ -80,7 +90,33 @@ def build(group: Group, *, training: list[Group], apart: list[Group], background
     )
 
 
-def steps_after(calls: Rows) -> Rows:
+def steps_after(calls: Rows, *, between_epochs: bool = False) -> Rows:
+    """The time after each call that belongs to a step. Where epochs are open at once, each second counts once.
+
+    With `between_epochs`, a loop that takes its steps after short epochs, as with `next(iter(loader))`, gets that time.
+    """
+    gap, is_batch = _steps_in_epochs(calls), calls["kind"] == Call.BATCH
+    if (firsts := np.flatnonzero(np.diff(calls["epoch"], prepend=0))).size < 2:
+        return gap
+    batches = np.add.reduceat(is_batch, firsts, dtype=np.int64)
+    are_short = len(firsts) >= _MANY_EPOCHS and np.median(batches) < MIN_BATCHES
+    if not are_short and (np.diff(calls["start"][is_batch]) >= 0).all():
+        return gap
+    order = np.argsort(calls["start"], kind="stable")
+    pause = np.zeros(len(calls), np.int64)
+    pause[order[:-1]] = calls["start"][order[1:]] - calls["end"][order[:-1]]
+    if 10 * np.count_nonzero(pause < 0) > len(calls):
+        return gap  # several threads call at once, so the next call does not end a step
+    pause = np.maximum(pause, 0)
+    step = np.median(np.add.reduceat(gap, firsts) / np.maximum(batches, 1))
+    takes_first_only = np.median(batches) <= 1 and 2 * np.count_nonzero(calls["kind"] == Call.EXHAUSTED) < len(firsts)
+    if between_epochs and are_short and (takes_first_only or step < _NO_STEP_NS):
+        pause[order[-1]] = np.median(np.maximum.reduceat(pause, firsts))  # no call marks the end of the last step
+        return pause
+    return _overlap((calls["end"], calls["end"] + pause), (calls["end"], calls["end"] + gap))
+
+
+def _steps_in_epochs(calls: Rows) -> Rows:
     """The time from each batch to the epoch's next call."""
     gap = np.zeros(len(calls), np.int64)
     kinds = calls["kind"]

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 
 from unstall.model.report import DeviceTimes, Loader, Span, Verdict
-from unstall.model.run import ROLES, Run
+from unstall.model.run import ROLES, Role, Run
 
 MIN_BATCHES = 8
 INPUT_BOUND_FRACTION = 0.1
@@ -14,6 +14,7 @@ INPUT_BOUND_FRACTION = 0.1
 # alone would pass the limit, so it is allowed for, up to a point.
 ORDINARY_RECEIVE_SECONDS = 0.004
 _ALWAYS_INPUT_BOUND = 0.25
+_SEVERAL = 3
 
 _USE_WATCH = "unstall.watch(...)"
 
@@ -69,12 +70,13 @@ def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
     for_peers: dict[int, float] = defaultdict(float)
     ordinary: dict[int, float] = defaultdict(float)
     seconds: dict[int, float] = defaultdict(float)
-    for loader, twin in judged:
-        if loader.verdict != "inconclusive" and loader.steady and loader.steady.wait_seconds is not None:
-            waits[loader.rank] += _own_wait(loader.steady, loader.device)
-            for_peers[loader.rank] += loader.steady.peer_wait_seconds or 0
-            ordinary[loader.rank] += _ordinary_wait(loader.steady, loader.num_workers)
-            seconds[loader.rank] += 0 if twin and seconds[loader.rank] else loader.steady.seconds
+    counted = [(loader, twin) for loader, twin in judged if loader.verdict != "inconclusive"]
+    for loader, twin in counted + _short_loaders(list(zip(loaders, beside, strict=True)), role):
+        span = loader.steady or loader
+        waits[loader.rank] += _own_wait(span, loader.device)
+        for_peers[loader.rank] += span.peer_wait_seconds or 0
+        ordinary[loader.rank] += _ordinary_wait(span, loader.num_workers)
+        seconds[loader.rank] += 0 if twin and seconds[loader.rank] else span.seconds
     if not waits:
         return Decision("inconclusive", _why_undecided(judged[0][0]))
     rank = max(waits, key=lambda rank: waits[rank] / seconds[rank])
@@ -86,6 +88,23 @@ def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
     share = f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"
     reason = f"{who}{where} waits for data {share} of the time, once warmed up."
     return Decision(_judge(fraction, ordinary[rank] / seconds[rank]), reason, fraction)
+
+
+def _short_loaders(loaders: list[tuple[Loader, bool]], role: Role) -> list[tuple[Loader, bool]]:
+    """Return those too short for verdicts of their own, on ranks where several of them gave most of the batches."""
+    short: dict[int, list[tuple[Loader, bool]]] = defaultdict(list)
+    in_others: Counter[int] = Counter()
+    for loader, twin in loaders:
+        if loader.role == role and loader.batches >= MIN_BATCHES:
+            in_others[loader.rank] += loader.batches
+        elif loader.role in (role, "unknown") and 0 < loader.batches < MIN_BATCHES:
+            short[loader.rank] += [(loader, twin)] if (loader.steady or loader).wait_fraction is not None else []
+    return [
+        pair
+        for rank, pairs in short.items()
+        if len(pairs) >= _SEVERAL and sum(loader.batches for loader, _ in pairs) >= max(MIN_BATCHES, in_others[rank])
+        for pair in pairs
+    ]
 
 
 def _why_no_loader(run: Run) -> str:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from unstall.analysis import series
 from unstall.analysis.live.moment import MEMORY_WINDOWS, STAGE_WINDOWS
 from unstall.model.codes import Call, Weight
 from unstall.model.live import Totals
@@ -34,7 +35,7 @@ class Recent:
         self.first_batch: dict[str, int] = {}
         """Its time on each host."""
         self.totals: dict[tuple[int, str], Totals] = {}
-        """By rank and source key."""
+        """By rank and `series.tally_key`."""
         self._window = round(window * 1e9)
         self._cutoffs: dict[str, int] = {}
 
@@ -100,10 +101,11 @@ class Recent:
         sums = (np.bincount(index, column).tolist() for column in columns)
         for id_, count, sample_count, wait in zip(ids.tolist(), *sums, strict=True):
             if (source := stream.sources.get(id_)) is not None:
-                old = self.totals.pop((source.rank, source.key), Totals())
+                place = source.rank, series.tally_key(source.key)
+                old = self.totals.pop(place, Totals())
                 total = None if old.samples is None or math.isnan(sample_count) else old.samples + int(sample_count)
                 waited = (old.wait_seconds or 0) + wait
-                self.totals[source.rank, source.key] = Totals(old.batches + int(count), total, waited)
+                self.totals[place] = Totals(old.batches + int(count), total, waited)
         while len(self.totals) > _MAX_LOADERS:
             del self.totals[next(iter(self.totals))]
         if batches.any():

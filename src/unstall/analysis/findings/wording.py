@@ -128,6 +128,12 @@ def _idle_workers(f: Facts) -> Words:
 @_words
 def _worker_restart(f: Facts) -> Words:
     what = f", and run {f.stage} again" if f.stage else ""
+    if f.loaders > 1:
+        return (
+            f"Each of {f.loaders:,} loaders starts workers of its own{what}: {count(f.restarts, 'restart')} of "
+            f"{duration(f.seconds_each)}.",
+            "Use one DataLoader with persistent_workers=True for all the parts, as with a ConcatDataset and a sampler.",
+        )
     return (
         f"The workers start anew for each epoch{what}: {count(f.restarts, 'restart')} of {duration(f.seconds_each)}.",
         "Build the DataLoader once, outside the epoch loop."

@@ -66,6 +66,7 @@ def worker_restart(subject: Subject) -> Fault | None:
         "restarts": restarts,
         "seconds_each": saved / restarts,
         "rebuilt": bool(observed.source.persistent_workers),
+        "loaders": len(observed.group.keys),
     }
     return Fault("worker-restart", evidence, saved, stage, explains=True)
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import summary
+from unstall.analysis import series, summary
 from unstall.analysis.live.moment import STAGE_WINDOWS, Moment
 from unstall.analysis.observed import Observed
 from unstall.model.codes import Call, Weight
@@ -28,15 +28,19 @@ _MAX_LOADERS = 4096
 def of(moment: Moment, last: Sequence[LoaderNow]) -> tuple[LoaderNow, ...]:
     """Training loaders first. Those of `last` that no rows tell of any more stay, as idle."""
     known = {(one.rank, one.key): one for one in last}
-    found = {place: _idle(one) if moment.is_running else one for place, one in known.items()}
     run = moment.run if moment.in_detail else _without_detail(moment.run)
     seen = sorted((one for one in summary.observe(run) if one.loader.batches), key=_last_batch)
+    for one in seen:
+        # The first few of a series had rows of their own until it was seen to be one.
+        for key in one.group.keys - {one.source.key}:
+            known.pop((one.source.rank, key), None)
+    found = {place: _idle(one) if moment.is_running else one for place, one in known.items()}
     latest = {(one.source.rank, one.source.key): one for one in seen}
     totals = {place: _totals(moment, one) for place, one in latest.items()}
     most: Counter[int] = Counter()
     for (rank, _), total in [*((place, one.totals) for place, one in known.items()), *totals.items()]:
         most[rank] = max(most[rank], total.batches)
-    names = Counter((one.rank, one.name.rpartition(" #")[0] or one.name) for one in last)
+    names = Counter((one.rank, one.name.rpartition(" #")[0] or one.name) for one in known.values())
     for place, one in latest.items():
         if place not in known:
             names[place[0], one.source.name] += 1
@@ -88,7 +92,7 @@ def _role(one: Observed, before: LoaderNow | None, *, leads: bool) -> Role:
 
 
 def _totals(moment: Moment, one: Observed) -> Totals:
-    keys = {part.stream.sources[id_].key for part in one.group.parts for id_ in part.sources}
+    keys = {series.tally_key(part.stream.sources[id_].key) for part in one.group.parts for id_ in part.sources}
     parts = [moment.totals.get((one.source.rank, key), Totals()) for key in keys]
     samples = [part.samples for part in parts]
     return Totals(

@@ -23,7 +23,7 @@ class Moment:
     started: Mapping[str, int]
     first_batch: Mapping[str, int]
     totals: Mapping[tuple[int, str], Totals]
-    """By rank and source key."""
+    """By rank and `series.tally_key`."""
     gone: Set[str]
     """The streams whose processes ended without a word."""
     memory_limit: int | None
