@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from unstall.analysis.resources import gain_of
@@ -35,6 +35,8 @@ class Host:
     shared_free: int | None = None
     """Of /dev/shm, before the program began."""
     shared_peak: int | None = None
+    usage: Rows | None = field(default=None, compare=False)
+    """The readings of the process tree."""
 
     @property
     def busy_note(self) -> str | None:
@@ -49,7 +51,7 @@ def of_run(run: Run) -> dict[str, Host]:
     ranks: dict[str, set[int]] = defaultdict(set)
     for stream in run.streams:
         ranks[stream.process.host].update(source.rank for source in stream.sources.values())
-    systems = {s.process.host: s for s in run.streams if s.process.kind == "system" and len(s.machine)}
+    systems = {s.process.host: s for s in run.streams if s.process.kind == "system" and len(s.usage) + len(s.machine)}
     return {name: _host(run, len(found) or 1, systems.get(name)) for name, found in ranks.items()}
 
 
@@ -57,8 +59,9 @@ def _host(run: Run, ranks: int, system: Stream | None) -> Host:
     manifest = run.manifest
     cores = max(manifest.cores or 1, 1)
     quota = manifest.cpu_limit if manifest.cpu_limit and 0 < manifest.cpu_limit < cores else None
-    if system is None:
-        return Host(cores=cores, quota=quota, ranks=ranks, memory_bytes=manifest.memory_limit_bytes)
+    if system is None or not len(system.machine):
+        usage = system.usage if system else None
+        return Host(cores=cores, quota=quota, ranks=ranks, memory_bytes=manifest.memory_limit_bytes, usage=usage)
     machine = system.machine
     periods, busy, own = gain_of(machine["periods"]), gain_of(machine["busy"]), gain_of(system.usage["cpu"])
     elapsed = gain_of(machine["time"])
@@ -75,6 +78,7 @@ def _host(run: Run, ranks: int, system: Stream | None) -> Host:
         shared_size=size if size > 0 else None,
         shared_free=size - int(used[0]) if size > 0 else None,
         shared_peak=int(used.max()) if size > 0 else None,
+        usage=system.usage,
     )
 
 

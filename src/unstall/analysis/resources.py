@@ -14,6 +14,9 @@ if TYPE_CHECKING:
 
 _PARTS = 4
 _STILL_GROWING = 0.1  # of the whole gain, in each later part of the time
+MIN_TREND_SECONDS = 10  # in less, a program is still filling its buffers and caches
+HORIZON = 30  # a trend is trusted for so many times its own length
+_STILL_AS_FAST = 0.2  # of the whole gain; an even rise has a third in each later part
 
 
 def seconds(run: Run) -> float | None:
@@ -60,7 +63,7 @@ def average_memory(usage: Rows) -> int | None:
     return int(np.dot((values[1:] + values[:-1]) / 2, spans) / spans.sum())
 
 
-def steady_rise(times: Rows, values: Rows) -> tuple[int, float] | None:
+def steady_rise(times: Rows, values: Rows, least_part: float = _STILL_GROWING) -> tuple[int, float] | None:
     """The gain and its seconds, if the lowest reading rises from each quarter of the time to the next."""
     if len(times) <= _PARTS or (span := int(times[-1] - times[0])) <= 0:
         return None
@@ -69,9 +72,18 @@ def steady_rise(times: Rows, values: Rows) -> tuple[int, float] | None:
     starts = np.minimum(np.maximum.accumulate(starts - np.arange(_PARTS)), len(times) - _PARTS) + np.arange(_PARTS)
     floors = np.minimum.reduceat(values, starts)
     gain = int(floors[-1] - floors[0])
-    if (np.diff(floors) < _STILL_GROWING * gain).any():
+    if (np.diff(floors) < least_part * gain).any():
         return None
     return gain, max(int(times[starts[-1]] - times[0]), 1) / 1e9
+
+
+def growth_towards(usage: Rows, limit: int) -> float | None:
+    """Return memory's growth in bytes a second, if these readings are evidence enough that it will reach the limit."""
+    seconds = int(usage["time"][-1] - usage["time"][0]) / 1e9 if len(usage) else 0
+    if seconds < MIN_TREND_SECONDS or not (trend := steady_rise(usage["time"], usage["memory"], _STILL_AS_FAST)):
+        return None
+    growth = trend[0] / trend[1]
+    return growth if growth > 0 and limit - int(usage["memory"][-1]) <= growth * HORIZON * seconds else None
 
 
 def gain_of(counter: Rows) -> int | None:

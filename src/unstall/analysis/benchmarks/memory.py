@@ -6,6 +6,7 @@ import numpy as np
 
 from unstall.analysis.benchmarks.gauges import Gauges
 from unstall.analysis.observed import Observed
+from unstall.analysis.resources import HORIZON
 from unstall.model import units
 from unstall.model.benchmark import MemoryAdvice, Saving
 from unstall.model.codes import Call
@@ -36,7 +37,7 @@ def advise(trial: Trial, observed: Observed, gauges: Gauges) -> MemoryAdvice:
         message = f"The workers hold up to {ahead} batches of {units.size(size)}. Try prefetch_factor=1."
         found.append(_saving("prefetch", (ahead - source.num_workers) * size, message))
     if growth and steady:
-        length = trial.length or observed.loader.batches
+        length = min(trial.length or observed.loader.batches, HORIZON * observed.loader.batches)
         message = f"Memory grows by {units.size(growth)} a batch, here over {length:,} batches. Find what keeps it."
         found.append(_saving("growth", growth * length, message))
     elif len(readings := gauges.during(start, end)):

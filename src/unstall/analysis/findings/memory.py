@@ -8,6 +8,8 @@ import numpy as np
 
 from unstall.analysis import moments, resources
 from unstall.analysis.findings.subject import Fault, Subject
+from unstall.analysis.observed import Observed
+from unstall.model.codes import Call
 from unstall.model.looks import Look
 from unstall.model.run import Stream
 
@@ -54,9 +56,21 @@ def memory_growth(subject: Subject) -> Fault | None:
         "process": where,
         "bytes": gain,
         "bytes_per_second": gain / seconds,
+        "seconds": seconds,
         "memory_bytes": observed.host.memory_bytes,
+        "seconds_left": _seconds_left(observed),
     }
     return Fault("memory-growth", evidence)
+
+
+def _seconds_left(observed: Observed) -> float | None:
+    """Return the time from the last batch until memory is full, going by all the host's processes together."""
+    usage, limit, ends = observed.host.usage, observed.host.memory_bytes, observed.group.times_of(Call.BATCH)[1]
+    if usage is None or not limit:
+        return None
+    usage = usage[(usage["memory"] >= 0) & (usage["time"] >= ends.min()) & (usage["time"] <= ends.max())]
+    growth = resources.growth_towards(usage, limit)
+    return max(limit - int(usage["memory"][-1]), 0) / growth if growth else None
 
 
 def _growth(looks: list[Look]) -> tuple[int, float] | None:

@@ -314,13 +314,12 @@ def _copy_on_write_growth(f: Facts) -> Words:
 @_words
 def _memory_growth(f: Facts) -> Words:
     full = (
-        f" At that rate it takes {size(f.memory_bytes)} in {duration(f.memory_bytes / f.bytes_per_second)}."
-        if f.memory_bytes
-        else ""
+        "This run does not show how far that would go."
+        if f.seconds_left is None
+        else f"At its rate, the program reaches {size(f.memory_bytes)} in about {duration(f.seconds_left)}."
     )
     return (
-        f"The {f.process}'s memory rose by {size(f.bytes)} and had not levelled off: "
-        f"{size(round(f.bytes_per_second))} a second.{full}",
+        f"The {f.process}'s memory rose by {size(f.bytes)} over {duration(f.seconds)} and had not levelled off. {full}",
         "Look for a cache or a list that keeps samples, and bound it."
         + " In the loop, keep loss.item() and not the loss, its graph or the batch." * (f.process == "trainer"),
     )

@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from unstall.model.run import Rows
 
 _TREND_WINDOWS = (MEMORY_WINDOWS, 10, 3, 1)
-_HORIZON = 30  # a trend is trusted for so many times its own length
 
 
 def of(moment: Moment) -> tuple[HostNow, ...]:
@@ -31,7 +30,7 @@ def _host(moment: Moment, system: Stream) -> HostNow:
     memory = int(known["memory"][-1]) if len(known) else None
     growth = None
     if memory is not None and limit and name in moment.first_batch and moment.is_running:
-        growth = _growth(known[known["time"] > moment.first_batch[name]], moment.window, max(limit - memory, 0))
+        growth = _growth(known[known["time"] > moment.first_batch[name]], moment.window, limit)
     cpu = _last(system.usage[system.usage["cpu"] >= 0], moment.window)
     elapsed = int(cpu["time"][-1] - cpu["time"][0]) if len(cpu) else 0
     return HostNow(
@@ -51,15 +50,13 @@ def _last(rows: Rows, seconds: float) -> Rows:
     return rows[max(first - 1, 0) :]
 
 
-def _growth(usage: Rows, window: float, room: int) -> float | None:
+def _growth(usage: Rows, window: float, limit: int) -> float | None:
     """Bytes a second over the longest stretch that shows a trend, if memory still rises now."""
     for windows in _TREND_WINDOWS:
         rows = _last(usage, windows * window)
         seconds = int(rows["time"][-1] - rows["time"][0]) / 1e9 if len(rows) else 0
-        if seconds >= window and (trend := resources.steady_rise(rows["time"], rows["memory"])):
-            gain, over = trend
-            if gain > 0 and room * over / gain <= _HORIZON * seconds:
-                return gain / over
+        if seconds >= window and (growth := resources.growth_towards(rows, limit)):
+            return growth
     return None
 
 
