@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from unstall.analysis import ranks as job_ranks
 from unstall.analysis import stages, summary
 from unstall.analysis.findings import storage
 from unstall.analysis.observed import Observed
@@ -81,7 +82,8 @@ def of(run: Run) -> Imitation:
             computation_cores=round(cores, 2) if (cores := step_on_cpu * step_cores) > _STEADY else 0,
         ),
     )
-    return Imitation(workload, tuple(_remarks(main, ranks, is_read=is_read, from_storage=from_storage)))
+    first, *others = _remarks(main, ranks, is_read=is_read, from_storage=from_storage)
+    return Imitation(workload, (first, *filter(None, [job_ranks.caveat(run)]), *others))
 
 
 def _dataset(main: Observed, size: float, batch: int, ranks: int) -> tuple[Dataset, bool]:

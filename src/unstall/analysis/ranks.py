@@ -1,4 +1,4 @@
-"""Find the time that ranks spend in collectives because another rank's loader is late.
+"""Find the ranks that a run lacks, and the time that ranks spend in collectives because another's loader is late.
 
 Ranks in lockstep all take equally long for a batch. So what a rank's step takes over the shortest one is spent waiting
 for the others, and it is owed to their input as far as they waited longer for it. That needs no common clock.
@@ -11,8 +11,27 @@ from dataclasses import replace
 import numpy as np
 
 from unstall.analysis.timeline import Timeline
+from unstall.model import coverage
+from unstall.model.run import Run
 
 _ALIKE = 0.1
+
+
+def world_size(run: Run) -> int | None:
+    """Return how many ranks the job has, if it is known."""
+    return coverage.largest(source.world_size for stream in run.streams for source in stream.sources.values())
+
+
+def missing(run: Run) -> tuple[int, ...]:
+    """Return the ranks of the job that recorded no loader in this run."""
+    seen = {source.rank for stream in run.streams for source in stream.sources.values()}
+    return coverage.missing_ranks(seen, world_size(run))
+
+
+def caveat(run: Run) -> str | None:
+    """Return a sentence that names the missing ranks, if there are any."""
+    absent = missing(run)
+    return f"This covers {coverage.shortfall(absent, world_size(run))}." if absent else None
 
 
 def with_peer_waits(timelines: list[Timeline]) -> list[Timeline]:

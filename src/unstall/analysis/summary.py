@@ -28,6 +28,10 @@ from unstall.model.report import Report
 from unstall.model.run import ROLES, Role, Run
 
 _COUNT_ADVICE = "Give unstall.watch(loader, count_fn=...) a function that counts them."
+_PARTIAL = (
+    "The missing ranks recorded no loader here. If they read data, the others may be waiting for it: run unstall on "
+    "each host, and give `unstall report` a folder that holds all their runs."
+)
 
 
 def observe(run: Run, warm: int | None = None) -> list[Observed]:
@@ -51,6 +55,8 @@ def analyse(run: Run, chosen: list[Observed] | None = None, count_advice: str = 
     decision = verdicts.of_run(run, advised.loaders, beside)
     cut_off = ending.cut_off(run)
     notes = [f"{cut_off} The figures cover what was recorded."] if cut_off else []
+    partial = ranks.caveat(run) if chosen is None else None  # a benchmark's trial is a job by itself
+    notes += [_PARTIAL] if partial else []
     notes += [note for group in found for note in _notes(observed[group], count_advice)]
     notes += [note for stream in run.streams for note in stream.notes] + calls.notes
     notes += devices.notes(run) if chosen is None else []  # a benchmark's trials do not ask NVML
@@ -60,7 +66,7 @@ def analyse(run: Run, chosen: list[Observed] | None = None, count_advice: str = 
     return Report(
         complete=cut_off is None,
         verdict=decision.verdict,
-        reason=decision.reason,
+        reason=f"{decision.reason} {partial}" if partial else decision.reason,
         wait_fraction=decision.wait_fraction,
         max_speedup=verdicts.max_speedup(decision.wait_fraction),
         command=run.manifest.command,
@@ -74,6 +80,8 @@ def analyse(run: Run, chosen: list[Observed] | None = None, count_advice: str = 
         io=calls.io,
         gpus=devices.gpus(run),
         emulation=run.emulation,
+        world_size=ranks.world_size(run) if chosen is None else None,
+        missing_ranks=ranks.missing(run) if partial else (),
         notes=tuple(dict.fromkeys(notes)),
     )
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from unstall.model import coverage
 from unstall.model.report import DeviceTimes, Loader, Span, Verdict
 from unstall.model.run import ROLES, Role, Run
 
@@ -87,6 +88,8 @@ def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
     where = f" on rank {rank}" if len(waits) > 1 else ""
     share = f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"
     reason = f"{who}{where} waits for data {share} of the time, once warmed up."
+    if left_out := sorted({loader.rank for loader in loaders} - waits.keys()):
+        reason += f" That leaves out {coverage.listed(left_out)}, with too few measured batches."
     return Decision(_judge(fraction, ordinary[rank] / seconds[rank]), reason, fraction)
 
 

@@ -103,6 +103,9 @@ class Status:
     loaders: tuple[LoaderNow, ...]
     hosts: tuple[HostNow, ...]
     stuck: tuple[Stuck, ...]
+    world_size: int | None = None
+    missing_ranks: tuple[int, ...] = ()
+    """Those of the job from which no batch has come."""
 
     @property
     def main(self) -> tuple[LoaderNow, ...]:

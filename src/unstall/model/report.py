@@ -250,4 +250,7 @@ class Report:
     io: Io
     gpus: tuple[Gpu, ...] = ()
     emulation: Emulation | None = None
+    world_size: int | None = None
+    missing_ranks: tuple[int, ...] = ()
+    """Those of the job that recorded no loader here, and so are in none of the figures."""
     notes: tuple[str, ...]

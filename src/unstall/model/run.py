@@ -85,6 +85,8 @@ class Source:
     """Whether the dataset chooses its own items, with no sampler."""
     collates: bool | None = None
     """Whether the loader puts single items together."""
+    world_size: int | None = None
+    """How many ranks its job has, if torch or a launcher told."""
 
     @property
     def prefetch(self) -> int:

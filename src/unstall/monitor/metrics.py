@@ -13,6 +13,7 @@ _MAX_STAGES = 10
 MEANINGS = {
     "running": "Whether the run goes on.",
     "seconds_since_batch": "Seconds since any loader gave a batch.",
+    "missing_ranks": "How many of the job's ranks have given no batch here.",
     "alert_active": "Whether the alert has fired and not cleared.",
     "batches_total": "Batches so far.",
     "samples_total": "Samples so far.",
@@ -45,6 +46,8 @@ class Metric:
 def of(status: Status, active: Sequence[Alert]) -> Iterator[Metric]:
     """What was not measured is left out."""
     yield from _known({}, running=status.is_running, seconds_since_batch=status.quiet_seconds)
+    if status.loaders and (status.missing_ranks or status.world_size):
+        yield from _known({}, missing_ranks=len(status.missing_ranks))
     for name in NAMES:
         yield from _known({"alert": name}, alert_active=any(alert.name == name for alert in active))
     for loader in status.loaders:

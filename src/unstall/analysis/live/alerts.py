@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from unstall.model import units
+from unstall.model import coverage, units
 from unstall.model.live import Alert, Rates, Status, Thresholds
 
 _READINGS_TO_HOLD = 2
@@ -40,7 +40,7 @@ class _Best:
 
 
 class Alerts:
-    """Takes one status after another. Each alert is about the whole job."""
+    """Takes one status after another. Each alert is about the whole job, or says which ranks it lacks."""
 
     def __init__(self, thresholds: Thresholds) -> None:
         self.active: dict[str, Alert] = {}
@@ -52,6 +52,8 @@ class Alerts:
     def update(self, status: Status, time: float) -> list[Alert]:
         """Those that fire or clear with this reading, which was taken at `time` seconds since 1970."""
         changes = []
+        missing = status.missing_ranks
+        caveat = f" This covers {coverage.shortfall(missing, status.world_size)}." if missing else ""
         for name, threshold, sign in self._signs(status):
             is_active = name in self.active
             turns = sign is not None and (sign.clears if is_active else sign.fires and status.is_running)
@@ -62,7 +64,7 @@ class Alerts:
                     name=name,
                     state="cleared" if is_active else "fired",
                     time=time,
-                    message=sign.message,
+                    message=sign.message if name.startswith("memory") else sign.message + caveat,
                     value=sign.value,
                     threshold=threshold,
                     stuck=status.stuck if name == "no-batch" and not is_active else (),

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from unstall.analysis import ranks
 from unstall.analysis.live import hosts, loaders
 from unstall.analysis.live.moment import Moment
+from unstall.model import coverage
 from unstall.model.codes import Call, Weight
 from unstall.model.live import Status, Stuck
 from unstall.model.run import Stream
@@ -17,13 +19,17 @@ def status(moment: Moment, last: Status | None) -> Status:
     """`last` is the reading before, whose loaders stay although their rows have left the window."""
     ages = [(now - moment.started[host]) / 1e9 for host, now in moment.now.items()]
     streams = (stream for stream in moment.run.streams if stream.end is None and stream.name not in moment.gone)
+    shown = loaders.of(moment, last.loaders if last else ())
+    world_size = coverage.largest([ranks.world_size(moment.run), last.world_size if last else None])
     return Status(
         is_running=moment.is_running,
         seconds=max(ages, default=None),
         quiet_seconds=_quiet_seconds(moment),
-        loaders=loaders.of(moment, last.loaders if last else ()),
+        loaders=shown,
         hosts=hosts.of(moment),
         stuck=_stuck(moment, list(streams)) if moment.is_running else (),
+        world_size=world_size,
+        missing_ranks=coverage.missing_ranks({one.rank for one in shown}, world_size) if shown else (),
     )
 
 

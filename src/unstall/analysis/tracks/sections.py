@@ -9,7 +9,7 @@ from datetime import datetime, timedelta, timezone
 
 import numpy as np
 
-from unstall.analysis import ending, groups, roles
+from unstall.analysis import ending, groups, ranks, roles
 from unstall.analysis.tracks import clocks, counters, files, loaders, moments, thinning
 from unstall.analysis.tracks.loaders import Reading
 from unstall.analysis.tracks.records import Section, Slices, Track
@@ -26,7 +26,7 @@ def of_run(run: Run) -> list[Section]:
     """The first has notes on the trace itself."""
     clock, readings = clocks.of_run(run), _readings(run)
     sections = _empty_sections(run, readings, clock)
-    notes = {"cut off": ending.cut_off(run), **_add_loaders(sections, readings)}
+    notes = {"cut off": ending.cut_off(run), "missing ranks": ranks.caveat(run), **_add_loaders(sections, readings)}
     notes |= _add_moments(sections, run, readings)
     notes |= _add_files(sections, run, clock)
     began = datetime.fromtimestamp(0, timezone.utc) + timedelta(microseconds=clock.origin // 1000)
