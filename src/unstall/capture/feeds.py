@@ -19,7 +19,13 @@ from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
 
 _COUNTS = ("batch_size", "num_workers", "prefetch_factor")  # which a user may give as True, or as one of NumPy's
-_RANK_VARIABLES = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
+# Each launcher's variables for a process's rank and for the number of ranks.
+_RANK_VARIABLES = {
+    "RANK": "WORLD_SIZE",
+    "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE",
+    "PMI_RANK": "PMI_SIZE",
+    "SLURM_PROCID": "SLURM_NTASKS",
+}
 
 
 class Feed:
@@ -46,7 +52,9 @@ class Feed:
         if note := versions.note_if_unknown(str(description.get("library"))):
             recorder.note(note)
         description |= {key: int(description[key]) for key in _COUNTS if description.get(key) is not None}
-        recorder.writer.event("source", id=self.id, **{"rank": _rank(), **description})
+        if "rank" not in description:
+            description["rank"], description["world_size"] = _rank_and_world_size()
+        recorder.writer.event("source", id=self.id, **description)
 
     def begin_epoch(self) -> None:
         """Count the epoch, together with those of the loaders that this one was rebuilt from."""
@@ -101,8 +109,15 @@ def origin_of(source: object) -> Origin:
     return _origins[id(source)]
 
 
-def _rank() -> int:
+def _rank_and_world_size() -> tuple[int, int | None]:
     distributed = sys.modules.get("torch.distributed")
     if distributed is not None and distributed.is_available() and distributed.is_initialized():
-        return int(distributed.get_rank())
-    return next((int(os.environ[name]) for name in _RANK_VARIABLES if os.environ.get(name, "").isdecimal()), 0)
+        return int(distributed.get_rank()), int(distributed.get_world_size())
+    for rank_name, size_name in _RANK_VARIABLES.items():
+        rank, size = os.environ.get(rank_name, ""), os.environ.get(size_name, "")
+        if rank.isdecimal():
+            if rank_name == "SLURM_PROCID" and not int(rank):
+                # A batch script is task 0 of the whole allocation too, although it runs alone. Only srun sets this.
+                size = os.environ.get("SLURM_STEP_NUM_TASKS", "")
+            return int(rank), int(size) if size.isdecimal() else None
+    return 0, None
