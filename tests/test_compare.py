@@ -203,7 +203,7 @@ def test_numpy_numbers_become_plain():
     ids=["lines", "brackets", "list"],
 )
 def test_too_many_values_are_refused_before_they_are_read(text, tmp_path, monkeypatch):
-    monkeypatch.delattr(record_rows, "_Numbers")
+    monkeypatch.delattr(record_rows, "Numerals")
     (tmp_path / "metrics").write_text(text)
     with pytest.raises(unstall.UnstallError, match="more than 1,000,000"):
         unstall.compare(tmp_path / "metrics")

@@ -68,6 +68,14 @@ class Observation:
     """The part of its work's time that went on waiting for a core."""
 
 
+@dataclass(frozen=True)
+class NotFinite:
+    """How many of a metric's values were NaN or infinite, and the place of the first."""
+
+    count: int
+    first: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """What one sitting measured of one thing. A history stores these, so add fields only with defaults."""
@@ -87,6 +95,12 @@ class Result:
     machine: dict[str, Setting] = field(default_factory=dict)
     error: str | None = None
     notes: tuple[str, ...] = ()
+    missing_ranks: tuple[int, ...] | None = None
+    """Those of a run's job that are in none of its figures. None for other kinds, and where it was not stored."""
+    not_finite: dict[str, NotFinite] = field(default_factory=dict)
+    """By metric. These values are in no observation."""
+    blank: dict[str, int] = field(default_factory=dict)
+    """By metric, how many records left it empty."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -238,3 +252,4 @@ class Trends:
 
     schema: int = 1
     series: tuple[Series, ...]
+    notes: tuple[str, ...] = ()

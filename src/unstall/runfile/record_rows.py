@@ -13,8 +13,9 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, NamedTuple
 
-from unstall.model.comparison import Better, Metric, Observation, Result, clash, merged
+from unstall.model.comparison import Better, Metric, NotFinite, Observation, Result, clash, merged
 from unstall.model.errors import UsageError
+from unstall.runfile.numerals import AmbiguousError, Numerals, is_list, is_not_finite, is_number, may_be_list
 
 MAX_VALUES, MAX_RESULTS, MAX_MAGNITUDE = 1_000_000, 10_000, 1e60
 _MAX_CELLS = 8 * MAX_VALUES
@@ -27,19 +28,15 @@ _ROLES = {
     "metrics": "metrics",
 }
 _DIRECTIONS: dict[str, Better] = {"higher": "higher", "max": "higher", "lower": "lower", "min": "lower"}
-_MISSING = frozenset({"", "na", "n/a", "#n/a", "nan", "null", "none", "-"})
-_NUMBER = re.compile(r"[-+]?[.,]?\d[\d.,' ]{0,40}(e[-+]?\d{1,4})? ?%?", re.IGNORECASE)
-_EITHER = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")  # a thousands mark, or three decimals
-_GROUPED = re.compile(r"[-+]?(\d*|\d{1,3}([,' ]\d{3})+)(\.\d*)?(e[-+]?\d+)?", re.IGNORECASE)
-_SWAPPED = str.maketrans(",.", ".,")
+_MISSING = frozenset({"", "na", "n/a", "#n/a", "null", "none", "-"})
 
 
 class Row(NamedTuple):
-    """`decimal_comma` is what to assume if the numbers themselves do not tell."""
+    """`delimiter` is that of its CSV file, which hints at the decimal mark."""
 
     place: str
     fields: dict[str, Any]
-    decimal_comma: bool = False
+    delimiter: str = ","
 
 
 @dataclass
@@ -47,11 +44,19 @@ class _Thing:
     commit: str | None = None
     values: dict[tuple[bool, object], dict[str, list[float]]] = field(default_factory=dict)
     counts: Counter[str] = field(default_factory=Counter)
+    not_finite: dict[str, NotFinite] = field(default_factory=dict)
+    blank: Counter[str] = field(default_factory=Counter)
 
-    def add(self, repeat: str | None, metric: str, value: float) -> None:
-        self.counts[metric] += 1
-        key = (True, repeat) if repeat else (False, self.counts[metric])
-        self.values.setdefault(key, defaultdict(list))[metric].append(value)
+    def add(self, repeat: str | None, metric: str, value: float | None, place: str) -> None:
+        if value is None:
+            self.blank[metric] += 1
+        elif not math.isfinite(value):
+            known = self.not_finite.get(metric, NotFinite(0, storable(place)))
+            self.not_finite[metric] = NotFinite(known.count + 1, known.first)
+        else:
+            self.counts[metric] += 1
+            key = (True, repeat) if repeat else (False, self.counts[metric])
+            self.values.setdefault(key, defaultdict(list))[metric].append(value)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -69,17 +74,18 @@ def results(given: Iterable[Row], origin: str, labels: Collection[str], source: 
     """Rows with the same name, scenario and tags are repeats."""
     rows = list(_within_limits(given, labels, source))
     split = [_split(row) for row in rows]
-    numbers = _Numbers(rows)
-    numeric = {key for _, rest, _ in split for key, value in rest.items() if _holds_numbers(value)} - set(labels)
+    numeric = _numeric_columns([rest for _, rest, _ in split]) - set(labels)
+    measured = [_take_metrics(known, rest, numeric) for known, rest, _ in split]
+    texts = (
+        (key, one) for cells in measured for key, cell in cells.items() for one in _each(cell) if isinstance(one, str)
+    )
+    numerals = Numerals(texts, rows[0].delimiter if rows else ",")
     things: dict[tuple[str | None, str, tuple[tuple[str, str], ...]], _Thing] = defaultdict(_Thing)
     metrics: dict[str, Metric] = {}
     total = 0
-    for row, (known, rest, tags) in zip(rows, split, strict=True):
+    for row, (known, rest, tags), cells in zip(rows, split, measured, strict=True):
         if not (name := _text(known.get("name"))):
             raise UsageError(f"{row.place} has no name. Say what was measured in a `name` field.")
-        cells = {key: rest.pop(key) for key in list(rest) if key in numeric and "metric" not in known}
-        if "metric" in known or "value" in known:
-            cells[_text(known.get("metric")) or "value"] = known.get("value")
         tags |= {key: text for key, value in rest.items() if (text := _text(value))}
         thing = things[_text(known.get("scenario")), name, tuple(sorted(tags.items()))]
         if len(things) > MAX_RESULTS:
@@ -90,12 +96,13 @@ def results(given: Iterable[Row], origin: str, labels: Collection[str], source: 
         thing.commit = _text(known.get("commit")) or thing.commit
         for key, cell in cells.items():
             _define(metrics, Metric(key, _text(known.get("unit")) or "", _better(known.get("better"), row)), row)
-            for one in cell if _is_list(cell) else [cell]:
-                if (value := numbers.read(one, key, row)) is not None:
-                    thing.add(_text(known.get("repeat")), key, value)
+            for one in _each(cell):
+                thing.add(_text(known.get("repeat")), key, _number(one, key, row, numerals), row.place)
                 if (total := total + 1) > MAX_VALUES:
                     raise too_many(source)
     if not any(thing.values for thing in things.values()):
+        for key, odd in (item for thing in things.values() for item in thing.not_finite.items()):
+            raise UsageError(f"{odd.first} has infinity or NaN for {key}, and no value is finite. Measure it again.")
         raise UsageError(f"{source} has no numbers to compare. Give each record a metric, as in: name,accuracy")
     sitting = hashlib.sha256(repr((origin, [thing.values for thing in things.values()])).encode()).hexdigest()[:16]
     alike = Counter(key[:2] for key in things)
@@ -112,10 +119,12 @@ def results(given: Iterable[Row], origin: str, labels: Collection[str], source: 
             observations=tuple(
                 Observation(values={k: fmean(v) for k, v in one.items()}) for one in thing.values.values()
             ),
-            metrics=tuple(metrics[key] for key in thing.counts),
+            metrics=tuple(metrics[key] for key in {**thing.counts, **thing.not_finite}),
             commit=thing.commit,
             scenario=scenario,
             tags=dict(pairs),
+            not_finite=thing.not_finite,
+            blank=dict(thing.blank),
         )
         for (scenario, name, pairs), thing in things.items()
     ]
@@ -155,6 +164,28 @@ def _split(row: Row) -> tuple[dict[str, Any], dict[str, Any], dict[str, str]]:
     return known, rest, {storable(k): _text(v) or "" for k, v in tags.items()}
 
 
+def _numeric_columns(rows: list[dict[str, Any]]) -> set[str]:
+    """Return the columns that are metrics. Cells such as `nan` and `0,1` make one only where it has no text."""
+    sure, likely, with_text, with_lists = set[str](), set[str](), set[str](), set[str]()
+    for key, cell in (item for row in rows for item in row.items()):
+        one = next((one for one in cell if not _is_blank(one)), None) if _is_list(cell) else cell
+        if isinstance(one, str) and is_list(one):
+            with_lists.add(key)
+        elif _is_doubtful(one):
+            likely.add(key)
+        elif key not in sure and not _is_blank(one):
+            (sure if not _is_list(one) and _holds_numbers(one) else with_text).add(key)
+    return (sure | (likely - with_text)) - with_lists
+
+
+def _take_metrics(known: dict[str, Any], rest: dict[str, Any], numeric: set[str]) -> dict[str, Any]:
+    """Return a row's cells by metric, and leave its tags in `rest`."""
+    cells = {key: rest.pop(key) for key in list(rest) if key in numeric and "metric" not in known}
+    if "metric" in known or "value" in known:
+        cells[_text(known.get("metric")) or "value"] = known.get("value")
+    return cells
+
+
 def storable(key: object) -> str:
     """JSON can spell half of a character, which no history could hold."""
     return key if type(key) is str and key.isascii() else str(key).encode(errors="replace").decode()
@@ -170,11 +201,25 @@ def _is_list(value: Any) -> bool:
     return isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) == 1
 
 
+def _each(cell: Any) -> Iterable[Any]:
+    return cell if _is_list(cell) else (cell,)
+
+
+def _is_blank(value: object) -> bool:
+    return value is None or (isinstance(value, str) and value.strip().casefold() in _MISSING)
+
+
+def _is_doubtful(value: object) -> bool:
+    if isinstance(value, str):
+        return is_not_finite(value) or may_be_list(value)
+    return isinstance(value, float) and math.isnan(value)  # as a data frame has for missing text too
+
+
 def _holds_numbers(value: Any) -> bool:
     if _is_list(value):
         return any(not _is_list(one) and _holds_numbers(one) for one in value[:1])
     if isinstance(value, str):
-        return _NUMBER.fullmatch(value.strip().replace("\N{MINUS SIGN}", "-")) is not None and value.count(".") < 2
+        return is_number(value)
     return hasattr(value, "__float__") and not isinstance(value, bool) and not getattr(value, "ndim", 0)
 
 
@@ -193,40 +238,23 @@ def _define(metrics: dict[str, Metric], metric: Metric, row: Row) -> None:
     metrics[metric.name] = merged(known, metric)
 
 
-class _Numbers:
-    """Reads numbers with the decimal mark that the rows as a whole show."""
-
-    def __init__(self, rows: list[Row]) -> None:
-        cells = (value.strip(" %") for row in rows for value in row.fields.values() if isinstance(value, str))
-        telling = (cell for cell in cells if _NUMBER.fullmatch(cell) and not _EITHER.fullmatch(cell))
-        marks = Counter(
-            marks[-1] for cell in telling if (marks := re.findall("[.,]", cell)).count((marks or [0])[-1]) == 1
-        )
-        self._mark = max(marks, key=marks.__getitem__, default=None)
-
-    def read(self, cell: Any, column: str, row: Row) -> float | None:
-        if cell is None or (isinstance(cell, str) and cell.strip().casefold() in _MISSING):
-            return None
-        try:
-            value = (
-                self._parse(cell.strip().replace("\N{MINUS SIGN}", "-"), row) if isinstance(cell, str) else float(cell)
-            )
-            if not math.isnan(value) and not abs(value) < MAX_MAGNITUDE:
-                raise ValueError
-        except (ValueError, TypeError, OverflowError):
-            shown = repr(cell[:40]) if isinstance(cell, str) else f"a value of type {type(cell).__name__}"
-            shown = str(cell) if isinstance(cell, float) else shown
-            raise UsageError(
-                f"{row.place} has {shown} for {column}, which is not clearly a finite number. Write it as 1234.5."
-            ) from None
-        return None if math.isnan(value) else value * (abs(value) > 1 / MAX_MAGNITUDE)  # or squares would overflow
-
-    def _parse(self, cell: str, row: Row) -> float:
-        digits = cell.removesuffix("%").strip()
-        mark = self._mark or ("," if row.decimal_comma and "," in digits else ".")
-        if self._mark is None and mark == "." and "," in digits and _EITHER.fullmatch(digits):
+def _number(cell: Any, metric: str, row: Row, numerals: Numerals) -> float | None:
+    """Return None for an empty cell. NaN and infinity are returned as they are."""
+    if _is_blank(cell):
+        return None
+    try:
+        value = numerals.read(cell, metric) if isinstance(cell, str) else float(cell)
+        if math.isfinite(value) and abs(value) >= MAX_MAGNITUDE:
             raise ValueError
-        digits = digits.translate(_SWAPPED) if mark == "," else digits
-        if not _GROUPED.fullmatch(digits):
-            raise ValueError
-        return float(re.sub("[,' ]", "", digits)) / (100 if cell.endswith("%") else 1)
+    except AmbiguousError as error:
+        raise UsageError(
+            f"{row.place} has {cell!r} for {metric}, which may be {error}. "
+            "Write every number with a decimal point and no thousands mark, as in 1234.5."
+        ) from None
+    except (ValueError, TypeError, OverflowError):
+        shown = repr(cell[:40]) if isinstance(cell, str) else f"a value of type {type(cell).__name__}"
+        shown = str(cell) if isinstance(cell, float) else shown
+        raise UsageError(
+            f"{row.place} has {shown} for {metric}, which is not clearly a finite number. Write it as 1234.5."
+        ) from None
+    return 0.0 if abs(value) <= 1 / MAX_MAGNITUDE else value  # or squares would overflow

@@ -112,6 +112,6 @@ def _csv_rows(path: Path, text: str) -> Iterator[Row]:
                     f"{path}, row {number} has more cells than there are headings. Quote those with commas."
                 )
             fields = {column: cell for column, cell in zip(header.columns, cells, strict=False) if column}
-            yield Row(f"{path}, row {number}", fields, decimal_comma=header.delimiter == ";")
+            yield Row(f"{path}, row {number}", fields, header.delimiter)
     except csv.Error as error:
         raise UsageError(f"{path}, row {number + 1} is not valid CSV: {error}. Check its quotes.") from error

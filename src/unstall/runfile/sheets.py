@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +20,7 @@ from unstall.model.errors import RunFileError, UsageError
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 20
 _HEAD_BYTES = 1 << 20
+_FRACTION = re.compile(r"-?\d+([.,])\d+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
 
 
@@ -91,18 +93,28 @@ def _addition(
     delimiter, _, order = header or Header(",", 0, list(columns))
     newline = next(iter(re.findall(r"\r\n|\n|\r", text[:_HEAD_BYTES])[:1]), "\n")
     tail = os.pread(descriptor, 4, max(size - 4, 0)).decode(encoding, "replace")
-    body = "\n".join(text.splitlines()[header.row + 1 :]) if header else ""
-    marks = [len(re.findall(rf'(?:^|[;\t|"])\d+[{mark}]\d+(?=$|[;\t|"])', body, re.MULTILINE)) for mark in ",."]
-    decimal = "," if marks[0] > marks[1] or (delimiter == ";" and not marks[1]) else "."
+    names = [wanted.get(cell.casefold(), "") for cell in order]
+    fractions = [at for at, name in enumerate(names) if any(isinstance(row.get(name), float) for row in rows)]
+    decimal = _decimal_mark(text, delimiter, fractions)
     if size <= _HEAD_BYTES and text.count('"') % 2:
         raise UsageError(f"{path} has a quote that is never closed, and was left as it is. Mend its last rows.")
     output = io.StringIO(newline if text.strip() and not tail.endswith(("\n", "\r")) else "", newline="")
     output.seek(0, os.SEEK_END)
     writer = csv.writer(output, delimiter=delimiter, lineterminator=newline)
     writer.writerows([columns] * (header is None))
-    names = [wanted.get(cell.casefold(), "") for cell in order]
-    writer.writerows([_cell(row.get(name), "." if delimiter == "," else decimal) for name in names] for row in rows)
+    writer.writerows([_cell(row.get(name), decimal) for name in names] for row in rows)
     return output.getvalue().encode(encoding, "replace")
+
+
+def _decimal_mark(text: str, delimiter: str, columns: list[int]) -> str:
+    """Return the one that the file has in these columns. A label such as `0,1` in another has no say."""
+    if delimiter == ",":
+        return "."
+    marks: Counter[str] = Counter()
+    with contextlib.suppress(csv.Error):  # the text may stop in mid-row
+        for row in rows_of(text, delimiter):
+            marks.update(found[1] for at in columns if at < len(row) and (found := _FRACTION.fullmatch(row[at])))
+    return "," if marks[","] > marks["."] or (delimiter == ";" and not marks["."]) else "."
 
 
 def _cell(value: object, decimal: str) -> str:

@@ -54,7 +54,7 @@ def known_metrics(results: Iterable[Result]) -> dict[str, Metric]:
     """Those that have a value somewhere. Raises UsageError if two results define one differently."""
     found: dict[str, Metric] = {}
     for result in results:
-        measured = {name for one in result.observations for name in one.values}
+        measured = {name for one in result.observations for name in one.values} | result.not_finite.keys()
         for metric in (metric for metric in result.metrics if metric.name in measured):
             known = found.get(metric.name, metric)
             if both := clash(known, metric):

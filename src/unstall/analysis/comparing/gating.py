@@ -6,7 +6,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
-from unstall.analysis.comparing import change, choosing, differences, matching, trends
+from unstall.analysis.comparing import change, choosing, differences, gaps, matching, trends
 from unstall.analysis.comparing.change import Change, Side
 from unstall.model import units
 from unstall.model.comparison import (
@@ -51,11 +51,20 @@ def check(results: Sequence[Result], baselines: Sequence[Result], rules: Rules, 
         gated = choosing.listed(metric.name for metric in metrics)
         raise UsageError(f"There is a threshold for {min(unknown)}, which is not gated. These are: {gated}.")
     gates, found = [], list[Difference]()
-    for baseline, side, metric in planned:
-        level = trends.level(baseline, side[-1], metric) if from_history else baseline
-        gates.append(_gate(level, side, metric, rules))
-        found += differences.of_results(level[-1], side[-1])
-    gates = [gate for gate in gates if gate.value is not None or gate.baseline is not None] or gates
+    errors = [f"{side[-1].name}: {side[-1].error}" for side in choosing.sides(results) if side[-1].error]
+    for stored, given, metric in planned:
+        baseline, side = _comparable(stored, given, metric, notes, from_history=from_history)
+        gate = _gate(baseline, side, metric, rules)
+        if problem := gaps.not_finite(side, metric):
+            gate = replace(_undecided(gate, problem), outcome="regressed", value=None)
+        elif problem := gaps.lost_values(baseline, side, metric, is_asked=bool(asked)):
+            gate = _undecided(gate, problem)
+            errors.append(f"{gate.name}: {problem}")
+        else:
+            notes += filter(None, (gaps.blank_note(one, metric) for one in (baseline, side)))
+        gates.append(gate)
+        found += differences.of_results(baseline[-1], side[-1])
+    gates = [g for g in gates if g.value is not None or g.baseline is not None or g.outcome == "regressed"] or gates
     deciding = min(gates, key=lambda gate: _urgency(gate, rules))
     if machine := list(dict.fromkeys(one.name for one in found if one.kind == "machine")):
         notes.append(f"The baseline is from another machine, which differs in: {', '.join(machine)}.")
@@ -64,8 +73,9 @@ def check(results: Sequence[Result], baselines: Sequence[Result], rules: Rules, 
         for baseline, side in matched
         if side[0].kind != "records" and side[0].observations and change.is_same(baseline, side)
     ]
-    notes += [f"{r.name}: {note}" for pair in matched for side in pair for r in side[-1:] for note in r.notes]
-    failed = next((side[-1] for side in choosing.sides(results) if side[-1].error), None)
+    for baseline, side in matched:
+        notes += [f"{side[-1].name}: {note}" for note in side[-1].notes]
+        notes += [f"{baseline[-1].name} (baseline): {note}" for note in baseline[-1].notes]
     return Check(
         outcome=deciding.outcome,
         reason=f"{deciding.name}: {deciding.reason}" if len(matched) > 1 else deciding.reason,
@@ -75,7 +85,7 @@ def check(results: Sequence[Result], baselines: Sequence[Result], rules: Rules, 
         high=deciding.high,
         stages=deciding.stages,
         other_machine=bool(machine),
-        error=f"{failed.name}: {failed.error}" if failed else None,
+        error=errors[0] if errors else None,
         gates=tuple(gates),
         differences=tuple(dict.fromkeys(found)),
         notes=tuple(dict.fromkeys(notes)),
@@ -115,6 +125,27 @@ def _usual(baseline: Side, side: Side) -> list[Metric]:
     return metrics if "records" in kinds else [*metrics, FIRST_BATCH, *([PEAK_MEMORY] * (len(kinds) == 1))]
 
 
+def _comparable(
+    baseline: Side, side: Side, metric: Metric, notes: list[str], *, from_history: bool
+) -> tuple[Side, Side]:
+    """Return the results of both sides that can be held against each other, and note those that are left out."""
+    if any(map(partial := gaps.partial_among(side), side)) and not all(map(partial, side)):
+        notes.append(gaps.partial_note(side, partial))
+        side = [result for result in side if not partial(result)]
+    sound = [result for result in baseline if metric.name not in result.not_finite]
+    if (problem := gaps.not_finite(baseline, metric)) and not gaps.not_finite(side, metric):
+        if not from_history or not change.values(sound, metric):
+            raise UsageError(f"The baseline of {side[-1].name} cannot be used: {problem} Give one with finite values.")
+        notes += filter(None, [gaps.not_finite_note(baseline, metric)])
+    baseline = sound or baseline
+    baseline = [result for result in baseline if gaps.lack_the_same_ranks([result, *side])] or baseline
+    return trends.level(baseline, side[-1], metric) if from_history else baseline, side
+
+
+def _undecided(gate: Gate, reason: str) -> Gate:
+    return replace(gate, outcome="inconclusive", reason=reason, change=None, low=None, high=None, stages=())
+
+
 def _gate(baseline: Side, side: Side, metric: Metric, rules: Rules) -> Gate:
     assert metric.better is not None
     own = side[0].kind != "records"
@@ -143,6 +174,9 @@ def _gate(baseline: Side, side: Side, metric: Metric, rules: Rules) -> Gate:
     )
     if found is None:
         return gate
+    if not gaps.lack_the_same_ranks([*baseline, *side]):
+        lacks = (f"{gaps.lacking(one)} of the {title}" for title, one in (("run", side), ("baseline", baseline)))
+        return _undecided(gate, f"Missing are {' and '.join(lacks)}. Give folders with the runs of all hosts.")
     if found.baseline:
         threshold = max(threshold, least / abs(found.baseline))
         gate = replace(gate, change=found.size, low=found.low, high=found.high, threshold=threshold)

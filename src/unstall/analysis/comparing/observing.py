@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from unstall.analysis import ending, resources, summary
+from unstall.analysis import ending, ranks, resources, summary
 from unstall.analysis.observed import Observed
 from unstall.analysis.what_if.costs import step_mix
+from unstall.model import coverage
 from unstall.model.benchmark import Repeat
 from unstall.model.comparison import (
     BATCHES,
@@ -17,11 +18,13 @@ from unstall.model.comparison import (
     OVERALL,
     PEAK_MEMORY,
     STEADY,
+    THROUGHPUTS,
     Cost,
     Metric,
     Observation,
     Result,
 )
+from unstall.model.report import Loader
 from unstall.model.run import Manifest, Run, Source
 from unstall.model.trial import Setting, Trial
 
@@ -40,6 +43,7 @@ METRICS = (
 )
 _SETTINGS = ("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory", "in_order", "shuffled")
 _MIN_SHARE = 0.002
+_WAITS = ("wait_p50_seconds", "wait_p90_seconds", "wait_p99_seconds", "wait_fraction")
 
 
 def of_trial(trial: Trial, repeat: Repeat, observed: Observed) -> Observation:
@@ -55,7 +59,7 @@ def of_trial(trial: Trial, repeat: Repeat, observed: Observed) -> Observation:
 
 
 def of_run(run: Run) -> Result:
-    """Of its training loader, with the throughput of all ranks together. Memory is the whole program's."""
+    """Of its training loader: the rates of all ranks added up, and the longest waits. Memory is the whole program's."""
     loaders, identity = summary.observe(run), identity_of(run)
     emulated = {m.name: value for m in _EMULATED if (value := getattr(run.emulation, m.name, None)) is not None}
     if run.emulation is not None and not loaders:
@@ -64,19 +68,31 @@ def of_run(run: Run) -> Result:
     if not loaders or not loaders[0].loader.batches:
         return replace(result(run.manifest, "no loader", identity, None, {}), error="No loader was seen in this run.")
     main, memory = loaders[0], resources.memory(run)
-    ranks = sum(one.source.key == main.source.key and one.loader.role == main.loader.role for one in loaders)
+    alike = [one for one in loaders if one.loader.role == main.loader.role and one.loader.batches]
+    on_rank = {one.loader.rank: one for one in reversed(alike)}
+    world_size = ranks.world_size(run)
+    missing = coverage.missing_ranks(on_rank.keys(), world_size)
+    partial = f"Its figures cover {coverage.shortfall(missing, world_size)}." if missing else None
     more = {PEAK_MEMORY.name: memory.peak_bytes, "average_memory_bytes": memory.average_bytes}
-    observation = _observation(main, {**more, "wait_fraction": (main.loader.steady or main.loader).wait_fraction})
-    rates = {m.name: ranks * observation.values[m.name] for m in (STEADY, OVERALL) if m.name in observation.values}
+    observation = _observation(main, {**more, **_over_ranks([one.loader for one in on_rank.values()])})
     step = Cost(float(main.timeline.step.sum()) / (main.loader.samples or main.loader.batches))
     return replace(
         result(run.manifest, main.loader.name, identity, main.loader.host, versions(run)),
         observations=(
-            replace(observation, values=observation.values | rates | emulated, costs={**observation.costs, STEP: step}),
+            replace(observation, values=observation.values | emulated, costs={**observation.costs, STEP: step}),
         ),
-        settings={"command": " ".join(run.manifest.command), "ranks": ranks, **settings(main.source)},
-        notes=tuple(filter(None, [ending.cut_off(run)])),
+        settings={"command": " ".join(run.manifest.command), "ranks": len(on_rank), **settings(main.source)},
+        notes=tuple(filter(None, [ending.cut_off(run), partial])),
+        missing_ranks=missing,
     )
+
+
+def _over_ranks(loaders: list[Loader]) -> dict[str, float | None]:
+    """Return the job's rates and waits, given each rank's loader. A rate that one rank lacks is unknown."""
+    each = [{**_figures(one), "wait_fraction": (one.steady or one).wait_fraction} for one in loaders]
+    known = {name: [value for one in each if (value := one[name]) is not None] for name in each[0]}
+    rates = {m.name: sum(known[m.name]) if len(known[m.name]) == len(each) else None for m in THROUGHPUTS}
+    return rates | {name: max(known[name], default=None) for name in _WAITS}
 
 
 def result(manifest: Manifest, name: str, sitting: str, host: str | None, libraries: dict[str, str]) -> Result:
@@ -120,16 +136,19 @@ def settings(source: Source) -> dict[str, Setting]:
     return {name: value for name in _SETTINGS if (value := getattr(source, name)) is not None}
 
 
-def _observation(observed: Observed, more: dict[str, float | None]) -> Observation:
-    loader, waits = observed.loader, observed.loader.wait_percentiles
-    values = {
+def _figures(loader: Loader) -> dict[str, float | None]:
+    return {
         STEADY.name: loader.steady.samples_per_second if loader.steady else None,
         OVERALL.name: loader.samples_per_second,
         BATCHES.name: loader.batches_per_second,
         FIRST_BATCH.name: loader.first_batch_seconds,
-        **{f"wait_{name}_seconds": getattr(waits, name, None) for name in ("p50", "p90", "p99")},
-        **more,
+        **{f"wait_{name}_seconds": getattr(loader.wait_percentiles, name, None) for name in ("p50", "p90", "p99")},
     }
+
+
+def _observation(observed: Observed, more: dict[str, float | None]) -> Observation:
+    loader = observed.loader
+    values = _figures(loader) | more
     costs: dict[str, Cost] = {}
     runnable = sum(stage.seconds - stage.blocked_seconds for stage in loader.stages)
     waiting = loader.wait_fraction or 0

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 
-from unstall.analysis.comparing import change, choosing, differences, statistics
+from unstall.analysis.comparing import change, choosing, differences, gaps, statistics
 from unstall.analysis.comparing.change import Change, Side
 from unstall.model.comparison import Comparison, Entry, Metric, Ranking, Result
 from unstall.model.errors import UsageError
@@ -28,7 +29,11 @@ def compare(results: Sequence[Result], asked: Sequence[Metric], by: str | None, 
     metrics = choosing.metrics(asked, every)
     rankings = (_ranking(scenario, sides, metric, noise) for scenario, sides in groups.items() for metric in metrics)
     notes = [f"{result.name}: {note}" for result in results for note in result.notes]
+    for sides in groups.values():
+        partial = gaps.partial_among([result for side in sides for result in side])
+        notes += [gaps.partial_note(side, partial) for side in sides if 0 < sum(map(partial, side)) < len(side)]
     for side in every:
+        notes += filter(None, (gaps.blank_note(side, metric) for metric in metrics))
         first, *others = ({**r.settings, **r.tags, "cache": None, "command": None} for r in side)
         if keys := sorted({key for other in others for key in {*first, *other} if first.get(key) != other.get(key)}):
             notes.append(
@@ -51,7 +56,18 @@ def _ranking(scenario: str | None, sides: Sequence[Side], metric: Metric, noise:
         assert found is not None
         return found
 
-    ranked = [side for side in sides if change.values(side, metric)]
+    partial = gaps.partial_among([result for side in sides for result in side])
+    ranked, unranked = [], []
+    for side in sides:
+        usable = [result for result in side if not partial(result)]
+        problem = gaps.not_finite(side, metric)
+        if not problem and change.values(usable, metric):
+            ranked.append(usable)
+            continue
+        entry = _entry(side, metric, None, False, side, None)
+        if problem:
+            entry = replace(entry, value=None, low=None, high=None, error=problem)
+        unranked.append(entry if usable else replace(entry, error=gaps.not_comparable(side)))
     # Each is held against the same one, so that rounds in which the machine slowed down do not decide the order.
     ranked = sorted(ranked, key=lambda side: sign * against(ranked[0], side).size)
     ranks, leader = [], 0
@@ -63,7 +79,7 @@ def _ranking(scenario: str | None, sides: Sequence[Side], metric: Metric, noise:
         _entry(side, metric, rank, shared[rank] > 1, ranked[0], against(ranked[0], side))
         for side, rank in zip(ranked, ranks, strict=True)
     ]
-    entries += [_entry(side, metric, None, False, side, None) for side in sides if not change.values(side, metric)]
+    entries += unranked
     return Ranking(
         scenario=scenario, metric=metric.name, unit=metric.unit, better=metric.better, entries=tuple(entries)
     )

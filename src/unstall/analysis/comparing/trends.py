@@ -8,8 +8,9 @@ from statistics import fmean, median
 
 import numpy as np
 
-from unstall.analysis.comparing import change, choosing, differences, statistics
+from unstall.analysis.comparing import change, choosing, differences, gaps, statistics
 from unstall.analysis.comparing.change import Side
+from unstall.model import coverage
 from unstall.model.comparison import Metric, Point, Result, Series, Step, Trends
 
 _MIN_STEP = 0.05
@@ -26,15 +27,23 @@ def trends(results: Sequence[Result], asked: Sequence[Metric]) -> Trends:
     sides = choosing.sides(results)
     kinds = [[side for side in sides if (side[0].kind == "records") is own] for own in (False, True)]
     chosen = [(some, choosing.metrics(asked, some)) for some in ([sides] if asked else kinds) if some]
-    series = (_series(side, metric) for some, metrics in chosen for side in some for metric in metrics)
-    return Trends(series=tuple(one for one in series if one.points))
+    series, notes = [], []
+    for side, metric in ((side, metric) for some, metrics in chosen for side in some for metric in metrics):
+        partial = gaps.partial_among(side)
+        series.append(_series([r for r in side if not partial(r) and metric.name not in r.not_finite], metric))
+        if any(map(partial, side)):
+            notes.append(gaps.partial_note(side, partial))
+        elif side[-1].missing_ranks:
+            notes.append(f"{side[-1].name}: Every result lacks {coverage.listed(side[-1].missing_ranks)}.")
+        notes += filter(None, [gaps.not_finite_note(side, metric), gaps.blank_note(side, metric)])
+    return Trends(series=tuple(one for one in series if one.points), notes=tuple(dict.fromkeys(notes)))
 
 
 def earlier(side: Side, history: Side) -> list[Result]:
     """The stored results that came before `side`, which may be stored itself."""
     own = {result.sitting for result in side}
     stored = next((at for at, result in enumerate(history) if result.sitting in own), len(history))
-    return [result for result in history[:stored] if result.observations]
+    return [result for result in history[:stored] if result.observations or result.not_finite]
 
 
 def level(history: Side, result: Result, metric: Metric) -> Side:
@@ -72,8 +81,8 @@ def _split(series: np.ndarray, smooth: np.ndarray) -> int | None:
     if (count := len(series)) < 2 * _MIN_RUN:
         return None
     # From neighbours' differences, which the steps themselves hardly touch.
-    gaps = np.sort(np.abs(np.diff(series)))
-    noise = max(float(np.sqrt(np.mean(np.minimum(gaps, 3 * np.median(gaps)) ** 2) / 2)), _LEAST_NOISE)
+    jumps = np.sort(np.abs(np.diff(series)))
+    noise = max(float(np.sqrt(np.mean(np.minimum(jumps, 3 * np.median(jumps)) ** 2) / 2)), _LEAST_NOISE)
     sums, at = np.pad(np.cumsum([series, smooth], axis=1), ((0, 0), (1, 0))), np.arange(_MIN_RUN, count - _MIN_RUN + 1)
     best = (0.0, 0)
     # Short windows find a level that later went back to the old one.
