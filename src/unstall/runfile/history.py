@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import msgspec
 
-from unstall.model.comparison import Result
+from unstall.model.comparison import BATCHES, Result
 from unstall.model.errors import RunFileError, UsageError
 from unstall.runfile import layout
 from unstall.runfile.folder import write_whole
@@ -78,8 +79,31 @@ def read(folder: Path) -> list[Result]:
     names = [name for name in os.listdir(folder) if name.endswith(SUFFIX) and not name.startswith(".")]
     if len(names) > MAX_SITTINGS:
         raise RunFileError(f"{folder} has more than {MAX_SITTINGS:,} files. Move the oldest to another folder.")
-    sittings = sorted((read_document(folder / name, _Sitting) for name in names), key=lambda sitting: sitting.added)
+    sittings = sorted((_read_sitting(folder / name) for name in names), key=lambda sitting: sitting.added)
     return sorted((result for sitting in sittings for result in sitting.results), key=lambda r: r.created or "")
+
+
+def _read_sitting(path: Path) -> _Sitting:
+    sitting = read_document(path, _Sitting)
+    for one in (one for result in sitting.results for one in result.observations):
+        figures = (*one.values.values(), *(cost.seconds for cost in one.costs.values()))
+        if not all(map(math.isfinite, (*figures, one.cpu_share or 0, one.core_speed or 0, one.crowded))):
+            raise RunFileError(
+                f"{path} is damaged: a figure is NaN or infinite. Restore it from a copy, or move it away."
+            )
+    return replace(sitting, results=tuple(map(_with_batches_of_all_ranks, sitting.results)))
+
+
+def _with_batches_of_all_ranks(result: Result) -> Result:
+    """A run that was stored without `missing_ranks` has the batches a second of its first rank alone."""
+    ranks = result.settings.get("ranks")
+    if result.kind != "run" or result.missing_ranks is not None or not isinstance(ranks, int):
+        return result
+    observations = (
+        replace(one, values={k: v * ranks if k == BATCHES.name else v for k, v in one.values.items()})
+        for one in result.observations
+    )
+    return replace(result, observations=tuple(observations), missing_ranks=())
 
 
 def _check_marker(folder: Path) -> None:
