@@ -61,7 +61,8 @@ def of_check(check: Check) -> Page:
 
 def of_trends(trends: Trends, *, plot: bool = True) -> Page:
     """Each series with its steps; as a list of all points, or as bars for the latest."""
-    return [block for series in trends.series for block in _series(series, plot)] or [Heading("No results yet.")]
+    page = [block for series in trends.series for block in _series(series, plot)] or [Heading("No results yet.")]
+    return page + _notes(trends.notes)
 
 
 def _gates(gates: Sequence[Gate]) -> Grid:

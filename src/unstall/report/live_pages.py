@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 
-from unstall.model import units
+from unstall.model import coverage, units
 from unstall.model.live import Alert, HostNow, LoaderNow, Status, Stuck
 from unstall.report import graph_text
 from unstall.report.page import Block, Grid, Heading, Page
@@ -19,6 +19,8 @@ def of_status(status: Status, active: Sequence[Alert], *, rows: int, with_graph:
     """`rows` is the most that one table may have. The stages are those of the training loader that waits most."""
     page: Page = [Heading("unstall", _headline(status), "bad" if active else "plain")]
     page += [f"ALERT {alert.name}: {alert.message}" for alert in active]
+    if status.missing_ranks:
+        page.append(f"This covers {coverage.shortfall(status.missing_ranks, status.world_size)}.")
     page += _usage(status, rows)
     if not status.loaders:
         return page
@@ -64,7 +66,7 @@ def _host(host: HostNow) -> str:
 
 
 def _loaders(status: Status, rows: int) -> Grid:
-    has_ranks = any(one.rank for one in status.loaders)
+    has_ranks = bool(status.missing_ranks) or any(one.rank for one in status.loaders)
     waiting = sorted(status.loaders, key=lambda one: (one.role != "train", -(one.rates.wait_fraction or 0)))[:rows]
     cells: list[Sequence[str]] = [
         (

@@ -41,7 +41,9 @@ def of_trends(trends: Trends) -> tuple[Html, list[Section]]:
     worse = sum(step.outcome == "regressed" for step in steps)
     counts = f"{worse} for the worse, {len(steps) - worse} for the better" if steps else "none"
     text = f"Lasting changes in {len(trends.series):,} series: {counts}." if trends.series else "No results yet."
-    return blocks.verdict(Heading("History", text)), [Section("Series", joined(map(_series, trends.series)))]
+    notes = blocks.render([Heading("Note:", note) for note in trends.notes])
+    series = joined(map(_series, trends.series))
+    return blocks.verdict(Heading("History", text)), [Section("Series", series), Section("Notes", notes)]
 
 
 def _winner(rankings: Sequence[Ranking]) -> str:

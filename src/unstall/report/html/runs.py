@@ -91,7 +91,7 @@ def _top(report: Report, loader: Loader | None) -> Html:
     }
     if report.emulation is not None:
         del figures["samples/s"]  # its own, by DLIO's formula, is above
-    elif any(one.rank for one in report.loaders):
+    elif report.missing_ranks or any(one.rank for one in report.loaders):
         figures = {name.replace("samples/s", "samples/s on one rank"): value for name, value in figures.items()}
     known = [(name, value) for name, value in figures.items() if isinstance(value, str)]
     return blocks.verdict(heading, more, blocks.figures(*known) if known else None)
