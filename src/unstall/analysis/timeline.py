@@ -95,7 +95,7 @@ def steps_after(calls: Rows, *, between_epochs: bool = False) -> Rows:
 
     With `between_epochs`, a loop that takes its steps after short epochs, as with `next(iter(loader))`, gets that time.
     """
-    gap, is_batch = _steps_in_epochs(calls), calls["kind"] == Call.BATCH
+    gap, is_batch = steps_in_epochs(calls), calls["kind"] == Call.BATCH
     if (firsts := np.flatnonzero(np.diff(calls["epoch"], prepend=0))).size < 2:
         return gap
     batches = np.add.reduceat(is_batch, firsts, dtype=np.int64)
@@ -116,7 +116,7 @@ def steps_after(calls: Rows, *, between_epochs: bool = False) -> Rows:
     return _overlap((calls["end"], calls["end"] + pause), (calls["end"], calls["end"] + gap))
 
 
-def _steps_in_epochs(calls: Rows) -> Rows:
+def steps_in_epochs(calls: Rows) -> Rows:
     """The time from each batch to the epoch's next call."""
     gap = np.zeros(len(calls), np.int64)
     kinds = calls["kind"]

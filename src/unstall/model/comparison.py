@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from unstall.model.trial import Setting
 
@@ -68,11 +68,10 @@ class Observation:
     """The part of its work's time that went on waiting for a core."""
 
 
-@dataclass(frozen=True)
-class NotFinite:
+class NotFinite(NamedTuple):
     """How many of a metric's values were NaN or infinite, and the place of the first."""
 
-    count: int
+    values: int
     first: str
 
 

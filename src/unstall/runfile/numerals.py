@@ -1,7 +1,8 @@
 """Read numbers that are written as text, with a decimal point or a decimal comma.
 
-Most show their own mark. One such as 12.125 or 12,125 does not, and is read by the other cells of its metric. Other
-columns never change a value: at most they settle or raise a doubt. docs/compare.md gives the rules in words.
+Most show their own mark. One such as 12.125 or 12,125 does not, and is read by the other cells of its metric. Those
+of other metrics count only where two agree and cannot be labels; one alone at most raises a doubt.
+docs/compare.md gives the rules in words.
 """
 
 from __future__ import annotations
@@ -81,7 +82,8 @@ class Numerals:
 
     def _mark_for_point(self, digits: str, metric: str) -> str:
         own = self._own[metric]
-        if metric in self._grouped and "." not in own:
+        has_only_commas = self._delimiter == ";" and len(self._table[","]) > 1 and not self._table["."]
+        if (metric in self._grouped or has_only_commas) and "." not in own:
             return ","
         if "," in own:
             raise _ambiguous(digits, f"{own[',']!r} in the same metric has a decimal comma")

@@ -52,7 +52,7 @@ class _Thing:
             self.blank[metric] += 1
         elif not math.isfinite(value):
             known = self.not_finite.get(metric, NotFinite(0, storable(place)))
-            self.not_finite[metric] = NotFinite(known.count + 1, known.first)
+            self.not_finite[metric] = NotFinite(known.values + 1, known.first)
         else:
             self.counts[metric] += 1
             key = (True, repeat) if repeat else (False, self.counts[metric])

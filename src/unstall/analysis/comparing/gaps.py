@@ -35,15 +35,15 @@ def not_comparable(side: Side) -> str:
 def lacking(side: Side) -> str:
     """Name the ranks that any of the results lacks."""
     missing = sorted({rank for result in side for rank in result.missing_ranks or ()})
-    return coverage.listed(missing) if missing else "no ranks"
+    return coverage.listed(missing) if missing else "no rank"
 
 
 def not_finite(side: Side, metric: Metric) -> str | None:
     """Return a sentence if any value of the metric is NaN or infinite. The mean of the others would flatter it."""
     if not (found := [result.not_finite[metric.name] for result in side if metric.name in result.not_finite]):
         return None
-    count = units.count(sum(one.count for one in found), "value")
-    return f"{metric.name} has {count} of NaN or infinity, first in {found[0].first}."
+    count = units.count(sum(one.values for one in found), "value")
+    return f"{metric.name} is NaN or infinite in {count}, first in {found[0].first}."
 
 
 def not_finite_note(history: Side, metric: Metric) -> str | None:

@@ -175,8 +175,8 @@ def _gate(baseline: Side, side: Side, metric: Metric, rules: Rules) -> Gate:
     if found is None:
         return gate
     if not gaps.lack_the_same_ranks([*baseline, *side]):
-        lacks = (f"{gaps.lacking(one)} of the {title}" for title, one in (("run", side), ("baseline", baseline)))
-        return _undecided(gate, f"Missing are {' and '.join(lacks)}. Give folders with the runs of all hosts.")
+        lacks = f"The run lacks {gaps.lacking(side)}, but the baseline lacks {gaps.lacking(baseline)}."
+        return _undecided(gate, f"{lacks} Give folders with the runs of all hosts.")
     if found.baseline:
         threshold = max(threshold, least / abs(found.baseline))
         gate = replace(gate, change=found.size, low=found.low, high=found.high, threshold=threshold)

@@ -116,7 +116,9 @@ def _step_ends(reading: Reading) -> Rows:
     calls = reading.part.calls
     if reading.is_background:
         return np.asarray(calls["end"])
-    gaps = timeline.steps_outside(reading.part, reading.training) if reading.training else timeline.steps_after(calls)
+    gaps = (
+        timeline.steps_outside(reading.part, reading.training) if reading.training else timeline.steps_in_epochs(calls)
+    )
     ends: Rows = np.maximum(calls["end"], calls["start"]) + gaps
     heads = np.flatnonzero(~np.isin(calls["kind"], list(_IN_A_STEP)))
     ends[heads] = np.maximum.reduceat(ends, heads)
