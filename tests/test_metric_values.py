@@ -47,6 +47,11 @@ def test_the_exit_status(tmp_path, cells, status):
     assert done.returncode == status and "Traceback" not in done.stderr
 
 
+def test_it_fails_without_a_baseline_too():
+    check = unstall.check(records(SOUND) + records([math.nan], "new"), records(SOUND), metric="loss:lower")
+    assert check.error.startswith("new: loss is NaN")
+
+
 def test_empty_cells_on_both_sides_are_noted():
     check = unstall.check(records([None, *SOUND]), records([*SOUND, None]), metric="loss:lower")
     assert (check.outcome, check.error, check.notes) == ("unchanged", None, ("net: Left out 1 record with no loss.",))

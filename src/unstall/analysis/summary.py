@@ -28,6 +28,7 @@ from unstall.model.report import Report
 from unstall.model.run import ROLES, Role, Run
 
 _COUNT_ADVICE = "Give unstall.watch(loader, count_fn=...) a function that counts them."
+_LEAST_SHARE_OF_STEPS = 0.1
 _PARTIAL = (
     "The missing ranks recorded no loader here. If they read data, the others may be waiting for it: run unstall on "
     "each host, and give `unstall report` a folder that holds all their runs."
@@ -90,6 +91,7 @@ def _observe(run: Run, role_of: dict[Group, Role], warm: int | None) -> dict[Gro
     on_rank: dict[tuple[int, bool], list[Group]] = defaultdict(list)
     for group, role in role_of.items():
         on_rank[group.source.rank, role == "train"].append(group)
+    most = {rank: max(g.count() for g in some) for (rank, trains), some in on_rank.items() if trains}
     by_name, observed = hosts.of_run(run), {}
 
     def observe_one(group: Group, batches: Timeline) -> Observed:
@@ -104,6 +106,7 @@ def _observe(run: Run, role_of: dict[Group, Role], warm: int | None) -> dict[Gro
                 training=on_rank[g.source.rank, True],
                 apart=on_rank[g.source.rank, False],
                 background=roles.is_background(g),
+                sets_pace=g.count() >= _LEAST_SHARE_OF_STEPS * most.get(g.source.rank, 0),
             )
             for g in same
         ]

@@ -18,7 +18,6 @@ if TYPE_CHECKING:
 
 _MANY_EPOCHS = 4
 _NO_STEP_NS = 1_000_000  # as long as it may take just to look at a batch and hand it on
-_LEAST_SHARE_OF_STEPS = 0.1
 
 
 @dataclass(frozen=True)
@@ -44,14 +43,13 @@ class Timeline:
         return step if self.peer_wait is None else step - self.peer_wait
 
 
-def build(group: Group, *, training: list[Group], apart: list[Group], background: bool) -> Timeline:
-    """`apart` are the loaders whose time is no part of a training step, such as a validation pass inside one."""
+def build(group: Group, *, training: list[Group], apart: list[Group], background: bool, sets_pace: bool) -> Timeline:
+    """`apart` are the loaders whose time is no part of a training step, such as a validation pass inside one.
+
+    Only a loader that `sets_pace` can own the time between its epochs; one that is read now and then does not.
+    """
     waits, cycles, samples, firsts = [np.zeros(0)], [np.zeros(0)], [np.zeros(0, np.int32)], [np.zeros(0, bool)]
     in_background = unused_wait = 0.0
-    # The time between the epochs of a loader that is read only now and then belongs to the one that sets the pace.
-    sets_pace = not training or (
-        group not in apart and group.count() >= _LEAST_SHARE_OF_STEPS * max(one.count() for one in training)
-    )
     for part in group.parts:
         calls = part.calls
         wait = np.maximum(calls["end"] - calls["start"], 0)

@@ -64,6 +64,10 @@ def check(results: Sequence[Result], baselines: Sequence[Result], rules: Rules, 
             notes += filter(None, (gaps.blank_note(one, metric) for one in (baseline, side)))
         gates.append(gate)
         found += differences.of_results(baseline[-1], side[-1])
+    checked = {(side[0].scenario, side[0].name) for _, side in matched}
+    for side in (side for side in choosing.sides(results) if (side[0].scenario, side[0].name) not in checked):
+        problems = (gaps.not_finite(side, metric) for metric in dict.fromkeys(metrics))
+        errors += [f"{side[-1].name}: {problem}" for problem in problems if problem]
     gates = [g for g in gates if g.value is not None or g.baseline is not None or g.outcome == "regressed"] or gates
     deciding = min(gates, key=lambda gate: _urgency(gate, rules))
     if machine := list(dict.fromkeys(one.name for one in found if one.kind == "machine")):
