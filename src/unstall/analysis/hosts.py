@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from unstall.analysis import attempts
@@ -36,6 +36,8 @@ class Host:
     shared_free: int | None = None
     """Of /dev/shm, before the program began."""
     shared_peak: int | None = None
+    usage: Rows | None = field(default=None, compare=False)
+    """The readings of the process tree."""
 
     @property
     def busy_note(self) -> str | None:
@@ -54,7 +56,7 @@ def of_run(run: Run) -> dict[str, Host]:
         name = stream.process.host
         is_counted = name not in longest or stream.name in names[longest[name]]  # a restart may place the ranks anew
         ranks[name].update(source.rank for source in stream.sources.values() if is_counted)
-    systems = {name: s for name, one in longest.items() if len((s := one.systems[name]).machine)}
+    systems = {name: s for name, one in longest.items() if len((s := one.systems[name]).usage) + len(s.machine)}
     return {name: _host(run, len(found) or 1, systems.get(name)) for name, found in ranks.items()}
 
 
@@ -62,8 +64,9 @@ def _host(run: Run, ranks: int, system: Stream | None) -> Host:
     manifest = run.manifest
     cores = max(manifest.cores or 1, cores_of(system), 1)
     quota = manifest.cpu_limit if manifest.cpu_limit and 0 < manifest.cpu_limit < cores else None
-    if system is None:
-        return Host(cores=cores, quota=quota, ranks=ranks, memory_bytes=manifest.memory_limit_bytes)
+    if system is None or not len(system.machine):
+        usage = system.usage if system else None
+        return Host(cores=cores, quota=quota, ranks=ranks, memory_bytes=manifest.memory_limit_bytes, usage=usage)
     machine = system.machine
     periods, busy, own = gain_of(machine["periods"]), gain_of(machine["busy"]), gain_of(system.usage["cpu"])
     elapsed = gain_of(machine["time"])
@@ -80,6 +83,7 @@ def _host(run: Run, ranks: int, system: Stream | None) -> Host:
         shared_size=size if size > 0 else None,
         shared_free=size - int(used[0]) if size > 0 else None,
         shared_peak=int(used.max()) if size > 0 else None,
+        usage=system.usage,
     )
 
 

@@ -29,6 +29,11 @@ from unstall.model.report import Report
 from unstall.model.run import ROLES, Role, Run
 
 _COUNT_ADVICE = "Give unstall.watch(loader, count_fn=...) a function that counts them."
+_LEAST_SHARE_OF_STEPS = 0.1
+_PARTIAL = (
+    "The missing ranks recorded no loader here. If they read data, the others may be waiting for it: run unstall on "
+    "each host, and give `unstall report` a folder that holds all their runs."
+)
 
 
 def observe(run: Run, warm: int | None = None) -> list[Observed]:
@@ -52,6 +57,8 @@ def analyse(run: Run, chosen: list[Observed] | None = None, count_advice: str = 
     decision = verdicts.of_run(run, advised.loaders, beside)
     cut_off = ending.cut_off(run)
     notes = [f"{cut_off} The figures cover what was recorded."] if cut_off else []
+    partial = ranks.caveat(run) if chosen is None else None  # a benchmark's trial is a job by itself
+    notes += [_PARTIAL] if partial else []
     notes += [note for group in found for note in _notes(observed[group], count_advice)]
     notes += [note for stream in run.streams for note in stream.notes] + calls.notes + ending.notes(run)
     notes += devices.notes(run) if chosen is None else []  # a benchmark's trials do not ask NVML
@@ -61,7 +68,7 @@ def analyse(run: Run, chosen: list[Observed] | None = None, count_advice: str = 
     return Report(
         complete=cut_off is None,
         verdict=decision.verdict,
-        reason=decision.reason,
+        reason=f"{decision.reason} {partial}" if partial else decision.reason,
         wait_fraction=decision.wait_fraction,
         max_speedup=verdicts.max_speedup(decision.wait_fraction),
         command=run.manifest.command,
@@ -75,6 +82,8 @@ def analyse(run: Run, chosen: list[Observed] | None = None, count_advice: str = 
         io=calls.io,
         gpus=devices.gpus(run),
         emulation=run.emulation,
+        world_size=ranks.world_size(run) if chosen is None else None,
+        missing_ranks=ranks.missing(run) if partial else (),
         notes=tuple(dict.fromkeys(notes)),
     )
 
@@ -83,6 +92,7 @@ def _observe(run: Run, role_of: dict[Group, Role], warm: int | None) -> dict[Gro
     on_rank: dict[tuple[int, bool], list[Group]] = defaultdict(list)
     for group, role in role_of.items():
         on_rank[group.source.rank, role == "train"].append(group)
+    most = {rank: max(g.count() for g in some) for (rank, trains), some in on_rank.items() if trains}
     by_name, observed = hosts.of_run(run), {}
     attempt_of = {stream.name: at for at, attempt in enumerate(attempts.of_run(run)) for stream in attempt.streams}
 
@@ -100,6 +110,7 @@ def _observe(run: Run, role_of: dict[Group, Role], warm: int | None) -> dict[Gro
                 training=on_rank[g.source.rank, True],
                 apart=on_rank[g.source.rank, False],
                 background=roles.is_background(g),
+                sets_pace=g.count() >= _LEAST_SHARE_OF_STEPS * most.get(g.source.rank, 0),
             )
             for g in same
         ]

@@ -128,6 +128,12 @@ def _idle_workers(f: Facts) -> Words:
 @_words
 def _worker_restart(f: Facts) -> Words:
     what = f", and run {f.stage} again" if f.stage else ""
+    if f.loaders > 1:
+        return (
+            f"Each of {f.loaders:,} loaders starts workers of its own{what}: {count(f.restarts, 'restart')} of "
+            f"{duration(f.seconds_each)}.",
+            "Use one DataLoader with persistent_workers=True for all the parts, as with a ConcatDataset and a sampler.",
+        )
     return (
         f"The workers start anew for each epoch{what}: {count(f.restarts, 'restart')} of {duration(f.seconds_each)}.",
         "Build the DataLoader once, outside the epoch loop."
@@ -308,13 +314,12 @@ def _copy_on_write_growth(f: Facts) -> Words:
 @_words
 def _memory_growth(f: Facts) -> Words:
     full = (
-        f" At that rate it takes {size(f.memory_bytes)} in {duration(f.memory_bytes / f.bytes_per_second)}."
-        if f.memory_bytes
-        else ""
+        "This run does not show how far that would go."
+        if f.seconds_left is None
+        else f"At its rate, the program reaches {size(f.memory_bytes)} in about {duration(f.seconds_left)}."
     )
     return (
-        f"The {f.process}'s memory rose by {size(f.bytes)} and had not levelled off: "
-        f"{size(round(f.bytes_per_second))} a second.{full}",
+        f"The {f.process}'s memory rose by {size(f.bytes)} over {duration(f.seconds)} and had not levelled off. {full}",
         "Look for a cache or a list that keeps samples, and bound it."
         + " In the loop, keep loss.item() and not the loss, its graph or the batch." * (f.process == "trainer"),
     )
