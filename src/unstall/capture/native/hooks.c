@@ -294,6 +294,21 @@ HOOK(ssize_t, write, int fd, const void *data, size_t size)
     return moved;
 }
 
+HOOK(int, sigaction, int number, const struct sigaction *action, struct sigaction *previous)
+{
+    if (number == STACK_SIGNAL && action && log_takes_handler(action, previous))
+        return 0;
+    return REAL(sigaction)(number, action, previous);
+}
+
+/* For a call that may close a descriptor that the program does not have. */
+#define CLOSING(call) ({ \
+    log_before_closing(); \
+    int result_ = call; \
+    log_after_closing(); \
+    result_; \
+})
+
 /* A descriptor is forgotten before it is closed, since another thread may be given its number at once. */
 
 #define CLOSES(name, operation, type, descriptor) \
@@ -302,7 +317,7 @@ HOOK(ssize_t, write, int fd, const void *data, size_t size)
         int number = descriptor; \
         uint64_t file = followed(number).file; \
         if (!file || log_is_borrowed()) \
-            return REAL(name)(it); \
+            return CLOSING(REAL(name)(it)); \
         descriptors[number].file = 0; \
         int64_t start = log_now(); \
         int result = REAL(name)(it); \
@@ -324,18 +339,20 @@ HOOK(int, close_range, unsigned first, unsigned last, int flags)
 {
     if (!(flags & CLOSES_ONLY_ON_EXEC))
         forget_range(first, last);
-    return REAL(close_range)(first, last, flags);
+    return CLOSING(REAL(close_range)(first, last, flags));
 }
 
 HOOK(void, closefrom, int first)
 {
     forget_range(first, -1);
+    log_before_closing();
     REAL(closefrom)(first);
+    log_after_closing();
 }
 
 HOOK(int, dup, int fd) { return copied(fd, REAL(dup)(fd)); }
-HOOK(int, dup2, int fd, int to) { return copied(fd, REAL(dup2)(fd, to)); }
-HOOK(int, dup3, int fd, int to, int flags) { return copied(fd, REAL(dup3)(fd, to, flags)); }
+HOOK(int, dup2, int fd, int to) { return copied(fd, CLOSING(REAL(dup2)(fd, to))); }
+HOOK(int, dup3, int fd, int to, int flags) { return copied(fd, CLOSING(REAL(dup3)(fd, to, flags))); }
 
 static int in_folder(int result)
 {

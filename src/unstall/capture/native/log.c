@@ -18,6 +18,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
+#include <sys/statfs.h>
 #include <sys/syscall.h>
 #include <sys/utsname.h>
 #include <time.h>
@@ -50,12 +51,14 @@ static char run_folder[PATH_MAX], working_folder[MAX_PATH], log_path[PATH_MAX + 
 static atomic_bool is_on, is_growing;
 static struct row *rows;
 static atomic_long taken = 1, reserved;
+static atomic_int closing;
+static THREAD_LOCAL int closing_here;
 static long process, most_rows;
 static THREAD_LOCAL int32_t thread;
 static THREAD_LOCAL bool has_vforked;
 static uint64_t written[KNOWN_TEXTS];
 
-static int stack_signal;
+static THREAD_LOCAL bool expects_handler;
 static void (*_Atomic show_stack)(int);
 static struct { uint32_t seen, skip; } sampling[OPERATIONS][256];
 static THREAD_LOCAL struct shown { size_t size; char text[MAX_STACK]; } *shown;
@@ -97,6 +100,24 @@ static long room_for_rows(void)
     return room < MAX_ROWS ? room : MAX_ROWS;
 }
 
+static long least(long one, unsigned long other)
+{
+    return other < (unsigned long)one ? (long)other : one;
+}
+
+/* Past `ulimit -f` the kernel would send SIGXFSZ. The program needs the disk too, so a log takes at most a tenth of
+ * what is free. Its header can always say that rows are missing.
+ */
+static long rows_allowed(int file)
+{
+    long allowed = most_rows;
+    struct statfs disk;
+    struct rlimit size;
+    if (!fstatfs(file, &disk) && disk.f_blocks)
+        allowed = least(allowed, 1 + disk.f_bavail * disk.f_bsize / 10 / sizeof *rows);
+    return getrlimit(RLIMIT_FSIZE, &size) ? allowed : least(allowed, size.rlim_cur / sizeof *rows);
+}
+
 /* A mapped page with no disk behind it is SIGBUS, so each is reserved before it is touched. */
 static bool reserve(long count)
 {
@@ -105,30 +126,60 @@ static bool reserve(long count)
         name_log();
         most_rows = room_for_rows();
     }
-    long wanted = count + step < most_rows ? count + step : most_rows;
-    if (count > most_rows)
-        return false;
     int file = syscall(SYS_openat, AT_FDCWD, log_path, O_RDWR | O_CLOEXEC | (rows ? 0 : O_CREAT | O_EXCL), 0666);
     if (file < 0)
         return false;
-    bool has_room = !posix_fallocate(file, had * sizeof *rows, (wanted - had) * sizeof *rows);
+    long wanted = least(count + step, rows_allowed(file));
+    bool has_room = wanted > had && !posix_fallocate(file, had * sizeof *rows, (wanted - had) * sizeof *rows);
     if (has_room && !rows) {
         long place = syscall(SYS_mmap, NULL, most_rows * sizeof *rows, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0L);
-        if ((has_room = place != -1)) {
+        if ((has_room = place != -1))
             rows = (struct row *)place;
-            memcpy(&rows->start, "\x89UNSTALL", 8);
-            rows->end = 1; /* the format's version */
-            rows->operation = HEADER;
-        }
     }
     syscall(SYS_close, file);
-    if (has_room) {
-        /* One fault for all the new pages costs less than one for each. An old kernel refuses, which does no harm. */
-        size_t from = had * sizeof *rows & -(size_t)getpagesize();
-        syscall(SYS_madvise, (char *)rows + from, wanted * sizeof *rows - from, POPULATE_FOR_WRITING);
-        reserved = wanted;
+    if (!has_room)
+        return false;
+    /* One fault for all the new pages costs less than one for each, and EFAULT says that touching one would be SIGBUS.
+     * An old kernel refuses in another way, which does no harm.
+     */
+    size_t from = had * sizeof *rows & -(size_t)getpagesize();
+    if (syscall(SYS_madvise, (char *)rows + from, wanted * sizeof *rows - from, POPULATE_FOR_WRITING) && errno == EFAULT)
+        return false;
+    if (!had) {
+        memcpy(&rows->start, "\x89UNSTALL", 8);
+        rows->end = 1; /* the format's version */
+        rows->operation = HEADER;
     }
-    return has_room;
+    reserved = wanted;
+    return count <= wanted;
+}
+
+void log_before_closing(void)
+{
+    closing_here++;
+    closing++;
+    for (int64_t until = 0; is_growing; closing++) {
+        until = until ? until : log_now() + 2L * PATIENCE_NS;
+        if (log_now() > until)
+            break;
+        closing--;
+        sched_yield();
+    }
+}
+
+void log_after_closing(void)
+{
+    closing--;
+    closing_here--;
+}
+
+/* A signal handler may have interrupted this thread's own closing, which cannot go on meanwhile. */
+static bool others_finish_closing(void)
+{
+    for (int64_t until = log_now() + PATIENCE_NS; closing > closing_here; sched_yield())
+        if (log_now() > until)
+            return false;
+    return true;
 }
 
 /* Unless another thread is at it. A signal handler on this one would wait for itself, so none may run meanwhile. */
@@ -138,7 +189,7 @@ static __attribute__((noinline)) void grow(long count)
     sigfillset(&all);
     pthread_sigmask(SIG_BLOCK, &all, &before);
     if (is_on && !atomic_exchange(&is_growing, true)) {
-        if (count > reserved && !reserve(count))
+        if (count > reserved && !(others_finish_closing() && reserve(count)))
             is_on = false;
         is_growing = false;
     }
@@ -255,14 +306,13 @@ uint64_t log_file(int folder, const char *given)
 /* faulthandler can show this thread's frames without the GIL. Its handler is called directly: no signal is sent. */
 static __attribute__((noinline)) void add_stack(long row)
 {
-    struct sigaction action;
     void (*show)(int) = show_stack;
-    if (!show || shown || sigaction(stack_signal, NULL, &action) || action.sa_handler != show || log_is_borrowed())
+    if (!show || shown || log_is_borrowed())
         return;
     struct shown stack;
     stack.size = 0;
     shown = &stack;
-    show(stack_signal);
+    show(STACK_SIGNAL);
     shown = NULL;
     /* Each process names its own stacks, so that its log can be read alone. */
     uint64_t number = (hash(stack.text, stack.size) ^ hash((const char *)&process, sizeof process)) | 1;
@@ -321,20 +371,39 @@ static void turn_on(const char *folder, size_t size)
     }
 }
 
-/* An order is the number of the signal that faulthandler has, or 0, and then the run's folder. */
+/* An order is the run's folder, after which faulthandler registers, or else a zero byte: take no more stacks. */
 void log_private(const char *data, size_t size)
 {
     if (shown) {
         size = size < MAX_STACK - shown->size ? size : MAX_STACK - shown->size;
         memcpy(shown->text + shown->size, data, size);
         shown->size += size;
-    } else if (size && (unsigned char)*data <= SIGRTMAX) {
-        struct sigaction action;
-        stack_signal = *data;
-        show_stack = stack_signal && !sigaction(stack_signal, NULL, &action) ? action.sa_handler : NULL;
-        if (size > 1 && data[1] == '/')
-            turn_on(data + 1, size - 1);
+    } else if (size && *data) {
+        expects_handler = true;
+        if (*data == '/')
+            turn_on(data, size);
+    } else {
+        show_stack = NULL;
     }
+}
+
+/* Stands for the previous handler, which faulthandler hands back as it shuts down. */
+static void no_handler(int number)
+{
+}
+
+bool log_takes_handler(const struct sigaction *action, struct sigaction *previous)
+{
+    if (action->sa_handler == no_handler) {
+        show_stack = NULL;
+        return true;
+    }
+    if (!expects_handler || !previous)
+        return false;
+    expects_handler = false;
+    show_stack = action->sa_handler;
+    *previous = (struct sigaction){.sa_handler = no_handler};
+    return true;
 }
 
 static void after_fork(void)
@@ -344,6 +413,7 @@ static void after_fork(void)
     rows = NULL;
     taken = 1;
     reserved = thread = 0;
+    closing = closing_here;
     is_growing = false;
     is_on = *run_folder;
     process = syscall(SYS_getpid);

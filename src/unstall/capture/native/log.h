@@ -1,4 +1,5 @@
 /* What hooks.c needs from log.c. None of these changes errno. docs/run-format.md describes the file. */
+#include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
@@ -22,6 +23,19 @@ uint64_t log_file(int folder, const char *path);
 void log_call(enum operation operation, uint64_t file, int64_t start, int64_t end, int64_t offset, int64_t size);
 
 void log_private(const char *data, size_t size);
+
+/* faulthandler files its settings under a signal's number. It gets one that the C library lets no program use, and its
+ * handler is never installed. True if this call of sigaction is faulthandler's, and so must go no further.
+ */
+#define STACK_SIGNAL 32
+bool log_takes_handler(const struct sigaction *action, struct sigaction *previous);
+
+/* The log is open while it grows, under a number that the program takes to be free. These go around a call that may
+ * close such a number, so that the log is never mistaken for a file that the program opens next.
+ */
+void log_before_closing(void);
+void log_after_closing(void);
+
 void log_moved_folder(void);
 
 /* The child of vfork shares its parent's memory, but not its descriptors. Telling it from the parent takes a system
