@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import errno
 import os
-import select
 import signal
 import subprocess
 import sys
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from unstall.capture import session
+from unstall.capture.outside import descriptors, orphans, signals, tree
 from unstall.capture.outside import lease as leases
-from unstall.capture.outside import orphans, signals, tree
 from unstall.capture.outside.monitor import Monitor
+from unstall.capture.outside.signal_relay import SignalRelay
 from unstall.model.codes import UNKNOWN
-from unstall.model.errors import UsageError
+from unstall.model.errors import RunFileError, UsageError
+
+_NO_ROOM = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
 
 
 def launch(
@@ -25,21 +30,59 @@ def launch(
     sources: Sequence[str] = (),
     stdout: int | None = None,
     variables: Mapping[str, str] | None = None,
+    *,
+    stands_in: bool = False,
 ) -> int:
-    """Record `command` into the run folder, and return its exit code, or minus the signal that ended it."""
-    with leases.held() as lease, signals.relayed() as relay:
+    """Record `command` into the run folder, and return its exit code, or minus the signal that ended it.
+
+    With `stands_in`, this process is there for the program alone, and must end with `signals.exit_like`. It gives up
+    the descriptors that the program inherits, and no later signal changes its exit status.
+    """
+    with contextlib.ExitStack() as cleanup:
+        descriptors.fill_standard()
+        relay = SignalRelay(command)
+        if not stands_in:
+            cleanup.callback(relay.close)
+        cleanup.callback(relay.end_witnesses)
+        lease = cleanup.enter_context(leases.held())
         try:
             environment = {**_environment(folder, lease, sources), **(variables or {})}
-            program = subprocess.Popen(command, env=environment, close_fds=False, stdout=stdout)
+            program = subprocess.Popen(
+                command, env=environment, close_fds=False, stdout=stdout, preexec_fn=relay.prepare_child
+            )
         except OSError as error:
-            raise UsageError(f"Cannot start {command[0]}: {error.strerror}. Check that it runs by itself.") from error
+            raise _cannot_start(command, error) from error
         monitor = Monitor(str(folder), lease, program.pid)
         monitor.add_start()
+        if stands_in:
+            descriptors.release_inherited()
+        relay.start(program.pid)
         program.returncode = status = _follow(program.pid, monitor, relay)
         orphans.end_workers(folder)
-        stopped_by = -status if status < 0 else signal.SIGINT if signal.SIGINT in relay.received and status else None
+        stopped_by = -status if status < 0 else signal.SIGINT if relay.was_interrupted and status else None
         monitor.close(status, signals.name(stopped_by) if stopped_by else None)
+        if stands_in:
+            relay.keep_status(status)
     return status
+
+
+def become_if_no_room(command: Sequence[str], error: RunFileError) -> NoReturn:
+    """Replace this process with the unrecorded program if a run failed to begin for lack of room; else raise."""
+    cause = error.__cause__
+    if not isinstance(cause, OSError) or cause.errno not in _NO_ROOM:
+        raise error
+    with contextlib.suppress(OSError):
+        os.write(2, f"unstall: warning: no room to record ({cause.strerror}). The program runs unrecorded.\n".encode())
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
+        signals.use_default_action(number)
+    try:
+        os.execvp(command[0], list(command))
+    except OSError as failure:
+        raise _cannot_start(command, failure) from failure
+
+
+def _cannot_start(command: Sequence[str], error: OSError) -> UsageError:
+    return UsageError(f"Cannot start {command[0]}: {error.strerror}. Check that it runs by itself.")
 
 
 def _environment(folder: Path, lease: str, sources: Sequence[str]) -> dict[str, str]:
@@ -53,17 +96,17 @@ def _environment(folder: Path, lease: str, sources: Sequence[str]) -> dict[str, 
     }
 
 
-def _follow(pid: int, monitor: Monitor, relay: signals.Relay) -> int:
+def _follow(pid: int, monitor: Monitor, relay: SignalRelay) -> int:
     due = 0.0
     while True:
         if time.monotonic() >= due:
             due = time.monotonic() + monitor.sample()
-        if select.select([relay.wakeup], [], [], max(due - time.monotonic(), 0))[0]:
-            relay.pass_on(pid)
+        if relay.wait(due - time.monotonic()):
             io_before = tree.own_io()
             ended, status, used = os.wait4(pid, os.WNOHANG)
             if ended:
                 break
+    relay.program_ended()
     # Reaping the program has added its final counters to ours.
     io_after = tree.own_io()
     read = storage_read = UNKNOWN

@@ -1,0 +1,26 @@
+"""Keep unstall's descriptors out of the way of the program that it stands in for."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+
+_STDERR = 2
+
+
+def fill_standard() -> None:
+    """Keep our own pipes off the numbers of standard streams that are closed. The program still finds them closed."""
+    while (number := os.open(os.devnull, os.O_RDWR)) <= _STDERR:
+        pass
+    os.close(number)
+
+
+def release_inherited() -> None:
+    """Let go of all that we inherited but stderr, so that a pipe or a lock ends when the program closes it."""
+    nothing = os.open(os.devnull, os.O_RDWR)
+    with contextlib.suppress(OSError):  # /proc may not be mounted
+        for number in map(int, os.listdir("/dev/fd")):
+            with contextlib.suppress(OSError):  # that of the listing itself is closed by now
+                if number != _STDERR and os.get_inheritable(number):
+                    os.dup2(nothing, number, inheritable=False)
+    os.close(nothing)
