@@ -56,7 +56,7 @@ def _monitor(given: live.Options, shows: bool, orders: int, answer: int) -> None
     os.dup2(2, 1)
     monitor = live.Monitor(given, shows=shows, is_alone=False)
     # A signal to the whole job may be one that the program outlives.
-    for number in signals.PASSED_ON:
+    for number in signals.FATAL:
         signal.signal(number, lambda *_: None)
     os.write(answer, _READY)
     if folder := os.read(orders, 1 << 16):

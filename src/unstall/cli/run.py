@@ -61,6 +61,7 @@ def run(
     from unstall.cli import live_process
     from unstall.runfile import folder as folders
 
+    signals.die_of_interrupts()
     words = ctx.meta["program"]
     command = _command(words)
     for source in sources:
@@ -69,10 +70,13 @@ def run(
     shown = words[1:] if words[0] == "--" else ["python", *words]
     options, variables = live.Options(**given), preload.variables() if io else {}
     with live_process.beside(options, shows=shows) if shows or options.are_given else nullcontext() as follow:
-        folder = folders.create(output, manifest.describe(shown, sources, io=io), force=force)
+        try:
+            folder = folders.create(output, manifest.describe(shown, sources, io=io), force=force)
+        except RunFileError as error:
+            launch.become_if_no_room(command, error)
         if follow is not None:
             follow(folder)
-        status = launch.launch(command, folder, sources, variables=variables)
+        status = launch.launch(command, folder, sources, variables=variables, stands_in=True)
     try:
         _summarise(folder)
     except Exception:  # noqa: BLE001 - a bug of ours is shown, but must not change the program's exit status
