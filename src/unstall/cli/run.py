@@ -8,7 +8,7 @@ import shlex
 import shutil
 import sys
 import traceback
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +73,11 @@ def run(
         try:
             folder = folders.create(output, manifest.describe(shown, sources, io=io), force=force)
         except RunFileError as error:
-            launch.become_if_no_room(command, error)
+            if not launch.lacks_room(error):
+                raise
+            with suppress(OSError):
+                screen.write(f"unstall: warning: {error} The program runs without being recorded.", sys.stderr)
+            launch.become(command)
         if follow is not None:
             follow(folder)
         status = launch.launch(command, folder, sources, variables=variables, stands_in=True)
