@@ -148,6 +148,27 @@ def test_signals_are_passed_on_when_the_witnesses_are_dead_or_stopped(start):
     assert job.finish() == [signal.SIGTERM]
 
 
+def test_the_witnesses_end_if_unstall_is_killed(start):
+    job = start()
+    witnesses = [member for member in job.members()[1:] if member != job.program]
+    job.process.kill()
+    job.program.kill()
+
+    def has_ended(witness):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            witness.send_signal(signal.SIGHUP)
+            return witness.status() == psutil.STATUS_ZOMBIE
+        return True
+
+    wait_until(lambda: all(map(has_ended, witnesses)))
+
+
+def test_the_program_runs_if_the_witnesses_cannot_start(tmp_path):
+    source = "import sys; from unstall.cli import main; sys.executable = '/no/python'; main()"
+    done = subprocess.run([sys.executable, "-c", source, "run", "--", "sh", "-c", "exit 7"], cwd=tmp_path)
+    assert done.returncode == 7
+
+
 def test_the_live_view_outlives_a_signal_to_the_job(start):
     job = start(options=["--live"])
     members = job.members()

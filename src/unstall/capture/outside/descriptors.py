@@ -1,11 +1,19 @@
-"""Keep unstall's descriptors out of the way of the program that it stands in for."""
+"""Handle unstall's descriptors beside those that the program inherits."""
 
 from __future__ import annotations
 
 import contextlib
 import os
+import select
 
 _STDERR = 2
+
+
+def is_readable(descriptor: int, seconds: float) -> bool:
+    """Wait so long for input. Unlike `select`, this takes any number, however many descriptors were inherited."""
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(max(seconds, 0) * 1000))
 
 
 def fill_standard() -> None:

@@ -19,7 +19,7 @@ from unstall.capture.outside import lease as leases
 from unstall.capture.outside.monitor import Monitor
 from unstall.capture.outside.signal_relay import SignalRelay
 from unstall.model.codes import UNKNOWN
-from unstall.model.errors import RunFileError, UsageError
+from unstall.model.errors import UsageError
 
 _NO_ROOM = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
 
@@ -66,19 +66,19 @@ def launch(
     return status
 
 
-def become_if_no_room(command: Sequence[str], error: RunFileError) -> NoReturn:
-    """Replace this process with the unrecorded program if a run failed to begin for lack of room; else raise."""
-    cause = error.__cause__
-    if not isinstance(cause, OSError) or cause.errno not in _NO_ROOM:
-        raise error
-    with contextlib.suppress(OSError):
-        os.write(2, f"unstall: warning: no room to record ({cause.strerror}). The program runs unrecorded.\n".encode())
+def lacks_room(error: BaseException) -> bool:
+    """Whether a full disk, a quota or a file size limit caused the error. That must not keep a program from running."""
+    return isinstance(error.__cause__, OSError) and error.__cause__.errno in _NO_ROOM
+
+
+def become(command: Sequence[str]) -> NoReturn:
+    """Replace this process with the program, which is then not recorded."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
         signals.use_default_action(number)
     try:
         os.execvp(command[0], list(command))
-    except OSError as failure:
-        raise _cannot_start(command, failure) from failure
+    except OSError as error:
+        raise _cannot_start(command, error) from error
 
 
 def _cannot_start(command: Sequence[str], error: OSError) -> UsageError:

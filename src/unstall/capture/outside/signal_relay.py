@@ -14,7 +14,6 @@ import contextlib
 import math
 import os
 import queue
-import select
 import signal
 import sys
 import threading
@@ -22,7 +21,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
-from unstall.capture.outside import signals
+from unstall.capture.outside import descriptors, signals
 from unstall.capture.outside.witness import Witness, is_stopped
 
 _SPREAD_SECONDS = 0.1  # a scheduler signals a job's processes one by one
@@ -80,9 +79,7 @@ class SignalRelay:
 
     def wait(self, seconds: float) -> bool:
         """Sleep so long, or return True as soon as the program may have ended."""
-        poll = select.poll()
-        poll.register(self._woken, select.POLLIN)
-        return bool(poll.poll(max(seconds, 0) * 1000) and os.read(self._woken, 4096))
+        return descriptors.is_readable(self._woken, seconds) and bool(os.read(self._woken, 4096))
 
     def program_ended(self) -> None:
         """Pass on no more signals: its id may go to another process."""
@@ -97,7 +94,7 @@ class SignalRelay:
     def end_witnesses(self) -> None:
         """They are of no use once the program has ended."""
         for witness in self._witnesses:
-            witness.close()
+            witness.end()
 
     def close(self) -> None:
         """Give this process its signals back."""
@@ -107,6 +104,8 @@ class SignalRelay:
             signal.pthread_kill(self._threads[0].ident or 0, signal.SIGCHLD)
         for thread in self._threads:
             thread.join()
+        for witness in self._witnesses:
+            witness.close()
         for number, handler in self._handlers.items():
             signal.signal(number, handler or signal.SIG_DFL)
         signal.set_wakeup_fd(self._previous_wakeup)

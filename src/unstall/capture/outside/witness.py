@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 import signal
-import socket
 import subprocess
 import sys
 from collections import Counter
@@ -13,13 +12,15 @@ from collections.abc import Sequence
 
 import psutil
 
+from unstall.capture.outside import descriptors
+
 # It writes a byte for each signal. It also echoes what it reads, and by then every earlier signal has been written.
 _SOURCE = """\
-import os, select, signal as s
-s.set_wakeup_fd(0, warn_on_full_buffer=False)
+import os, signal as s
+s.set_wakeup_fd(1, warn_on_full_buffer=False)
 for n in s.valid_signals() - {s.SIGKILL, s.SIGSTOP}: s.signal(n, lambda *_: 0)
 s.pthread_sigmask(s.SIG_SETMASK, [])
-while select.select([0], [], []) and os.write(0, os.read(0, 1)): pass
+while os.write(1, os.read(0, 1)): pass
 """
 _ECHO = b"\0"
 _READ_BYTES = 1 << 16
@@ -43,24 +44,29 @@ class Witness:
         self._older: Counter[int] = Counter()
         self._newer: Counter[int] = Counter()
         self._process: subprocess.Popen[bytes] | None = None
-        self._socket, theirs = socket.socketpair()
-        theirs.setblocking(False)
-        with theirs, contextlib.suppress(OSError, subprocess.SubprocessError):
+        # Whoever writes to one of these pipes holds its reading end too, and so gets no SIGPIPE if the other dies.
+        self._their_input, self._questions = os.pipe()
+        self._answers, their_output = os.pipe()
+        os.set_blocking(their_output, False)
+        with contextlib.suppress(OSError, subprocess.SubprocessError):
             self._process = subprocess.Popen(
                 # The path of a virtual environment may hold "unstall", and `pkill -f unstall` must not find it.
                 [os.path.realpath(sys.executable), "-I", "-S", "-c", _SOURCE, *words],
-                stdin=theirs.fileno(),
-                stdout=subprocess.DEVNULL,
+                stdin=self._their_input,
+                stdout=their_output,
                 stderr=subprocess.DEVNULL,
+                pass_fds=[self._answers],
                 preexec_fn=os.setpgrp if own_group else None,
             )
+        os.close(their_output)
+        self._is_there = self._process is not None
 
     def saw(self, number: int) -> bool:
         """Whether it got this signal lately. Each arrival answers one question."""
         if self._process is None:
             return False
         if was_stopped := is_stopped(self._process.pid):
-            os.kill(self._process.pid, signal.SIGCONT)
+            self._process.send_signal(signal.SIGCONT)
         self.catch_up()
         for seen in (self._older, self._newer):
             if seen[number]:
@@ -70,25 +76,30 @@ class Witness:
 
     def catch_up(self) -> None:
         """Take in every signal that it has had so far."""
-        with contextlib.suppress(OSError):
-            self._socket.send(_ECHO)
-            while (numbers := self._read(0)) and _ECHO not in numbers:
-                pass
+        if self._is_there:
+            os.write(self._questions, _ECHO)
+        while self._is_there and _ECHO not in self._read():
+            pass
 
     def forget_old(self) -> None:
         """Drop the signals that it had at the last such call: unstall never got those."""
         self._older, self._newer = self._newer, Counter()
-        with contextlib.suppress(OSError):
-            self._read(socket.MSG_DONTWAIT)
+        if descriptors.is_readable(self._answers, 0):
+            self._read()
 
-    def close(self) -> None:
-        """End the process."""
+    def end(self) -> None:
+        """End the process. Another thread may still be asking it."""
         if self._process is not None:
             self._process.kill()
             self._process.wait()
-        self._socket.close()
 
-    def _read(self, flags: int) -> bytes:
-        numbers = self._socket.recv(_READ_BYTES, flags)
+    def close(self) -> None:
+        """Close its pipes."""
+        for descriptor in (self._their_input, self._questions, self._answers):
+            os.close(descriptor)
+
+    def _read(self) -> bytes:
+        numbers = os.read(self._answers, _READ_BYTES)
+        self._is_there = bool(numbers)
         self._newer.update(numbers)
         return numbers
