@@ -321,3 +321,22 @@ def test_the_program_runs_under_any_file_size_limit(run_source, limit, options):
     )
     assert outcome.printed == 1_999_000
     assert outcome.stderr.count("unstall: warning") == 1 and "Traceback" not in outcome.stderr
+
+
+LAUNCHES_TWICE = """
+    import os, pathlib, signal, threading
+    from unstall.capture.outside import launch
+    def state():
+        handlers = [signal.getsignal(number) for number in signal.valid_signals()]
+        return handlers, signal.pthread_sigmask(signal.SIG_BLOCK, []), os.listdir("/dev/fd"), threading.active_count()
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    before = state()
+    for _ in range(2):
+        print(launch.launch(["sh", "-c", "kill -USR1 $PPID; exec sleep 60"], pathlib.Path.cwd()), state() == before)
+"""
+
+
+def test_a_process_with_threads_relays_and_then_gets_its_signals_back(tmp_path):
+    command = [sys.executable, write(tmp_path / "twice.py", LAUNCHES_TWICE)]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True)
+    assert done.stdout == f"{-signal.SIGUSR1} True\n" * 2
