@@ -39,7 +39,6 @@ class SignalRelay:
         self.was_interrupted = False
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.CATCHABLE)
         self._handlers = {number: signal.getsignal(number) for number in {*signals.FATAL, signal.SIGCHLD}}
-        signals.use_default_action(signal.SIGCHLD)  # where it is ignored, a child's exit status is thrown away
         self._woken, self._wake = os.pipe()
         os.set_blocking(self._wake, False)
         self._previous_wakeup = signal.set_wakeup_fd(self._wake, warn_on_full_buffer=False)
@@ -52,6 +51,10 @@ class SignalRelay:
         self._status_since = math.inf
         self._has_ended = False
         self._is_closed = False
+        # A library's thread that is older than the mask can still be handed a signal.
+        for number in signals.FATAL:
+            signal.signal(number, lambda number, _: self._note(number))
+        signal.signal(signal.SIGCHLD, lambda *_: None)  # were it ignored, the exit status would be thrown away
         words = command[1:] if command[0] == sys.executable else command
         self._witnesses = [Witness(words, own_group=False), Witness(words, own_group=True)]
         self._threads: list[threading.Thread] = []
@@ -61,18 +64,13 @@ class SignalRelay:
         # What the witnesses have seen so far missed the program. Once it is read here, unstall will pass it on.
         for witness in self._witnesses:
             witness.catch_up()
-        signals.die_of_interrupts()
-        signal.signal(signal.SIGCHLD, self._handlers[signal.SIGCHLD] or signal.SIG_DFL)
+        for number, handler in self._handlers.items():
+            signal.signal(number, signal.SIG_IGN if handler == signal.SIG_IGN else signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
     def start(self, pid: int) -> None:
         """Pass on signals to the program, beginning with those that came before it started."""
         self._pid = pid
-        # A library's thread that is older than the mask can still be handed a signal.
-        for number in signals.FATAL:
-            signal.signal(number, lambda number, _: self._note(number))
-        signal.signal(signal.SIGCHLD, lambda *_: None)
-        os.write(self._wake, b"\0")  # setting that handler may have dropped the news that the program has ended
         self._threads = [threading.Thread(target=work, daemon=True) for work in (self._receive, self._deliver)]
         for thread in self._threads:
             thread.start()
