@@ -7,12 +7,11 @@ import os
 import re
 import shlex
 import shutil
-import signal
 import sys
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any
 
 import click
 
@@ -62,6 +61,7 @@ def run(
     from unstall.capture.outside import claim, launch, manifest, preload, signals
     from unstall.cli import live_process
 
+    signals.die_of_interrupts()
     _stand_in_for_closed_streams()
     words = ctx.meta["program"]
     command = _command(words)
@@ -81,15 +81,15 @@ def run(
             held = stack.enter_context(claim.claimed(output, described, force=force, shared=True))
         if held is None:
             stack.close()
-            _become(command)
+            launch.become(command)
         if follow is not None:
             follow(held.folder)
-        status = launch.launch(command, held.folder, sources, variables=variables)
+        status = launch.launch(command, held.folder, sources, variables=variables, stands_in=True)
         held.succeeded = status == 0
     try:
         _summarise(held.folder)
     except OSError:  # nobody reads stderr any more
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or Python's own last flush would change the status
+        pass
     except Exception:  # noqa: BLE001 - a bug of ours is shown, but must not change the program's exit status
         traceback.print_exc()
     finally:
@@ -98,33 +98,27 @@ def run(
 
 def _stand_in_for_closed_streams() -> None:
     """Our own files must not get their numbers. The stand-ins are not inherited, so the program finds them closed."""
-    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-        pass
-    os.close(descriptor)
+    from unstall.capture.outside import descriptors
+
+    descriptors.fill_standard()
     sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
     sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
 
 
 @contextlib.contextmanager
 def _optional_in_a_job(consequence: str) -> Iterator[None]:
-    """A scheduled job starts even if the block fails, as when another of its tasks has taken a port."""
-    from unstall.capture.outside import claim, jobs
+    """A scheduled job starts even if the block fails, as when another of its tasks has taken a port.
+
+    So does any program if the block fails for lack of room.
+    """
+    from unstall.capture.outside import claim, jobs, launch
 
     try:
         yield
     except (UnstallError, SystemExit) as error:  # the live monitor has given its reason before it exits
-        if jobs.current() is None:
+        if jobs.current() is None and not launch.lacks_room(error):
             raise
         claim.say(f"warning: {error} {consequence}" if isinstance(error, UnstallError) else f"warning: {consequence}")
-
-
-def _become(command: list[str]) -> NoReturn:
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the program would inherit that
-        signal.signal(number, signal.SIG_DFL)
-    try:
-        os.execvp(command[0], command)
-    except OSError as error:
-        raise UsageError(f"Cannot start {command[0]}: {error.strerror}. Check that it runs by itself.") from error
 
 
 def _command(words: list[str]) -> list[str]:
