@@ -74,3 +74,17 @@ def test_a_generator_is_not_consumed_and_a_cycle_ends():
 
 def test_a_scalar_is_one_sample():
     assert SampleCounter().survey(7, UNKNOWN, collated=False) == 1
+
+
+class Unreadable:
+    def __len__(self):
+        raise AssertionError("the batch's own code ran")
+
+    shape = X = property(__len__)
+
+
+def test_a_batch_that_only_its_own_code_could_count_has_the_size_that_the_loader_was_given():
+    counter = SampleCounter()
+    assert counter.survey(Unreadable(), UNKNOWN, collated=False) == UNKNOWN
+    assert (counter.survey(Unreadable(), 5, 8, collated=True), counter.flags) == (5, 0)
+    assert (counter.survey(Unreadable(), UNKNOWN, 8, collated=False), counter.flags) == (8, Seen.GUESSED)

@@ -273,3 +273,31 @@ def test_one_long_stall_is_blamed_and_the_work_that_the_step_hides_is_not(record
     assert report.loaders[0].stages[0].name == "Items.__getitem__"
     assert [(finding.code, finding.function[-5:]) for finding in report.findings] == [("slow-outliers", "retry")]
     assert "Look first at retry" in unstall.render(report)
+
+
+def test_a_sampler_of_batches_gives_the_size_of_lazy_ones(recorded):
+    class Lazy(torch.utils.data.Dataset):
+        def __getitem__(self, indices):
+            return (index for index in indices)
+
+    sampler = torch.utils.data.BatchSampler(range(60), 6, drop_last=True)
+    loader = torch.utils.data.DataLoader(Lazy(), batch_size=None, sampler=sampler)
+    assert recorded(lambda: list(loader)).loaders[0].samples == 60
+
+
+def test_of_an_unknown_version_only_the_public_methods_are_hooked(run_source):
+    outcome = run_source("""
+        import json, time, torch
+        from torch.utils.data import DataLoader, _utils
+
+        torch.__version__ = "9.1.0"
+
+        def collate(items):
+            time.sleep(0.02)
+            code = _utils.fetch._MapDatasetFetcher.fetch.__code__
+            return torch.tensor(items), len(code.co_freevars)
+
+        print(json.dumps([hooks for _, hooks in DataLoader(range(80), 4, collate_fn=collate, num_workers=1)]))
+    """)
+    assert outcome.printed == [0] * 20
+    assert (outcome.report.verdict, outcome.loader.samples, outcome.loader.worker_times) == ("input-bound", 80, None)

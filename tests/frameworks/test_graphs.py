@@ -128,3 +128,26 @@ def test_unknown_versions_fall_back_to_waits_and_stacks(tmp_path):
     assert all(len(loader.graph) <= 1 and loader.wait_seconds > 0.35 for loader in report.loaders)
     noted = [note.split()[3] for note in report.notes if note.startswith("This unstall knows")]
     assert sorted(noted) == ["datasets", "grain", "torchdata", "webdataset"]
+
+
+@pytest.mark.parametrize(("read", "verdict"), [("X", "input-bound"), ("layers['raw']", "inconclusive")])
+def test_lazy_reads_of_an_unknown_anndata_are_never_taken_for_the_step(run_source, read, verdict):
+    report = run_source(f"""
+        import time
+        from unstall.capture import versions
+        versions._KNOWN["anndata"] = ((0, 0), (0, 0))
+        import anndata, numpy as np
+        from anndata.experimental import AnnCollection, AnnLoader
+
+        def slowly(matrix):
+            time.sleep(0.03)
+            return matrix
+
+        matrix = np.ones((320, 5), np.float32)
+        cells = AnnCollection([anndata.AnnData(matrix, layers=dict(raw=matrix))], convert=slowly)
+        for batch in AnnLoader(cells, batch_size=16, use_default_converter=False):
+            batch.{read}
+            time.sleep(0.01)
+    """).report
+    assert report.verdict == verdict
+    assert any(note.startswith("This unstall knows anndata") for note in report.notes)

@@ -16,8 +16,6 @@ if TYPE_CHECKING:
 
     Namespace = dict[str, Any]
 
-_SCRIPTS = ("__main__", "__mp_main__")  # the second is the first, run again in a spawned process
-
 
 class _OnRelease:
     def __init__(self, *calls: Callable[[], object]) -> None:
@@ -65,20 +63,16 @@ def _placeholder(namespace: Namespace, name: str) -> _OnRelease:
 
 def on_script(call: Callable[[CodeType, Namespace], object]) -> None:
     """Call `call(code, namespace)` as the main script begins. Call this before it does."""
-    # A spawned process runs a line of multiprocessing's as its script, and that runs the real one.
-    awaited = _SCRIPTS[sys.argv[-1:] == ["--multiprocessing-fork"]]
 
     def on_event(frame: FrameType, event: str, _: object) -> None:
         if event != "call":
             return
-        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == awaited:
+        if frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__":
             sys.setprofile(None)
             call(frame.f_code, frame.f_globals)
         elif frame.f_code.co_name == "_find_and_load":  # an import, as of the package for `python -m`, may take long
             sys.setprofile(None)
             frame.f_trace = _OnRelease(resume)
-        elif frame.f_code.co_name == "_bootstrap":  # the spawned process has no script
-            sys.setprofile(None)
 
     def resume() -> None:
         if sys.getprofile() is None:

@@ -28,15 +28,15 @@ def intercept(names: list[str]) -> None:
 @session.guarded
 def _watch_script(code: CodeType, namespace: dict[str, Any]) -> None:
     parts = [part for name in _wanted for part in name.rpartition(":")[2].split(".")[-2:]]
-    definitions.watch(code, namespace, parts, _search)
+    definitions.watch(code, namespace, parts, search)
 
 
 def _search_module(module: ModuleType) -> None:
-    _search(vars(module))
+    search(vars(module))
 
 
 @session.guarded
-def _search(namespace: dict[str, Any]) -> None:
+def search(namespace: dict[str, Any]) -> None:
     """Hook those of the wanted functions that are in a module's namespace."""
     module, file = str(namespace.get("__name__")), str(namespace.get("__file__"))
     names = {module, os.path.basename(file), os.path.splitext(os.path.basename(file))[0], os.path.abspath(file)}

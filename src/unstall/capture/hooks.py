@@ -17,7 +17,7 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace, TracebackType
 from typing import Any
 
-from unstall.capture import concealing, places
+from unstall.capture import concealing, places, session
 
 _CALL = "({hook}.original if {hook}.is_compiling() else {hook}.call)({arguments})"
 # A generator lets go of its arguments once it has passed them on, since the original may do so too.
@@ -90,6 +90,11 @@ def hook(function: Any, through: Callable[..., Any]) -> Any:
     for earlier in _hooks_of(function):
         if earlier.through == through:
             return earlier.original
+    return _install(function, through) or function
+
+
+@session.guarded
+def _install(function: FunctionType, through: Callable[..., Any]) -> FunctionType:
     code, cells = function.__code__, function.__closure__ or ()
     original = FunctionType(code, function.__globals__, closure=function.__closure__)
     _copy_attributes(function, original)

@@ -13,7 +13,7 @@ from multiprocessing.process import BaseProcess
 from time import monotonic_ns
 from typing import Any
 
-from unstall.capture import attach, concealing, hooks, session
+from unstall.capture import attach, concealing, functions, hooks, session
 from unstall.capture.looks.inspector import Inspector
 from unstall.capture.recorder import Recorder, close_current
 from unstall.capture.stages import kernel, threads
@@ -94,10 +94,14 @@ def _measuring_dump(dump: Callable[..., None], process: Any, file: Any, /, *args
 
 
 def _recording_run(run: Callable[[Any], None], process: Any) -> None:
-    if _is_worker(process) and (worker := _begin_worker(process)) is not None:
-        worker.run(run, process)
-    else:
+    if not _is_worker(process):
+        # Under spawn, the main script was run again in a namespace that no import hook saw.
+        functions.search(getattr(process._target, "__globals__", {}))
         run(process)
+    elif (worker := _begin_worker(process)) is None:
+        run(process)
+    else:
+        worker.run(run, process)
 
 
 def prepare_spawned(fields: dict[str, Any]) -> None:

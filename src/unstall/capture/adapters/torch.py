@@ -17,7 +17,7 @@ from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.graph import nodes
 from unstall.capture.graph.nodes import Node
-from unstall.capture.peeking import members
+from unstall.capture.peeking import members, package_of
 from unstall.capture.recorder import Recorder
 from unstall.capture.stages.account import Account
 from unstall.capture.stages.stacks import collator
@@ -142,6 +142,8 @@ def _describe(loader: Any, recorder: Recorder, key: str, location: str | None) -
         **{field: value for field, value in sizes.items() if hasattr(value, "__index__")},
         **{field: bool(value) for field, value in switches.items() if value is not None},
     )
+    if note := versions.note_if_unknown(package_of(type(loader))):  # a subclass may be another library's
+        recorder.note(note)
     collate = settings.get("collate_fn")
     feed.trusts_items = type(collate) is FunctionType and collate.__module__ == "torch.utils.data._utils.collate"
     # A sampler of batches may be given as either of the two, and then has the size.
