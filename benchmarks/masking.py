@@ -1,0 +1,23 @@
+"""Count the random tokens that masking keeps whole when no name announces them."""
+
+import random
+import string
+
+from unstall.model import masking
+
+TOKENS = 10_000
+ALPHANUMERIC = string.ascii_letters + string.digits
+KINDS = {
+    "letters and digits": (ALPHANUMERIC, (12, 16, 20, 32)),
+    "base64": (ALPHANUMERIC + "+/", (40,)),
+    "URL-safe base64": (ALPHANUMERIC + "-_", (20, 43)),
+    "hex": ("0123456789abcdef", (16, 32)),
+}
+
+if __name__ == "__main__":
+    draw = random.Random(0)
+    print("| alphabet | length | kept |\n|---|---|---|")
+    for kind, (alphabet, lengths) in KINDS.items():
+        for length in lengths:
+            tokens = ["".join(draw.choices(alphabet, k=length)) for _ in range(TOKENS)]
+            print(f"| {kind} | {length} | {sum(masking.command([one]) == (one,) for one in tokens)} |")
