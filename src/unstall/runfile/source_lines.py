@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib.util
 import os
 import stat
+import tokenize
 
 from unstall.model.views import Excerpt
+from unstall.runfile import source_literals
 
 _MAX_BYTES, _MAX_COLUMNS = 2 << 20, 200
 _BEFORE, _AFTER = 5, 3
@@ -14,7 +16,7 @@ _NOT_SOURCE = "It is no plain .py file, so it was not read."
 
 
 def read(file: str, line: int, began: float | None) -> Excerpt:
-    """The lines around one. `began` is when the run did, in seconds since 1970."""
+    """The lines around one, masked. `began` is when the run did, in seconds since 1970."""
     try:
         real = os.path.realpath(file)
         if not (os.path.isabs(file) and file.endswith(".py") and real.endswith(".py")):
@@ -25,17 +27,19 @@ def read(file: str, line: int, began: float | None) -> Excerpt:
             return Excerpt(caution=f"The file is over {_MAX_BYTES >> 20} MiB, so it was not read.")
         with open(real, "rb") as opened:
             lines = importlib.util.decode_source(opened.read(status.st_size)).removesuffix("\n").split("\n")
+        first = max(line - _BEFORE, 1)
+        shown = source_literals.masked(lines, first, line + _AFTER)
     except (FileNotFoundError, NotADirectoryError):
         return Excerpt(caution="The file is missing here. Make the report where the program ran to see its lines.")
     except OSError as error:
         return Excerpt(caution=f"The file cannot be read: {error.strerror}.")
-    except (ValueError, SyntaxError, LookupError):
+    except (ValueError, SyntaxError, LookupError, tokenize.TokenError):
         return Excerpt(caution="The file is not readable as Python source.")
     if not 1 <= line <= len(lines):
         return Excerpt(caution=f"The file has no line {line} any more.")
-    first, is_newer = max(line - _BEFORE, 1), began is not None and status.st_mtime > began
+    is_newer = began is not None and status.st_mtime > began
     return Excerpt(
         first=first,
-        lines=tuple(text.expandtabs(4)[:_MAX_COLUMNS] for text in lines[first - 1 : line + _AFTER]),
+        lines=tuple(text.expandtabs(4)[:_MAX_COLUMNS] for text in shown),
         caution="The file is newer than the run, so these may not be the lines that ran." if is_newer else "",
     )
