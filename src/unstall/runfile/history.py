@@ -15,7 +15,7 @@ import msgspec
 
 from unstall.model.comparison import Result
 from unstall.model.errors import RunFileError, UsageError
-from unstall.runfile import layout
+from unstall.runfile import layout, masked
 from unstall.runfile.folder import write_whole
 from unstall.runfile.json_document import read_document
 
@@ -79,7 +79,9 @@ def read(folder: Path) -> list[Result]:
     if len(names) > MAX_SITTINGS:
         raise RunFileError(f"{folder} has more than {MAX_SITTINGS:,} files. Move the oldest to another folder.")
     sittings = sorted((read_document(folder / name, _Sitting) for name in names), key=lambda sitting: sitting.added)
-    return sorted((result for sitting in sittings for result in sitting.results), key=lambda r: r.created or "")
+    return sorted(
+        (result for sitting in sittings for result in masked.results(sitting.results)), key=lambda r: r.created or ""
+    )
 
 
 def _check_marker(folder: Path) -> None:

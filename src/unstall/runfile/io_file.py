@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from unstall.model import masking
 from unstall.model.errors import RunFileError
 from unstall.model.io_log import OPERATIONS, IoLog
 from unstall.runfile import layout
@@ -52,7 +53,8 @@ def read(path: Path) -> IoLog | None:
     shown, samples = {number: _frames(text) for number, text in texts(_STACK).items()}, rows[operations == _SAMPLE]
     found = zip(np.searchsorted(places, samples["offset"]).tolist(), samples["file"].tolist(), strict=True)
     stacks = {at: shown[number] for at, number in found if at < len(places) and number in shown}
-    return IoLog(name[1], int(name[2]), rows[places], texts(_PATH), stacks, is_cut_short=bool(rows["size"][0]))
+    paths = {number: masking.file_name(path) for number, path in texts(_PATH).items()}
+    return IoLog(name[1], int(name[2]), rows[places], paths, stacks, is_cut_short=bool(rows["size"][0]))
 
 
 def _frames(text: str) -> tuple[tuple[str, int, str], ...]:

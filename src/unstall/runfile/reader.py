@@ -12,7 +12,7 @@ import msgspec
 from unstall.model.emulation import Emulation
 from unstall.model.errors import RunFileError
 from unstall.model.run import Manifest, Run
-from unstall.runfile import io_file, layout
+from unstall.runfile import io_file, layout, masked
 from unstall.runfile.json_document import read_document
 from unstall.runfile.stream_file import StreamFile, check_version
 
@@ -83,7 +83,7 @@ def read_manifest(folder: Path) -> Manifest:
         if not isinstance(fields, dict) or fields.get("format") != layout.FORMAT_NAME:
             raise RunFileError(f"{folder} is not a run: its {path.name} is another program's. Check the path.")
         check_version(path, fields.get("version"))
-        return msgspec.convert(fields, Manifest)
+        return masked.manifest(msgspec.convert(fields, Manifest))
     except OSError as error:
         raise RunFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:

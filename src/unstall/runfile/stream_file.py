@@ -16,7 +16,7 @@ from unstall.model.errors import RunFileError
 from unstall.model.graph import Operation
 from unstall.model.looks import Look
 from unstall.model.run import Card, End, Frame, Launch, Link, Process, Setup, Source, Stream
-from unstall.runfile import layout
+from unstall.runfile import layout, masked
 
 _DTYPES = {
     table.block: np.dtype([(name, "<" + code) for name, code in table.columns.items()]) for table in layout.TABLES
@@ -107,7 +107,7 @@ class StreamFile:
         if not events and not (self._process and any(rows.values())):
             self.torn |= self._process is None
             return None
-        return self._assemble(events, rows)
+        return masked.stream(self._assemble(events, rows))
 
     def _blocks(self, file: BinaryIO, until: float) -> Iterator[tuple[int, bytes]]:
         size = layout.FILE_HEADER.size
@@ -156,7 +156,7 @@ class StreamFile:
         self._process, frames = self._process or events[0].process, self._frames
         if self._process is None:
             raise self._damaged("it does not name its process", layout.FILE_HEADER.size)
-        frames.update((event.frame.id, event.frame.at) for event in events if event.frame)
+        frames.update((event.frame.id, masked.frame(event.frame.at)) for event in events if event.frame)
         try:
             stacks = {e.stack.id: tuple(frames[id_] for id_ in e.stack.frames) for e in events if e.stack}
         except KeyError:
