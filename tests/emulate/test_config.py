@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from unstall.emulate.config import keys, presets, writing
 from unstall.emulate.config.compose import compose
-from unstall.emulate.config.masking import masked_tree
+from unstall.emulate.config.writing import masked_tree
 from unstall.model.errors import UsageError
 from unstall.model.workload import Column, Time, Workload
 

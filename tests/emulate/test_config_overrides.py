@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unstall.emulate.config.overrides import parse
-from unstall.emulate.config.writing import masked
+from unstall.model import masking
 from unstall.model.errors import UsageError
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
@@ -110,12 +110,16 @@ def test_a_malformed_override_is_refused(argument, cause):
         parse(argument)
 
 
+def masked(override):
+    return masking.command([override], lenient=True)[0]
+
+
 @seeded
 @given(st.text("Z ,}{:='\"\\", max_size=8), st.sampled_from(["access_key_id", "secret_access_key"]))
 def test_a_credential_is_masked_and_its_neighbours_are_kept(text, name):
-    secret = written(f"Z{text}Z", "")
+    secret, hidden = written(f"Z{text}Z", ""), written("***", "")
     assert masked(f"++a.{name}={secret}") == f"++a.{name}=***"
-    assert masked(f"++a={{x:{{{name}: {secret},region:eu}}}}") == f"++a={{x:{{{name}: ***,region:eu}}}}"
+    assert masked(f"++a={{x:{{{name}: {secret},region:eu}}}}") == f"++a={{x:{{{name}: {hidden},region:eu}}}}"
 
 
 def test_bare_credentials_and_passwords_in_urls_are_masked():
@@ -123,5 +127,5 @@ def test_bare_credentials_and_passwords_in_urls_are_masked():
         masked(r"a={access_key_id:Z\,Z,secret_access_key:${oc.env:K,Z}}")
         == "a={access_key_id:***,secret_access_key:***}"
     )
-    assert masked("a=https://me:Z@host/") == "a=https://me:***@host/"
+    assert masked("a=https://me:Z@host/") == "a=https://***@host/"
     assert masked("++workload.train.epochs=3") == "++workload.train.epochs=3"

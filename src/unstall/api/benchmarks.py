@@ -167,7 +167,7 @@ def _sitting(
         raise UsageError('The file starts a benchmark as it is imported. Put that under `if __name__ == "__main__":`.')
     program = Path(sys.argv[0] if sys.argv else "")
     command = [program.parent.name if program.name == "__main__.py" else program.name, *sys.argv[1:]]
-    labels = {str(key): str(value) for key, value in factories.storable(checks.tags(tags)).items()}
+    labels = {str(key): str(value) for key, value in factories.as_plain(checks.tags(tags)).items()}
     described = manifest.describe(command, (), None if scenario is None else str(scenario), labels)
     return Sitting(described, None if folder is None else checks.path("folder", folder), force=force)
 

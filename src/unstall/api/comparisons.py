@@ -15,6 +15,7 @@ from unstall.api import (
 )
 from unstall.benchmarking import plan, sources
 from unstall.benchmarking.sources import Found, Given
+from unstall.model import masking
 from unstall.model.comparison import Check, Comparison, Metric, Result, Trends
 from unstall.model.errors import RunFileError, UsageError
 from unstall.runfile import history
@@ -38,7 +39,7 @@ def compare(
         raise UsageError("Nothing to compare. Give a benchmark, several runs, or records.")
     if not isinstance(by, str | None):
         raise checks.wrong("by", "the name of one tag or setting", by)
-    tags, noise = checks.tags(tags), None if noise is None else _fraction("noise", noise)
+    tags, noise = masking.tags(checks.tags(tags)), None if noise is None else _fraction("noise", noise)
     found = [sources.find(run, [*tags, *filter(None, [by])]) for run in runs]
     return ranking.compare(_chosen(sources.apart(found), scenario, tags), _metrics(metric), by, noise)
 
@@ -57,7 +58,7 @@ def check(
     """Gate `run` against another, a history, or the configuration of its own that `against` names."""
     given = {} if threshold is None else threshold if isinstance(threshold, Mapping) else {"": threshold}
     thresholds = {str(name): _fraction("threshold", value) for name, value in given.items()}
-    tags, noise = checks.tags(tags), None if noise is None else _fraction("noise", noise)
+    tags, noise = masking.tags(checks.tags(tags)), None if noise is None else _fraction("noise", noise)
     found = sources.find(run, list(tags))
     baseline = _baseline(found, against, tags)
     results = found.results
@@ -100,7 +101,9 @@ class History:
 
     def trends(self, *, metric: Metrics = None, scenario: str | None = None, tags: Tags = None) -> Trends:
         """Each thing's values over time, and where their level changed."""
-        return trends.trends(_chosen(history.read(self.path), scenario, checks.tags(tags)), _metrics(metric))
+        return trends.trends(
+            _chosen(history.read(self.path), scenario, masking.tags(checks.tags(tags))), _metrics(metric)
+        )
 
 
 def _fraction(name: str, value: object) -> float:
@@ -131,7 +134,7 @@ def _baseline(found: Found, against: Given, tags: Mapping[str, object]) -> Found
 
 
 def _chosen(results: list[Result], scenario: str | None, tags: Mapping[str, object]) -> list[Result]:
-    chosen = choosing.filtered(results, scenario, tags)
+    chosen = choosing.filtered(results, scenario and masking.title(scenario), tags)
     if results and not chosen:
         scenarios = choosing.listed(result.scenario for result in results if result.scenario)
         known = choosing.listed(f"{key}={value}" for result in results for key, value in result.tags.items())

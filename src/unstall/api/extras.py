@@ -56,10 +56,9 @@ def _of_benchmark(benchmark: Benchmark) -> Extras:
     shown = {one.name for one in choosing.in_full(benchmark)}
     wanted = {(one.name, choosing.typical(one).number) for one in benchmark.loaders if one.name in shown}
     views = {}
-    for folder in documents.trial_folders(Path(benchmark.path)):
-        trial = documents.read_trial(folder)
+    for folder, trial in documents.read_trials(Path(benchmark.path)).items():
         if (trial.name, trial.repeat) in wanted:
-            run = reader.read_run(folder)
+            run = documents.read_run_of(folder, trial)
             views[trial.name] = view.of_run(run, list(filter(None, [measured.observed_in(trial, run)])), len(wanted))
     return Extras(views=views)
 

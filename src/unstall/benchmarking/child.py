@@ -30,7 +30,8 @@ def _main(folder: Path, job_file: int, beat_file: int, stacks_file: int, lifelin
         try:
             job = pickle.load(file)
         except Exception as error:  # noqa: BLE001 - this imports the user's modules
-            write_trial(folder, replace(trial, error=failures.describe(error, "Passing the factory to its process")))
+            said = failures.describe(error, "Passing the factory to its process", {})
+            write_trial(folder, replace(trial, error=said))
             return
     write_trial(folder, drive(job, folder, beat))  # type: ignore[arg-type]
 

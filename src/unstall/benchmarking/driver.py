@@ -32,7 +32,7 @@ def drive(job: Job, folder: Path, beat: MutableSequence[int]) -> Trial:
         with recorded_into(folder, os.getpid(), closely=True) as line:
             driver.run(line)
     except (Exception, SystemExit) as error:  # noqa: BLE001 - one configuration's failure must not end the others
-        return replace(driver.trial, error=failures.describe(error, driver.doing))
+        return replace(driver.trial, error=failures.describe(error, driver.doing, driver.settings))
     return driver.trial
 
 
@@ -40,6 +40,7 @@ class _Driver:
     def __init__(self, job: Job, beat: MutableSequence[int]) -> None:
         self.trial = job.trial
         self.doing = "Importing the file"
+        self.settings = factories.as_plain(job.arguments)
         self._job, self._beat = job, beat
         self._line = Line(None)
 
@@ -56,7 +57,8 @@ class _Driver:
         if job.knobs is not None:
             self._keep(knobs=knobs.pass_to(make, job.knobs))
             knobs.prepare()
-        self._keep(settings=factories.storable({k: v for one in makers[::-1] for k, v in one.settings().items()}))
+        self.settings = factories.as_plain({k: v for one in makers[::-1] for k, v in one.settings().items()})
+        self._keep(settings=factories.storable(self.settings))
         if self.trial.cold and self.trial.data:
             data_files.evict(self.trial.data)
         _release_free_memory()

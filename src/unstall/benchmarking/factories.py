@@ -15,10 +15,10 @@ from typing import Any
 from zlib import crc32
 
 from unstall.benchmarking.job import Named
-from unstall.capture.outside.manifest import masked_value
 from unstall.model import words
 from unstall.model.errors import UsageError
 from unstall.model.trial import Setting
+from unstall.runfile import masked
 
 _MAX_SETTING_LENGTH = 1000
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)
@@ -125,11 +125,17 @@ def name_of(function: object) -> str:
 
 
 def storable(settings: Mapping[str, Any]) -> dict[str, Setting]:
-    """Plain values as they are, and others by their text or their type. Secrets are masked."""
-    return {name: _storable(name, value) for name, value in settings.items() if value is not inspect.Parameter.empty}
+    """The settings as plain values, masked and cut to a length that can be stored."""
+    shown = masked.settings(as_plain(settings))
+    return {name: value[:_MAX_SETTING_LENGTH] if isinstance(value, str) else value for name, value in shown.items()}
 
 
-def _storable(name: str, value: Any) -> Setting:
+def as_plain(settings: Mapping[str, Any]) -> dict[str, Setting]:
+    """Plain values as they are, and others by their text or their type. Nothing is masked."""
+    return {name: _plain(value) for name, value in settings.items() if value is not inspect.Parameter.empty}
+
+
+def _plain(value: Any) -> Setting:
     if value is None or type(value) is bool or (type(value) in (int, float) and abs(value) < 2**63):
         return value  # type: ignore[no-any-return]
     is_text = isinstance(value, (str, int, float, os.PathLike)) or type(value).__module__ in ("numpy", "torch")
@@ -137,7 +143,7 @@ def _storable(name: str, value: Any) -> Setting:
         isinstance(value, (list, tuple, dict)) and len(value) < _MAX_SETTING_LENGTH and " at 0x" not in str(value)
     )
     text = str(value) if is_text else name_of(value)
-    return masked_value(name, text)[:_MAX_SETTING_LENGTH].encode(errors="replace").decode()
+    return text.encode(errors="replace").decode()
 
 
 def _nearest(word: str, known: Iterable[str]) -> str:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import os
 import re
 import signal
 import traceback
+from collections.abc import Mapping
 
 from unstall.capture import places
-from unstall.capture.outside import manifest, signals
-from unstall.model import units
+from unstall.capture.outside import signals
+from unstall.model import allow_list, masking, units
 from unstall.model.errors import UnstallError
 
 _MAX_MESSAGE = 400
@@ -17,8 +19,8 @@ _FRAME = re.compile(r'File "([^"\n]+)", line (\d+),? in (\S+)')
 _OUT_OF_MEMORY = "Give it fewer workers or smaller batches, or more memory."
 
 
-def describe(error: BaseException, doing: str) -> str:
-    """`doing` is the sentence's subject, such as "The loader"."""
+def describe(error: BaseException, doing: str, settings: Mapping[str, object]) -> str:
+    """`doing` is the sentence's subject, such as "The loader". The error may repeat any of the factory's `settings`."""
     if isinstance(error, UnstallError):
         return str(error)
     message = str(error).strip()
@@ -26,7 +28,7 @@ def describe(error: BaseException, doing: str) -> str:
     if "Traceback (most recent call last)" in message:  # as passed on from a worker
         frames += _FRAME.findall(message)
         message = message.splitlines()[-1].removeprefix(f"{type(error).__name__}: ")
-    message = " ".join(manifest.masked(message[:_MAX_MESSAGE].split())).rstrip(".")
+    message = " ".join(_masked(message, settings).split())[:_MAX_MESSAGE].rstrip(".")
     said = f"{doing} raised {type(error).__name__}{_place(frames[::-1])}{': ' * bool(message)}{message}."
     if isinstance(error, MemoryError) or "killed by signal: Killed" in str(error):
         said += f" That is how running out of memory looks. {_OUT_OF_MEMORY}"
@@ -54,6 +56,12 @@ def of_hang(seconds: float, done: int, stacks: str) -> str:
 def place_in(stacks: str) -> str:
     """The first line of the user's code, as " in NAME (FILE:LINE)"; empty if there is none."""
     return _place(_FRAME.findall(stacks))
+
+
+def _masked(message: str, settings: Mapping[str, object]) -> str:
+    variables = [(name, value) for name, value in os.environ.items() if allow_list.is_secret(name)]
+    known = [(name, str(value)) for name, value in (*variables, *settings.items()) if not os.path.exists(str(value))]
+    return masking.text(masking.echoes(message, {value: masking.value(name, value) for name, value in known}))
 
 
 def _place(innermost_first: list[tuple[str, str, str]]) -> str:

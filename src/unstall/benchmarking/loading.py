@@ -10,8 +10,9 @@ from unstall.analysis.observed import Observed
 from unstall.model.benchmark import Benchmark
 from unstall.model.comparison import Result
 from unstall.model.run import Manifest
+from unstall.model.trial import Trial
 from unstall.runfile import documents, layout
-from unstall.runfile.reader import read_manifest, read_run
+from unstall.runfile.reader import read_manifest
 
 
 def load(folder: Path) -> Benchmark:
@@ -28,18 +29,21 @@ def report(folder: Path, manifest: Manifest, trials: list[tuple[Measured, Path]]
     """One repeat of each configuration is read again, for its findings."""
     every, folder_of = [one for one, _ in trials], {id(one): path for one, path in trials}
     typical = filter(None, map(summary.typical, summary.by_name(every).values()))
-    diagnoses = {one.trial.name: measured.diagnosed(one.trial, read_run(folder_of[id(one)])) for one in typical}
+    diagnoses = {
+        one.trial.name: measured.diagnosed(one.trial, documents.read_run_of(folder_of[id(one)], one.trial))
+        for one in typical
+    }
     return summary.report(
         manifest, every, diagnoses, finished=(folder / layout.FINISHED).exists(), path=str(folder.absolute())
     )
 
 
-def trial_in(folder: Path) -> tuple[Measured, Observed | None]:
+def trial_in(folder: Path, trial: Trial) -> tuple[Measured, Observed | None]:
     """One that has ended: its figures, and its loader unless it failed."""
-    trial, run = documents.read_trial(folder), read_run(folder)
+    run = documents.read_run_of(folder, trial)
     observed = None if trial.error else measured.observed_in(trial, run)
     return measured.measure(trial, run, observed), observed
 
 
 def _trials(folder: Path) -> list[tuple[Measured, Path]]:
-    return [(trial_in(path)[0], path) for path in documents.trial_folders(folder)]
+    return [(trial_in(path, trial)[0], path) for path, trial in documents.read_trials(folder).items()]

@@ -14,8 +14,10 @@ from typing import Any, TypeGuard
 
 from unstall.benchmarking import data_files, factories
 from unstall.benchmarking.job import Job, Named
+from unstall.model import masking
 from unstall.model.errors import UsageError
 from unstall.model.trial import Limits, Trial
+from unstall.runfile import masked
 
 MAX_CONFIGURATIONS, MAX_REPEATS, MAX_EPOCHS = 1000, 1000, 10_000
 _MAX_STORED = 1e18
@@ -57,7 +59,7 @@ def jobs(
     named = _named(sources)
     for key, values in sweep.items():
         if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
-            raise UsageError(f"The sweep of {key} needs a list of values, not {values!r}.")
+            raise UsageError(f"The sweep of {key} needs a list of values, not {masking.value(key, repr(values))}.")
         if key in common.arguments:
             raise UsageError(f"{key} is both set and swept. Give it once.")
     axes = {key: list(itertools.islice(values, MAX_CONFIGURATIONS + 1)) for key, values in sweep.items()}
@@ -75,7 +77,8 @@ def jobs(
     for (name, source), values in itertools.product(named, itertools.product(*axes.values())):
         swept = dict(zip(axes, values, strict=True))
         job = _job(source, replace(common, arguments={**common.arguments, **swept}))
-        label = " ".join([name, *(f"{key}={value}" for key, value in factories.storable(swept).items())])
+        settings = (f"{key}={value}" for key, value in factories.storable(swept).items())
+        label = masked.source_name(" ".join([name, *settings]))
         taken[label] += 1
         path = _data_path(paths.get(name, paths.get("")), job)
         if path is not None and path not in sizes:

@@ -15,8 +15,8 @@ from unstall.benchmarking import driver, loading, process
 from unstall.benchmarking.job import Job
 from unstall.model.benchmark import Benchmark
 from unstall.model.run import Manifest
+from unstall.runfile import documents, layout
 from unstall.runfile import folder as folders
-from unstall.runfile import layout
 
 # Unless told how often: so many rounds, and then more while some comparison is open and there is time.
 MIN_ROUNDS, MAX_ROUNDS, MORE_ROUNDS_SECONDS = 3, 40, 120
@@ -57,7 +57,7 @@ class Sitting:
             process.run(job, folder, show)
         else:
             folders.write_trial(folder, driver.drive(job, folder, [0]))
-        one, observed = loading.trial_in(folder)
+        one, observed = loading.trial_in(folder, documents.read_trial(folder))
         self.trials.append((one, folder))
         return one, observed
 

@@ -13,9 +13,10 @@ from typing import NamedTuple
 
 from unstall.analysis.comparing import choosing, observing
 from unstall.benchmarking import loading
+from unstall.model import masking
 from unstall.model.comparison import Result
 from unstall.model.errors import RunFileError, UsageError
-from unstall.runfile import documents, history, records
+from unstall.runfile import documents, history, masked, records
 from unstall.runfile.reader import read_run, runs_inside
 from unstall.runfile.record_rows import MAX_VALUES, too_many
 
@@ -42,7 +43,7 @@ def find(given: Given, labels: Collection[str] = ()) -> Found:
             raise too_many("The list")
         if listed and all(isinstance(one, (str, os.PathLike)) for one in listed):
             return together([find(one, labels) for one in listed])  # type: ignore[arg-type]
-        return Found("records", records.from_objects(listed, labels))
+        return Found("records", masked.results(records.from_objects(listed, labels)))
     text = os.fspath(given)
     ends = [len(text), *(at for at in range(len(text) - 1, 0, -1) if text[at] == ":")]
     if (end := next((end for end in ends if os.path.exists(text[:end])), None)) is None:
@@ -57,7 +58,7 @@ def find(given: Given, labels: Collection[str] = ()) -> Found:
 
 def named(found: Found, name: str) -> list[Result]:
     """Raises UsageError if there is none."""
-    if chosen := choosing.named(found.results, name):
+    if chosen := choosing.named(found.results, name) or choosing.named(found.results, name := masking.label(name)):
         return chosen
     raise UsageError(f"{found.label} has no {name}. It has: {choosing.listed(r.name for r in found.results)}.")
 
@@ -88,13 +89,13 @@ def _at(path: Path, labels: Collection[str]) -> Found:
             f"{path} is a program, not a result. Measure it first with `unstall bench` or `unstall run`."
         )
     if not path.is_dir():
-        return Found(str(path), records.from_file(path, labels))
+        return Found(str(path), masked.results(records.from_file(path, labels)))
     if history.is_history(path):
         return Found(str(path), history.read(path), is_history=True)
     if documents.is_benchmark(path):
         return Found(str(path), loading.results(path))
     try:
-        return Found(str(path), [observing.of_run(read_run(path))])
+        return Found(str(path), masked.results([observing.of_run(read_run(path))]))
     except RunFileError:
         if not (inside := runs_inside(path)):
             raise

@@ -122,8 +122,8 @@ def _refuse_benchmark(folder: Path) -> None:
 
     if not documents.is_benchmark(folder):
         return
-    trials = documents.trial_folders(folder)
-    firsts = {documents.read_trial(trial).name: trial for trial in reversed(trials)}
+    trials = documents.read_trials(folder)
+    firsts = {trial.name: path for path, trial in reversed(trials.items())}
     choices = [
         f"\n  {shlex.quote(str(trial))}  ({name!r})" for name, trial in sorted(firsts.items(), key=lambda x: x[1])
     ]

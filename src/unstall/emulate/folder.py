@@ -17,6 +17,7 @@ from unstall.capture.outside import manifest
 from unstall.emulate.config import writing
 from unstall.emulate.config.compose import Composed
 from unstall.emulate.outputs import names, postprocess
+from unstall.model import masking
 from unstall.model.errors import RunFileError, UsageError
 from unstall.model.version import VERSION
 from unstall.runfile import folder as folders
@@ -39,8 +40,7 @@ def create(composed: Composed, command: Sequence[str], now: datetime, *, force: 
         # Even a run that only generates ends an earlier one, whose configuration it is about to replace.
         if is_run or (results / layout.MANIFEST).exists():
             replaced += [] if is_run else [results / layout.MANIFEST]
-            words, io = [writing.masked(word) for word in command], session.ENVIRONMENT_IO in os.environ
-            folders.create(results, manifest.describe(words, io=io), force=force)
+            folders.create(results, manifest.describe(command, io=session.ENVIRONMENT_IO in os.environ), force=force)
         results.mkdir(parents=True, exist_ok=True)
         for path in replaced:
             path.unlink()
@@ -82,7 +82,7 @@ def _is_signed(path: Path) -> bool:
 
 
 def _save(composed: Composed, home: Path, saved: Path) -> None:
-    overrides = [writing.masked(override) for override in composed.overrides]
+    overrides = list(masking.command(composed.overrides, lenient=True))
     hydra = {
         "run": {"dir": str(home)},
         "output_subdir": saved.name,

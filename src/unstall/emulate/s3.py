@@ -6,12 +6,12 @@ import contextlib
 import io
 import itertools
 import os
-import re
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, ClassVar, cast
 
 from unstall.emulate.stores import Store
-from unstall.model import extras
+from unstall.model import extras, masking
+from unstall.model.allow_list import is_secret
 from unstall.model.errors import UnstallError
 from unstall.model.workload import StorageOptions
 
@@ -94,9 +94,9 @@ class S3Store(Store):
         return f"{text}. Check the bucket's name and storage.storage_options."
 
     def _without_secrets(self, text: str) -> str:
-        for secret in (self._options.secret_access_key, self._options.access_key_id):
-            text = re.sub(rf"(?<![\w/-]){re.escape(secret)}(?![\w/-])", "***", text) if secret else text
-        return re.sub(r"://[^/\s]*@", "://***@", text)
+        known = (self._options.secret_access_key, self._options.access_key_id)
+        variables = (value for name, value in os.environ.items() if name.startswith("AWS_") and is_secret(name))
+        return masking.echoes(text, dict.fromkeys(filter(None, (*known, *variables)), masking.MASK))
 
     def _list(self, folder: str) -> Iterator[tuple[str, float]]:
         """Page by page: s3fs's own listing keeps about a kilobyte for each object."""

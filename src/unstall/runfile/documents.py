@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import glob
 import os
+from dataclasses import replace
 from pathlib import Path
 
+from unstall.model.run import Run
 from unstall.model.trial import Trial
-from unstall.runfile import layout
+from unstall.runfile import layout, masked
 from unstall.runfile.json_document import read_document
-from unstall.runfile.reader import read_manifest
+from unstall.runfile.reader import read_manifest, read_run
 
 
 def is_benchmark(folder: Path) -> bool:
@@ -23,6 +25,22 @@ def trial_folders(benchmark: Path) -> list[Path]:
     return sorted(runs, key=lambda run: (len(run.name), run.name))
 
 
-def read_trial(folder: Path) -> Trial:
+def read_trials(benchmark: Path) -> dict[Path, Trial]:
+    """Those that have ended, in order, by their folders. Configurations whose masked names are alike get numbers."""
+    names = masked.Names()
+    return {folder: read_trial(folder, names) for folder in trial_folders(benchmark)}
+
+
+def read_trial(folder: Path, names: masked.Names | None = None) -> Trial:
     """What was asked of the run in this folder, and what its loop saw."""
-    return read_document(folder / layout.TRIAL, Trial)
+    return masked.trial(read_document(folder / layout.TRIAL, Trial), names or masked.Names())
+
+
+def read_run_of(folder: Path, trial: Trial) -> Run:
+    """The trial's run. Its loader has the trial's name, also where `read_trials` has added a number to that."""
+    run, unnumbered = read_run(folder), trial.name.rpartition(" #")[0]
+    for stream in run.streams:
+        stream.sources.update(
+            {id_: replace(s, name=trial.name) for id_, s in stream.sources.items() if s.name == unnumbered}
+        )
+    return run

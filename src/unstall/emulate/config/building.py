@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from unstall.emulate.config import keys, values
-from unstall.emulate.config.masking import MASK, SECRETS
 from unstall.emulate.config.nodes import Key, Node, refusal
+from unstall.model import allow_list, masking
 from unstall.model.workload import Time, Workload
 
 
@@ -72,7 +72,7 @@ def _take(node: Node, name: str, given: Given) -> None:
         )
     if name in keys.WITHOUT_EFFECT:
         given.notes.append(f"workload.{name} has no effect here.")
-    if name.endswith(SECRETS) and value == MASK:
+    if allow_list.is_secret(name) and value == masking.MASK:
         given.notes.append(f"workload.{name} is masked, as in a saved configuration, so it counts as not set.")
     else:
         given.values[name] = value

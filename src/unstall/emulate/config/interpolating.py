@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from unstall.emulate.config import editing, keys, overrides
-from unstall.emulate.config.masking import SECRETS
 from unstall.emulate.config.nodes import Budget, Key, Node, refusal, shortened
+from unstall.model.allow_list import is_secret
 
 MAX_STEPS = 100
 """Levels of nesting, and interpolations that lead to further ones, together."""
@@ -84,7 +84,7 @@ class Resolver:
         name = _inside_text(self._text(written, key, place), place)
         dots = len(name) - len(name.lstrip("."))
         target = (*(key[:-dots] if dots else ()), *re.findall(r"[^.\[\]]+", name))
-        if any(part in SECRETS for part in target) and key[-1] not in SECRETS:
+        if any(map(is_secret, target)) and not is_secret(key[-1]):
             raise refusal(place, "a credential cannot be interpolated into another key, where it would be shown.")
         is_workload = target[:1] == ("workload",)
         found = editing.find(self._root.value["workload"], target[1:]) if is_workload else self._root.at(target)
@@ -134,4 +134,4 @@ def _unquoted(text: str) -> str:
 
 
 def _shown(inner: str, key: Key) -> str:
-    return "the ${...}" if key[-1] in SECRETS else f"${{{shortened(inner)}}}"
+    return "the ${...}" if is_secret(key[-1]) else f"${{{shortened(inner)}}}"

@@ -9,12 +9,12 @@ import yaml
 
 from unstall.emulate.config import keys
 from unstall.emulate.config.interpolating import escaped
-from unstall.emulate.config.masking import masked, masked_tree
 from unstall.emulate.config.overrides import scalar_of
 from unstall.emulate.config.values import PARAMETERS
+from unstall.model import allow_list, masking
 from unstall.model.workload import Time, Workload
 
-__all__ = ["dump", "masked", "query", "tree_of"]
+__all__ = ["dump", "masked_tree", "query", "tree_of"]
 
 _NO_FOLDING = 1 << 30
 
@@ -32,6 +32,17 @@ _Dumper.add_representer(str, _Dumper.represent_text)
 def dump(tree: dict[str, Any]) -> str:
     """YAML that reads back the same, but for the credentials."""
     return yaml.dump(masked_tree(tree), Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=_NO_FOLDING)
+
+
+def masked_tree(tree: Any, name: str = "") -> Any:
+    """A copy without credentials. `name` is the key that holds the tree. Folders stay, so that it can be run again."""
+    if isinstance(tree, dict):
+        return {key: masked_tree(value, key) for key, value in tree.items()}
+    if isinstance(tree, list | tuple):
+        return [masked_tree(value, name) for value in tree]
+    if tree is not None and allow_list.is_secret(name):
+        return masking.MASK
+    return masking.urls(tree) if isinstance(tree, str) else tree
 
 
 def tree_of(workload: Workload, *, with_defaults: bool) -> dict[str, Any]:
