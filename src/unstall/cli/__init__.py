@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from typing import Any
 
 import click
 
@@ -22,10 +23,18 @@ from unstall.model.version import VERSION
 
 
 class _Commands(click.Group):
-    """Lists them in the order in which they are needed."""
+    """Lists them in the order in which they are needed, and masks the arguments that click's errors repeat."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except click.UsageError as error:
+            if (masked := screen.without_secrets(error.format_message())) == error.format_message():
+                raise
+            raise click.UsageError(masked, error.ctx) from None
 
 
 @click.group(

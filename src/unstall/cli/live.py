@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from unstall.cli import flags, panel, screen, values
+from unstall.model import masking
 from unstall.model.errors import UnstallError, UsageError
 
 if TYPE_CHECKING:
@@ -120,7 +121,8 @@ def _outlets(given: Options) -> Iterator[Outlet]:
         except UnstallError:
             raise
         except Exception as error:
-            raise UsageError(f"Importing {given.on_alert} failed: {error!r}. Check that it runs by itself.") from error
+            cause = masking.text(repr(error))
+            raise UsageError(f"Importing {given.on_alert} failed: {cause}. Check that it runs by itself.") from error
     if given.prometheus is not None:
         yield (endpoint := prometheus.Endpoint(given.prometheus))
         screen.write(f"unstall: metrics are at {endpoint.url}", sys.stderr)

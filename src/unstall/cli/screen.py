@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
+from unstall.model import masking
 from unstall.model.errors import UnstallError, UsageError
 
 if TYPE_CHECKING:
@@ -71,8 +72,17 @@ def encodable(text: str, stream: TextIO) -> str:
 
 def refuse(error: UnstallError) -> int:
     """Print the message, and return the exit status."""
-    click.echo(f"unstall: error: {error}", err=True)
+    click.echo(f"unstall: error: {without_secrets(str(error))}", err=True)
     return status_of(error)
+
+
+def without_secrets(message: str) -> str:
+    """Mask what a message repeats of this command's arguments. A path that exists is no secret."""
+    masked: dict[str, str] = {}
+    for word, shown in zip(sys.argv[1:], masking.command(sys.argv[1:], lenient=True), strict=True):
+        if not os.path.exists(word) and not os.path.exists(word.partition("=")[2]):
+            masked |= {shlex.quote(word): shlex.quote(shown), word: shown}
+    return masking.echoes(message, masked)
 
 
 def status_of(error: UnstallError) -> int:

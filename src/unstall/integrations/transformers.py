@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from unstall.model import masking
 from unstall.throughput.meter import Meter, check_settings, samples_in
 from unstall.throughput.peaks import peak_flops
 
@@ -196,7 +197,8 @@ def _count(counter: Flops, inputs: Inputs) -> float | None:
         with torch.no_grad():
             return counter(inputs) if callable(counter) else counter
     except Exception as error:  # noqa: BLE001 - the model is also called with other inputs, as by `generate`
-        warnings.warn(f"unstall cannot count a batch ({error!r}), and leaves its figure out.", stacklevel=1)
+        cause = masking.text(repr(error))
+        warnings.warn(f"unstall cannot count a batch ({cause}), and leaves its figure out.", stacklevel=1)
         return None
 
 

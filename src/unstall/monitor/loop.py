@@ -9,6 +9,7 @@ from operator import methodcaller
 from pathlib import Path
 
 from unstall.analysis.live.alerts import Alerts
+from unstall.model import masking
 from unstall.model.live import Alert, Status, Thresholds
 from unstall.monitor.follower import Follower
 
@@ -80,7 +81,8 @@ def follow(
             except Exception as error:  # noqa: BLE001 - the user's callback or a full disk must not end the others
                 if outlet not in failed:
                     failed.add(outlet)
-                    print(f"unstall: warning: {outlet.name} failed: {error!r}. Following goes on.", file=sys.stderr)
+                    cause = masking.text(repr(error))
+                    print(f"unstall: warning: {outlet.name} failed: {cause}. Following goes on.", file=sys.stderr)
 
     try:
         follower, pace = Follower(folder, window, memory_limit), _Pace(min(window / 4, 1))
