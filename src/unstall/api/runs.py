@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from unstall.api import checks
 from unstall.capture.stages.labels import Labelled
+from unstall.model import masking
 
 if TYPE_CHECKING:
     from unstall.model.report import Report
@@ -111,7 +112,7 @@ def watch(
         raise ValueError(f"role must be 'train' or 'eval', not {role!r}.")
     if count_fn is not None and not callable(count_fn):
         raise TypeError("count_fn must be a function that takes a batch and returns its number of samples.")
-    return watching.watch(iterable, None if name is None else str(name), role, count_fn)
+    return watching.watch(iterable, None if name is None else masking.label(str(name)), role, count_fn)
 
 
 def stage(name: str) -> Labelled:

@@ -13,6 +13,7 @@ from zlib import crc32
 from unstall.capture import places, session
 from unstall.capture.graph.beside import Beside
 from unstall.capture.looks.arrays import members
+from unstall.model import allow_list
 
 _MAX_PARAMETERS, _MAX_NUMBERS, _MAX_ATTRIBUTES, _MAX_WRAPPINGS = 6, 4, 64, 8
 _METHODS = ("forward", "map", "random_map", "filter", "flat_map", "__call__", "__getitem__", "__iter__", "next", "run")
@@ -85,9 +86,11 @@ def parameters(thing: object) -> str:
 
 
 def settings(values: Mapping[str, object]) -> str:
-    """`size=224, p=0.5`. What is None or no number is left out, and so is a seed, which often changes by the epoch."""
-    words = [f"{key}={word}" for key, value in values.items() if key != "seed" and (word := _word(value)) is not None]
-    return ", ".join(words[:_MAX_PARAMETERS])
+    """`size=224, p=0.5`. Left out are None, text, secrets, and a seed, which often changes by the epoch."""
+    words = {key: word for key, value in values.items() if key != "seed" and (word := _word(value)) is not None}
+    return ", ".join(
+        [f"{key}={word}" for key, word in words.items() if not allow_list.is_secret(key)][:_MAX_PARAMETERS]
+    )
 
 
 def listed(*parts: str | None) -> str:

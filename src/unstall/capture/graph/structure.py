@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall.capture.looks.arrays import members
+from unstall.model import masking
 
 _MAX_DEPTH, _MAX_FIELDS, _MAX_VISITS, _MAX_KEY, _MAX_TEXT = 5, 12, 200, 32, 400
 _MAX_LISTED = 4  # a longer list is a sequence of like things, and its first few stand for it
@@ -144,7 +145,8 @@ class _Walk:
 def _label(key: object, brackets: str) -> str:
     if type(key) is not str:
         return f"{type(key).__name__}: "
-    return f"{json.dumps(key[:_MAX_KEY], ensure_ascii=False)}: " if brackets == "{}" else f"{key[:_MAX_KEY]}="
+    shown = masking.label(key[:_MAX_TEXT])[:_MAX_KEY]
+    return f"{json.dumps(shown, ensure_ascii=False)}: " if brackets == "{}" else f"{shown}="
 
 
 def _total(sizes: list[int | None]) -> int | None:

@@ -6,6 +6,8 @@ import os
 import stat
 from collections import Counter
 
+from unstall.model import masking
+
 _FOLDER = "/proc/self/fd"
 _NO_DATA = ("/dev/", "/proc/", "/sys/", "/memfd:")
 _CODE = (".py", ".pyc", ".so", ".events")
@@ -63,7 +65,7 @@ class Files:
             "passing": self._passing.total(),
             "reopened": sum(again.values()),
             "reopened_files": len(again),
-            "name": os.path.basename(max(again, key=again.__getitem__)) if again else None,
+            "name": masking.file_name(os.path.basename(max(again, key=again.__getitem__))) if again else None,
             "bytes": sum(self._sizes.values()),
         }
 
