@@ -48,7 +48,7 @@ class Session:
         if self.failed:
             return
         self.failed = True
-        cause = (error.strerror if isinstance(error, OSError) else None) or f"{type(error).__name__}: {error}"
+        cause = (error.strerror if isinstance(error, OSError) else None) or _describe(error)
         if self.recorder is not None:
             self.recorder.abandon(None if isinstance(error, OSError) else cause)
         if self._first_to_fail():
@@ -72,6 +72,15 @@ class Session:
 
 
 current: Session | None = None
+
+
+def _describe(error: BaseException) -> str:
+    """Its type and its masked text, which may quote the program's data."""
+    try:
+        from unstall.model import masking
+    except (ImportError, OSError):  # the interpreter is shutting down, or has no descriptor left
+        return type(error).__name__
+    return f"{type(error).__name__}: {masking.text(str(error))}"
 
 
 def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
