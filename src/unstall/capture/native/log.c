@@ -225,6 +225,18 @@ static size_t path_of_folder(int folder, char *path)
     return size > 0 ? size : 0;
 }
 
+/* Programs try URLs as paths. Mask the rest from the colon of a path that is not there, and from any query. */
+static size_t mask_url(char *path, size_t size, bool failed)
+{
+    char *query = strchr(path, '?'), *end = failed ? strchr(path, ':') : NULL;
+    if (query && query[1 + strcspn(query + 1, "=/")] == '=' && (!end || query < end))
+        end = query;
+    if (!end)
+        return size;
+    size = end + 1 - path;
+    return (size + 4 <= MAX_PATH ? stpcpy(end + 1, "***") : stpcpy(end, "")) - path;
+}
+
 uint64_t log_file(int folder, const char *given)
 {
     int error = errno;
@@ -239,6 +251,7 @@ uint64_t log_file(int folder, const char *given)
     size_t length = strnlen(given, MAX_PATH - 1 - size);
     memcpy(path + size, given, length);
     path[size += length] = 0;
+    size = mask_url(path, size, error != 0);
     const char *dot = strrchr(strrchr(path, '/'), '.'), *suffix = dot ? dot : path + size;
     /* The low byte tells kinds of file apart, for the sampling of stacks. */
     uint64_t file = (hash(path, size) | 1) << 8 | (hash(suffix, path + size - suffix) & 255);
