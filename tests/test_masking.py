@@ -140,7 +140,7 @@ def lines(block):
 
 @pytest.mark.parametrize("form", lines(ANNOUNCED))
 def test_an_announced_secret_is_masked_however_plain(form):
-    for secret in ("hunter2", "swordfish", "48151623", *TOKENS):
+    for secret in ("hunter2", "swordfish", "mysecret", "48151623", *TOKENS):
         shown = masking.command(["run.py", *planted(form, secret), "--model", "resnet50"])
         assert secret not in " ".join(shown) and shown[-2:] == ("--model", "resnet50")
         assert masking.command(shown) == shown

@@ -192,8 +192,8 @@ def test_stored_configurations_that_are_masked_alike_stay_apart(place):
 def test_a_history_that_was_stored_as_typed_is_masked_when_read(place):
     def plant(sitting):
         for number, result in enumerate(sitting["results"]):
-            result.update(name=f"make pw={WORD}{number}", scenario=URL, tags={"token": WORD}, error=URL)
-            result["settings"] |= {"command": f"train.py --pw {WORD} {TOKEN}", "pin": 48151623}
+            result.update(name=f"make pw={WORD}{number}", scenario=URL, tags={"token": WORD}, error=f"{WORD}: {URL}")
+            result["settings"] |= {"command": f"train.py --pw {WORD} {TOKEN}", "pin": 48151623, "pw": WORD}
 
     history = shutil.copytree(TESTS / "fixtures" / "history-1", place.path / "mine" / "history")
     for path in history.glob("*.results.json"):

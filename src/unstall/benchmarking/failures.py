@@ -10,8 +10,9 @@ from collections.abc import Mapping
 
 from unstall.capture import places
 from unstall.capture.outside import signals
-from unstall.model import allow_list, masking, units
+from unstall.model import allow_list, units
 from unstall.model.errors import UnstallError
+from unstall.runfile import masked
 
 _MAX_MESSAGE = 400
 # As tracebacks and faulthandler write a frame.
@@ -60,8 +61,8 @@ def place_in(stacks: str) -> str:
 
 def _masked(message: str, settings: Mapping[str, object]) -> str:
     variables = [(name, value) for name, value in os.environ.items() if allow_list.is_secret(name)]
-    known = [(name, str(value)) for name, value in (*variables, *settings.items()) if not os.path.exists(str(value))]
-    return masking.text(masking.echoes(message, {value: masking.value(name, value) for name, value in known}))
+    known = [(name, value) for name, value in (*variables, *settings.items()) if not os.path.exists(str(value))]
+    return masked.message(message, known)
 
 
 def _place(innermost_first: list[tuple[str, str, str]]) -> str:

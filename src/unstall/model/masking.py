@@ -35,6 +35,8 @@ _KEY = re.compile(r"""(?s)(["'])((?:\\.|(?!\1)[^\\])*)(\1?)""")
 _FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z]")
 _OPTION = re.compile(r"(?s)([-+~]{0,2}[A-Za-z_][\w./-]*)=(.*)")
 _SHORT_FLAGS = {"-p": "password", "-P": "password", "-k": "key"}
+# As in `mysql -pWORD`, but neither a port nor the flag `-password`.
+_JOINED_PASSWORD = re.compile(r"-[pP](?!(?:[0-9]{1,5}|ass|asswd|assword|assphrase|wd)$)..")
 _USER_FLAG = re.compile(r"^-[uU]$|user$")
 _TAKES_SEVERAL = re.compile(r"^-.*(?:auth|login|creds|credentials|keys|tokens|secrets|passwords)$")
 _SETTING = re.compile(r" ([\w.-]{1,64})=")
@@ -178,7 +180,7 @@ def _word(word: str, *, is_title: bool = False) -> str:
     bare = _MASKED.sub("", word)
     if allow_list.is_number(word):
         return word
-    if re.match(r"-[pP](?![0-9]{1,5}$)..", word) and not allow_list.is_secret(word):  # as in `mysql -pWORD`
+    if _JOINED_PASSWORD.match(word):
         return word[:2] + MASK
     if allow_list.is_path(word):
         return "/".join(_segment(part) for part in word.split("/"))

@@ -74,7 +74,7 @@ def trial(stored: Trial, names: Names) -> Trial:
         stored,
         name=names.of(stored.name, source_name),
         settings=settings(stored.settings),
-        error=stored.error and masking.text(stored.error),
+        error=stored.error and message(stored.error, stored.settings.items()),
         narrowings=tuple(replace(one, field=masking.keys(one.field)) for one in stored.narrowings),
     )
 
@@ -95,6 +95,11 @@ def settings(stored: Mapping[str, Setting]) -> dict[str, Setting]:
     }
 
 
+def message(error: str, known: Iterable[tuple[str, object]]) -> str:
+    """Mask the text of an exception, which may repeat any of the `known` settings, each a name and a value."""
+    return masking.text(masking.echoes(error, {str(value): masking.value(name, str(value)) for name, value in known}))
+
+
 def _result(stored: Result, names: Names) -> Result:
     return replace(
         stored,
@@ -102,7 +107,7 @@ def _result(stored: Result, names: Names) -> Result:
         scenario=stored.scenario and masking.title(stored.scenario),
         tags=masking.tags(stored.tags),
         settings=settings(stored.settings),
-        error=stored.error and masking.text(stored.error),
+        error=stored.error and message(stored.error, stored.settings.items()),
         observations=tuple(replace(one, costs=_costs(one.costs)) if one.costs else one for one in stored.observations),
     )
 
