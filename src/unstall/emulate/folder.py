@@ -16,6 +16,7 @@ from unstall.capture.outside import claim, manifest
 from unstall.emulate.config import writing
 from unstall.emulate.config.compose import Composed
 from unstall.emulate.outputs import names, postprocess
+from unstall.model import masking
 from unstall.model.errors import RunFileError, UsageError
 from unstall.model.version import VERSION
 from unstall.runfile import folder as folders
@@ -61,8 +62,8 @@ def create(
 
         # Even a run that only generates ends an earlier one, whose configuration it is about to replace.
         if is_run or ownership.manifest_of(results):
-            words, io = [writing.masked(word) for word in command], session.ENVIRONMENT_IO in os.environ
-            claiming = claim.claimed(results, manifest.describe(words, io=io), force=force, results=replaced)
+            io = session.ENVIRONMENT_IO in os.environ
+            claiming = claim.claimed(results, manifest.describe(command, io=io), force=force, results=replaced)
             with contextlib.ExitStack() as briefly:
                 place = (stack if is_run else briefly).enter_context(claiming).folder
             if not is_run:
@@ -100,7 +101,7 @@ def _replaced(results: Path, saved: Path, log: str) -> list[Path]:
 
 
 def _save(composed: Composed, home: Path, saved: Path) -> None:
-    overrides = [writing.masked(override) for override in composed.overrides]
+    overrides = list(masking.command(composed.overrides, lenient=True))
     hydra = {
         "run": {"dir": str(home)},
         "output_subdir": saved.name,

@@ -16,7 +16,7 @@ import msgspec
 
 from unstall.model.comparison import BATCHES, Result
 from unstall.model.errors import RunFileError, UsageError
-from unstall.runfile import layout, ownership
+from unstall.runfile import layout, masked, ownership
 from unstall.runfile.folder import write_whole
 from unstall.runfile.json_document import read_document
 
@@ -82,7 +82,8 @@ def read(folder: Path) -> list[Result]:
     found = (_read_sitting(folder / name) for name in names)
     distinct = {msgspec.json.encode(sitting): sitting for sitting in found}  # the copy of a file counts once
     sittings = sorted(distinct.values(), key=lambda sitting: sitting.added)
-    return sorted((result for sitting in sittings for result in sitting.results), key=lambda r: r.created or "")
+    results = (result for sitting in sittings for result in masked.results(sitting.results))
+    return sorted(results, key=lambda result: result.created or "")
 
 
 def _read_sitting(path: Path) -> _Sitting:
