@@ -16,13 +16,12 @@ from time import monotonic_ns
 from types import CodeType, FrameType
 from typing import Any
 
-from unstall.capture import places, session
+from unstall.capture import monitoring, places, session, versions
 
 _NOTABLE_NS = 200_000
 _PATIENCE = 8
 _MAX_SKIPPED = 256
 _HARMLESS = ("STORE_", "UNPACK_", "POP_JUMP_", "LOAD_FAST", "LOAD_CONST", "IS_OP", "COPY", "EXTENDED_ARG", "NO", "JUMP")
-_MONITORING_TOOLS = (4, 3)  # the ids that Python has not set aside for debuggers and the like
 
 _checked: dict[tuple[int, int], tuple[CodeType, bool]] = {}  # the code is kept so that its id stays its own
 
@@ -58,7 +57,7 @@ def watch_assignment(write: Callable[[int, int], object]) -> Callable[[], None] 
 
     Setting this up can start a garbage collection, so do it before the batch's wait is written.
     """
-    if (frame := places.receiver()) is None or not _only_assigns(frame):
+    if not versions.is_known_interpreter() or (frame := places.receiver()) is None or not _only_assigns(frame):
         return None
     start: int | None = None
 
@@ -90,23 +89,15 @@ def _only_assigns(frame: FrameType) -> bool:
 if sys.version_info >= (3, 12):
     # Here `settrace` would make every function of the program be instrumented anew. One can be watched alone.
     _waiting = threading.local()
-    _tool: int | None = None
 
     def _at_next_line(frame: FrameType, call: Callable[[], None]) -> None:
-        global _tool
-        monitoring = sys.monitoring
-        if _tool is None:
-            if (_tool := next((id_ for id_ in _MONITORING_TOOLS if monitoring.get_tool(id_) is None), None)) is None:
-                return
-            monitoring.use_tool_id(_tool, "unstall")
-            monitoring.register_callback(_tool, monitoring.events.LINE, _on_line)
         _waiting.call = call
-        monitoring.set_local_events(_tool, frame.f_code, monitoring.events.LINE)
+        monitoring.subscribe(frame.f_code, sys.monitoring.events.LINE, _on_line)
 
     def _on_line(code: CodeType, line: int) -> None:
         if (call := _waiting.__dict__.pop("call", None)) is not None:
             call()
-        sys.monitoring.set_local_events(_tool or 0, code, 0)
+        monitoring.unsubscribe(code)
 
 else:
 

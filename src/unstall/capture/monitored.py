@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import os
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import IO
 
-from unstall.capture import session
+from unstall.capture import exiting, session
 from unstall.capture.footprint import last_word
 
 # What the monitored program may say, a line each.
@@ -18,11 +19,36 @@ READ, PARTED, STOP = b"read", b"parted", b"stop"
 _TIMEOUT_SECONDS = 10
 
 
+class _PipeEnd:
+    """A descriptor that is left alone once the program has closed it, as its number may then be the program's."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._pipe = session.file_behind(descriptor)
+
+    def is_open(self) -> bool:
+        return session.file_behind(self._descriptor) == self._pipe
+
+    def write(self, data: bytes) -> None:
+        if self.is_open():
+            with contextlib.suppress(OSError):
+                os.write(self._descriptor, data)
+
+    def read(self) -> None:
+        if self.is_open():
+            os.read(self._descriptor, 1)
+
+    def close(self) -> None:
+        if self.is_open():
+            os.close(self._descriptor)
+
+
 class Line:
     """This end of the pipes to the monitor. Without a monitor, the report says that memory was not measured."""
 
-    def __init__(self, monitor: subprocess.Popen[bytes] | None) -> None:
-        self._monitor = monitor
+    def __init__(self, requests: _PipeEnd | None = None, answers: _PipeEnd | None = None) -> None:
+        self._requests = requests
+        self._answers = answers
 
     def take_reading(self) -> None:
         """Return once the monitor has read the tree's memory exactly."""
@@ -31,14 +57,21 @@ class Line:
 
     def say(self, message: bytes) -> None:
         """Send one line."""
-        if self._monitor and self._monitor.stdin:
-            with contextlib.suppress(OSError, ValueError):
-                self._monitor.stdin.write(message + b"\n")
+        if self._requests is not None:
+            self._requests.write(message + b"\n")
+
+    def stop(self, pid: int) -> None:
+        """Tell the monitor with this process id to end. If the program has closed the pipe, open it again."""
+        if self._requests is not None and self._requests.is_open():
+            self.say(STOP)
+            return
+        with contextlib.suppress(OSError), open(f"/proc/{pid}/fd/0", "r+b", buffering=0) as pipe:
+            pipe.write(STOP + b"\n")
 
     def listen(self) -> None:
         """Wait for an answer."""
-        if self._monitor and self._monitor.stdout:
-            self._monitor.stdout.read(1)
+        if self._answers is not None:
+            self._answers.read()
 
 
 _gauged: Line | None = None
@@ -54,9 +87,9 @@ def monitored(folder: Path, lease: str, root: int | None, *, closely: bool) -> I
     """The tree under `root`, if there is one. `closely` is for benchmarks; see `outside.gauge`."""
     global _gauged
     if root is None:
-        yield Line(None)
+        yield Line()
         return
-    pid, pipe = os.getpid(), subprocess.PIPE
+    pid = os.getpid()
     command = [
         sys.executable,
         "-m",
@@ -66,49 +99,57 @@ def monitored(folder: Path, lease: str, root: int | None, *, closely: bool) -> I
         str(root),
         "closely" * closely,
     ]
-    try:
-        # In a session of its own it outlives a kill of the whole job, and tidies up.
-        monitor = subprocess.Popen(
-            command,
-            0,
-            stdin=pipe,
-            stdout=pipe,
-            stderr=subprocess.DEVNULL,
-            env=python_environment(),
-            start_new_session=True,
-        )
-    except OSError:
-        yield Line(None)
-        return
-    line = Line(monitor)
-    with monitor:
+    with contextlib.ExitStack() as ends:
+        try:
+            # In a session of its own it outlives a kill of the whole job, and tidies up.
+            monitor = subprocess.Popen(
+                command,
+                0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.DEVNULL,
+                env=python_environment(),
+                start_new_session=True,
+            )
+            line = Line(_take_over(monitor.stdin, ends), _take_over(monitor.stdout, ends))
+        except OSError:
+            monitor, line = None, Line()
         try:
             line.listen()  # its first reading is the baseline for the counters
             _gauged = line if closely else None
             yield line
         finally:
             _gauged = None
-            if pid == os.getpid():
-                line.say(STOP)
+            if monitor is not None and pid == os.getpid():
+                line.stop(monitor.pid)
                 try:
                     monitor.wait(_TIMEOUT_SECONDS)
                 except subprocess.TimeoutExpired:
                     monitor.kill()
+                    monitor.wait()
+
+
+def _take_over(pipe: IO[bytes] | None, ends: contextlib.ExitStack) -> _PipeEnd:
+    """Replace a file object, which would close its number whoever has it by then."""
+    assert pipe is not None
+    with pipe:
+        end = _PipeEnd(fcntl.fcntl(pipe, fcntl.F_DUPFD_CLOEXEC, 3))  # not in the place of a closed standard stream
+    ends.callback(end.close)
+    return end
 
 
 def _report_at_exit() -> None:
     """A forked worker may grow, spike and be gone between two readings."""
     if (line := _gauged) is None or sys.platform != "linux":
         return
-    pid, leave = os.getpid(), os._exit
+    pid = os.getpid()
 
-    def report_and_leave(status: int) -> NoReturn:
+    def report() -> None:
         with contextlib.suppress(OSError):
             if pid == os.getpid():
                 line.say(b"%s %d %d %d" % (PARTED, pid, *last_word(pid)))
-        leave(status)
 
-    os._exit = report_and_leave
+    exiting.before_exit(report)
 
 
 os.register_at_fork(after_in_child=session.guarded(_report_at_exit))

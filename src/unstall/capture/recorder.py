@@ -2,23 +2,22 @@
 
 from __future__ import annotations
 
-import _thread
 import atexit
 import itertools
 import os
-import signal
 import sys
 import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable
 from time import monotonic_ns
-from typing import TYPE_CHECKING, NoReturn
+from typing import TYPE_CHECKING
 
-from unstall.capture import session, versions
+from unstall.capture import exiting, session, versions
+from unstall.capture.background import BackgroundThread
 from unstall.capture.backlog import Backlog
 from unstall.capture.graph.forest import Forest
-from unstall.capture.stages import stuck, threads
+from unstall.capture.stages import stuck
 from unstall.capture.stages.collector import Collections
 from unstall.capture.stages.lanes import Lanes
 from unstall.capture.stages.pace import Pace
@@ -54,11 +53,16 @@ class Recorder:
         self._notes: set[str] = set()
         self._quiet_flushes = 0
         self._flushing = threading.RLock()
+        if not versions.is_known_interpreter() and not owner.in_worker:
+            self.note(versions.note_on_unknown_interpreter())
         self.writer.flush()
         self.collections = Collections()
         _close_on_exit()
-        # A bare thread stays out of `threading.enumerate()`, which programs use to join or count theirs.
-        _thread.start_new_thread(session.guarded(self._watch), (Watcher(self.lanes),))
+        self._period = _FIRST_FLUSH_NS
+        self._flush_due = monotonic_ns() + self._period
+        self._thread = BackgroundThread(self._sample_and_flush)
+        self._watcher = Watcher(self.lanes, self._thread.sleep)
+        self._thread.start()
 
     def note(self, text: str) -> None:
         """Tell the reader of the report something, once."""
@@ -112,22 +116,21 @@ class Recorder:
 
     def _stop(self, *, forked: bool = False) -> None:
         self.closed = True
+        self._thread.close()
         self.collections.close()
         self.lanes.stop(forked=forked)
 
-    def _watch(self, watcher: Watcher) -> None:
-        signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
-        threads.own.add(threading.get_native_id())
-        period = _FIRST_FLUSH_NS
-        while not self.closed:
-            watcher.sample_for(period)
-            period = min(period + _FIRST_FLUSH_NS, _FLUSH_NS)
+    def _sample_and_flush(self) -> None:
+        if not self._watcher.sample_until(self._flush_due):
+            return
+        self._flush_if_open()
+        self._quiet_flushes += 1
+        # At the second flush without a finished call, then the fourth, the eighth and so on.
+        if self._quiet_flushes > 2 and (self._quiet_flushes - 1).bit_count() == 1:
+            stuck.write(self.lanes, monotonic_ns(), is_worker=self.session.in_worker)
             self._flush_if_open()
-            self._quiet_flushes += 1
-            # At the second flush without a finished call, then the fourth, the eighth and so on.
-            if self._quiet_flushes > 2 and (self._quiet_flushes - 1).bit_count() == 1:
-                stuck.write(self.lanes, monotonic_ns(), is_worker=self.session.in_worker)
-                self._flush_if_open()
+        self._period = min(self._period + _FIRST_FLUSH_NS, _FLUSH_NS)
+        self._flush_due = monotonic_ns() + self._period
 
     def _flush_if_open(self) -> None:
         with self._flushing:
@@ -167,19 +170,7 @@ def _at_exit() -> None:
     close_current(type(sys.last_value).__name__ if stopped else None)
 
 
-_os_exit = os._exit
-
-
-def _exit(status: int) -> NoReturn:
-    try:
-        close_current()
-    finally:
-        _os_exit(status)
-
-
 def _close_on_exit() -> None:
-    # Forked processes leave through os._exit, which runs no atexit function.
     atexit.unregister(_at_exit)
     atexit.register(_at_exit)
-    if os._exit is _os_exit:
-        os._exit = _exit
+    exiting.before_exit(close_current)

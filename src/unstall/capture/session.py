@@ -42,6 +42,7 @@ class Session:
         self.in_worker = False
         self.failed = False
         self.lock = RLock()
+        self.stderr = file_behind(2) if sys.__stderr__ is not None else None
 
     def fail(self, error: BaseException) -> None:
         """Stop recording in this process, and warn unless another process has."""
@@ -51,7 +52,8 @@ class Session:
         cause = (error.strerror if isinstance(error, OSError) else None) or f"{type(error).__name__}: {error}"
         if self.recorder is not None:
             self.recorder.abandon(None if isinstance(error, OSError) else cause)
-        if self._first_to_fail():
+        # The program may have closed its stderr, and opened a file of its own under that number.
+        if self._first_to_fail() and self.stderr is not None and file_behind(2) == self.stderr:
             warning = f"unstall: warning: recording to {self.folder} stopped ({cause}). The program runs on.\n"
             try:  # noqa: SIM105 - contextlib is too heavy an import here
                 os.write(2, warning.encode(errors="replace"))
@@ -72,6 +74,15 @@ class Session:
 
 
 current: Session | None = None
+
+
+def file_behind(descriptor: int) -> tuple[int, int] | None:
+    """The device and inode that a descriptor stands for now; None if it is closed."""
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
 
 
 def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
@@ -141,7 +152,7 @@ def _after_fork() -> None:
         if parent.recorder is not None:
             parent.recorder.disown()
         current = Session(parent.folder, parent.lease)
-        current.in_worker, current.failed = parent.in_worker, parent.failed
+        current.in_worker, current.failed, current.stderr = parent.in_worker, parent.failed, parent.stderr
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -1,4 +1,4 @@
-"""The versions of the libraries that this process has imported, and whether the adapters know them."""
+"""The versions of the imported libraries, and whether unstall knows them and the interpreter."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from unstall.capture import places
 
 _MAX_LENGTH = 64
+_NEWEST_PYTHON = (3, 14)
 # The first and the last minor version whose insides the adapters know.
 _KNOWN = {
     "anndata": ((0, 11), (0, 12)),
@@ -36,6 +37,29 @@ def is_known(library: str) -> bool:
     """Whether an adapter may rely on more than the library's public classes."""
     first, last = _KNOWN[library]
     return first <= tuple(map(int, re.findall(r"\d+", _of(library, _installed) or "")[: len(first)])) <= last
+
+
+@functools.cache
+def is_known_interpreter() -> bool:
+    """Whether unstall may sample stacks and read bytecode: this is CPython with a GIL, in a version that was checked.
+
+    Without a GIL, a look at the frames of a running thread crashes the process.
+    """
+    return sys.implementation.name == "cpython" and sys.version_info[:2] <= _NEWEST_PYTHON and not _is_free_threaded()
+
+
+def note_on_unknown_interpreter() -> str:
+    """What the report is to say where `is_known_interpreter` is false."""
+    name = "CPython" if sys.implementation.name == "cpython" else sys.implementation.name
+    return (
+        f"This unstall samples stacks on CPython 3.10 to {_NEWEST_PYTHON[0]}.{_NEWEST_PYTHON[1]} with a GIL, and the "
+        f"program ran on {'free-threaded ' if _is_free_threaded() else ''}{name} "
+        f"{sys.version_info[0]}.{sys.version_info[1]}. So there are waits and a verdict, but no stages."
+    )
+
+
+def _is_free_threaded() -> bool:
+    return "t" in getattr(sys, "abiflags", "")
 
 
 def note_if_unknown(library: str) -> str | None:

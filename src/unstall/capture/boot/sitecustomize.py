@@ -34,7 +34,8 @@ def _attach():  # type: () -> None
         else:
             attach.from_environment()
     except Exception as error:  # noqa: BLE001 - whatever went wrong, the program must still start
-        sys.stderr.write("unstall: warning: cannot record this process (%r). It runs on.\n" % (error,))
+        if sys.stderr is not None:
+            sys.stderr.write("unstall: warning: cannot record this process (%r). It runs on.\n" % (error,))
 
 
 def _run_shadowed():  # type: () -> None

@@ -1,4 +1,7 @@
-"""What Linux tells about one thread. Elsewhere, and where a counter is missing, the answer is None."""
+"""What Linux tells about one thread. Elsewhere, and where a counter is missing, the answer is None.
+
+No descriptor is kept, since programs close descriptors that they do not own, and then reuse the numbers.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,9 @@ import sys
 import time
 
 LINUX = sys.platform == "linux"
-_PAGE = 4096
+_PAGE = ctypes.c_size_t(4096)
+_OWN_SCHEDULE = b"/proc/thread-self/schedstat"
+_Page = ctypes.c_char * _PAGE.value
 
 # A PyDLL call keeps the GIL. Beside a busy thread, getting it back after `os.read` takes milliseconds.
 libc = ctypes.PyDLL(None)
@@ -27,15 +32,23 @@ def cpu_ns(native_id: int | None) -> int | None:
 
 def is_asleep(native_id: int) -> bool:
     """Whether a thread is blocked. The GIL is free during the read, so one that waited only for it is not."""
-    descriptor = libc.open(b"/proc/self/task/%d/stat" % native_id, os.O_RDONLY | os.O_CLOEXEC)
+    name = b"/task/%d/stat" % native_id
+    descriptor = libc.open(b"/proc/self" + name, os.O_RDONLY | os.O_CLOEXEC)
     if descriptor < 0:
         return False
     try:
-        return os.read(descriptor, 256).rpartition(b") ")[2][:1] in (b"S", b"D")
+        return os.pread(descriptor, 256, 0).rpartition(b") ")[2][:1] in (b"S", b"D")
     except OSError:
         return False
     finally:
-        libc.close(descriptor)
+        if _path_of(descriptor).endswith(name):  # the program has run meanwhile, and may have taken the number
+            libc.close(descriptor)
+
+
+def _path_of(descriptor: int) -> bytes:
+    page = _Page()
+    libc.readlink(b"/proc/self/fd/%d" % descriptor, page, _PAGE)
+    return page.value
 
 
 def read(path: bytes) -> bytes:
@@ -43,8 +56,8 @@ def read(path: bytes) -> bytes:
     descriptor = libc.open(path, os.O_RDONLY | os.O_CLOEXEC)
     if descriptor < 0:
         return b""
-    page = ctypes.create_string_buffer(_PAGE)
-    length = libc.read(descriptor, page, ctypes.c_size_t(_PAGE))
+    page = _Page()
+    length = libc.read(descriptor, page, _PAGE)
     libc.close(descriptor)
     return page.raw[: max(length, 0)]
 
@@ -64,24 +77,14 @@ def switches() -> tuple[int, int]:
 
 
 class RunQueue:
-    """How long the thread that made this object has been runnable without a core."""
+    """How long a thread has been runnable without a core. It belongs to the thread that makes it."""
 
     def __init__(self) -> None:
-        self._buffer = ctypes.create_string_buffer(96)
-        self._start = ctypes.c_long(0)
-        self._size = ctypes.c_size_t(95)
-        self._close = libc.close  # the module may be gone when the interpreter finalises this object
-        try:
-            self._descriptor = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
-        except OSError:
-            self._descriptor = -1
-        self.is_counted = self._descriptor >= 0
+        self._waited = 0
+        self.is_counted = bool(read(_OWN_SCHEDULE))
 
     def waited_ns(self) -> int:
         """0 where the kernel does not count it; that time then shows as blocked."""
-        length = libc.pread(self._descriptor, self._buffer, self._size, self._start)
-        return int(self._buffer.raw.split(None, 2)[1]) if length > 0 else 0
-
-    def __del__(self) -> None:
-        if self._descriptor >= 0:
-            self._close(self._descriptor)
+        if self.is_counted and (text := read(_OWN_SCHEDULE)):  # empty while no descriptor is free
+            self._waited = int(text.split()[1])
+        return self._waited

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 import random
-import sys
 import threading
 import weakref
 from time import monotonic_ns
 from types import FrameType
 
-from unstall.capture import session
-from unstall.capture.stages import kernel, tracer
+from unstall.capture import background, session, versions
+from unstall.capture.stages import kernel, switch_interval, tracer
 from unstall.capture.stages.account import Account
-from unstall.capture.stages.meter import Meter, yardstick_ns
+from unstall.capture.stages.meter import Meter, Times, yardstick_ns
 from unstall.capture.stages.pace import Pace
 from unstall.capture.stages.stacks import StackTable
-from unstall.capture.stages.ticker import Ticker
+from unstall.capture.stages.ticker import Ticker, has_wakeup_descriptor
 from unstall.model.codes import Seen, Weight
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
@@ -47,8 +46,6 @@ class Lanes:
         """A benchmark's gate needs the cores' speed more closely than a training run should pay for."""
         self._gauge_due = 0
         self.stopped = False
-        self.switch_interval: float | None = None
-        """The program's own, while the watcher has it lowered."""
         self.known: dict[int, weakref.ref[Lane]] = {}
         self.accounts: dict[int, Account] = {}
         """Those that may have changed since their totals were last written."""
@@ -81,12 +78,6 @@ class Lanes:
                 self.accounts[source] = account
         return moved
 
-    def restore_switch_interval(self) -> None:
-        """Undo what the watcher did to see into other threads."""
-        interval, self.switch_interval = self.switch_interval, None
-        if interval is not None:
-            sys.setswitchinterval(interval)
-
     def yield_ticker(self) -> None:
         """Leave the timer's signal to a recording that begins inside this one."""
         for lane in self.all():
@@ -95,7 +86,8 @@ class Lanes:
     def stop(self, *, forked: bool) -> None:
         """End all probes."""
         self.stopped = True
-        self.restore_switch_interval()
+        if not forked:
+            switch_interval.restore()
         for lane in self.all():
             lane.stop(forked=forked)
 
@@ -132,20 +124,23 @@ class Lane:
         self._sampled = 0.0
         self._interval = _METER_EVERY_NS
         self._trace_due = self._traces = 0
-        if self.is_main and not lanes.stopped:
+        if self.is_main and not lanes.stopped and versions.is_known_interpreter():
             self.ticker = session.guarded(Ticker.create)(self._on_tick)
 
     @session.guarded
     def begin(self, account: Account) -> None:
         """Start metering a call."""
         self._begun = True
+        background.resume()  # after a fork that raised, nothing else has
+        if (ticker := self.ticker) is not None and not ticker.goes_unnoticed():
+            self.drop_ticker(forked=False)
         self.meter.read()
         if not self.is_main:
             self._trainer = kernel.runs(threading.main_thread().native_id)
-        if self.ticker is not None:
+        if (ticker := self.ticker) is not None:
             period = self._lanes.pace.slowdown(self._sampled)
-            if self.ticker.period != period:
-                self._arm(self.ticker, period)
+            if ticker.period != period:
+                self._arm(ticker, period)
             if monotonic_ns() >= self._trace_due and _needs_trace(account) and tracer.is_available():
                 limit = min(max(_TRACE_ITEMS * account.item_ns, _TRACE_LIMITS_NS[0]), _TRACE_LIMITS_NS[1])
                 self.trace = tracer.Trace(self._lanes.stacks, self.meter.queue, limit, lambda: self._end_trace(account))
@@ -161,13 +156,13 @@ class Lane:
             account.item_ns = (end - start) // max(account.items, 1)
         is_short = end - start < _LONG_CALL_INTERVALS * self._interval
         if self._begun:
-            account.add(self.meter.read(), is_short=is_short)
+            account.add(self._read_meter(), is_short=is_short)
             account.calls += 1
             if self._trainer is not None:
                 self._count_trainer(account, self._trainer, end - start)
         elif not is_short:
             # The last reading is at most one metering interval older than the call, which bounds the error.
-            account.add(self.meter.read().within(end - start), is_short=False)
+            account.add(self._read_meter().within(end - start), is_short=False)
         else:
             account.unmetered += end - start
             return
@@ -176,9 +171,9 @@ class Lane:
             self._lanes.gauge_speed(account.source)
         self._interval = _METER_EVERY_NS * min(self._lanes.pace.slowdown(account.wall), _MAX_METER_SLOWDOWN)
         self.due = start + self._interval if account.calls >= _ALWAYS_METERED else 0
-        if self.ticker is not None and account.unmetered == self._unmetered:
+        if (ticker := self.ticker) is not None and account.unmetered == self._unmetered:
             # Calls come seldom enough for each to be metered, so no signal needs to fall into the training step.
-            self.ticker.disarm()
+            ticker.disarm()
         self._unmetered = account.unmetered
 
     def stop(self, *, forked: bool) -> None:
@@ -193,6 +188,11 @@ class Lane:
         ticker, self.ticker = self.ticker, None
         if ticker is not None:
             ticker.close(forked=forked)
+
+    def _read_meter(self) -> Times:
+        # The watcher's CPU samples, unlike ticks, also fall where the thread has just woken and waits for a core.
+        times = self.meter.read()
+        return times if self.ticker is not None else times._replace(waking=0)
 
     def _count_trainer(self, account: Account, before: tuple[int, int], wall: int) -> None:
         """How the main thread fared beside this one's call: each wait for the GIL wakes it a few times."""
@@ -209,6 +209,9 @@ class Lane:
     def _on_tick(self, _: int, frame: FrameType | None) -> None:
         ticker, account = self.ticker, self.account
         if ticker is None or not ticker.period:
+            return
+        if has_wakeup_descriptor():
+            self.drop_ticker(forked=False)
             return
         weight = ticker.take_ns()
         self._sampled += weight * account.sample_worth if account else weight

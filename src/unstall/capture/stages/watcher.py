@@ -3,12 +3,16 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import sys
 import threading
-from time import monotonic_ns, sleep
+from collections.abc import Callable
+from time import monotonic_ns
 from types import FrameType
+from typing import Any
 
-from unstall.capture.stages import kernel, threads
+from unstall.capture import versions
+from unstall.capture.stages import kernel, switch_interval, threads
 from unstall.capture.stages.account import Account
 from unstall.capture.stages.lanes import Lane, Lanes
 from unstall.capture.stages.sightings import Sightings
@@ -21,9 +25,6 @@ _YOUNG_NS = 1_000_000_000  # a new worker may sit idle before its first batch
 _LOOKS_PER_SLOWDOWN = 600
 _PATIENCE = 16  # looks without a find before the watcher slows down
 _BLOCKED_SHARE = 0.05
-# A thread that asks for the GIL gets it where it is next released, or after the switch interval. At the usual
-# 5 ms it would see releases only, so the interval is lowered while other threads' work is sampled.
-_SWITCH_SECONDS = 0.0001
 _MIN_DUTY = 0.02
 # Quicker switching eases a trainer's contest with a prefetch thread for the GIL, so beside one it is soon made rare.
 _CONTEST_WEIGHT = 20
@@ -32,8 +33,10 @@ _CONTEST_WEIGHT = 20
 class Watcher:
     """Looks at the lanes at random moments, often while that finds something and ever less as evidence builds up."""
 
-    def __init__(self, lanes: Lanes) -> None:
+    def __init__(self, lanes: Lanes, sleep: Callable[[int], bool]) -> None:
+        """`sleep` takes nanoseconds, and returns False if it was cut short."""
         self._lanes = lanes
+        self._sleep = sleep
         self._young_until = monotonic_ns() + _YOUNG_NS
         self._sampled = 0
         self._thread_looks = int(lanes.pace.age * 100)
@@ -43,9 +46,16 @@ class Watcher:
         self._duty = 1.0
         self._sightings = Sightings(lanes)
 
-    def sample_for(self, nanoseconds: int) -> None:
-        """Sample until the time is up."""
-        deadline = monotonic_ns() + nanoseconds
+    def sample_until(self, deadline: int) -> bool:
+        """Sample until that time on the monotonic clock. Returns False if a sleep was cut short before."""
+        if not versions.is_known_interpreter():
+            return self._sleep(deadline - monotonic_ns())
+        try:
+            return self._sample_until(deadline)
+        finally:
+            switch_interval.restore()
+
+    def _sample_until(self, deadline: int) -> bool:
         lanes = self._lanes
         # Other threads can only be sampled densely, so it is whole periods that become rare.
         duty = max(1 / (1 + self._thread_looks // _LOOKS_PER_SLOWDOWN) ** 2, _MIN_DUTY)
@@ -59,14 +69,17 @@ class Watcher:
             delay = int(lanes.random.expovariate(1) * mean)  # no memory, so it cannot follow the pipeline's rhythm
             now = monotonic_ns()
             if now + delay >= deadline:
-                sleep(max(deadline - now, 0) / 1e9)
-                break
-            self._set_switching(quick=dense)
+                return self._sleep(deadline - now)
+            if dense:
+                switch_interval.lower()
+            else:
+                switch_interval.restore()
             slept = kernel.switches()[0]
-            sleep(delay / 1e9)
+            if not self._sleep(delay):
+                break
             waited_for_gil = kernel.switches()[0] - slept > 1
             self._look(mean, max(monotonic_ns() - now - delay, 0) if waited_for_gil else 0)
-        lanes.restore_switch_interval()
+        return False
 
     def _interval(self) -> int:
         accounts = list(self._lanes.accounts.values())
@@ -78,19 +91,11 @@ class Watcher:
             return max(interval, _SEARCHING_NS) if self._misses > 10 * _PATIENCE else interval
         return _SEARCHING_NS if monotonic_ns() < self._young_until else _SLOW_NS
 
-    def _set_switching(self, *, quick: bool) -> None:
-        if not quick:
-            self._lanes.restore_switch_interval()
-        elif self._lanes.switch_interval is None:
-            # Half a microsecond more, because the setter rounds down.
-            self._lanes.switch_interval = sys.getswitchinterval() + 5e-7
-            sys.setswitchinterval(_SWITCH_SECONDS)
-
     def _look(self, weight: int, gil_wait: int) -> None:
         self._misses += 1
         self._sampled += weight if self._misses <= 10 * _PATIENCE and weight < _SLOW_NS else 0
         for lane in self._lanes.all():
-            if lane.ticker is not None and lane.ticker.is_displaced():
+            if (ticker := lane.ticker) is not None and ticker.is_displaced():
                 lane.drop_ticker(forked=False)
             if (account := lane.account) is not None and lane.trace is None:
                 # A rare look stands for a long time, but what it finds is no older than the call.
@@ -114,7 +119,7 @@ class Watcher:
             self._misses = 0 if self._sightings.write_rivals(frames, account, weight) else self._misses
         if helpers or lane.ticker is None:
             self._threaded = True
-            if self._lanes.switch_interval is not None:
+            if switch_interval.is_lowered():
                 self._thread_looks += _CONTEST_WEIGHT if _trainer_runs_beside(lane, frames) else 1
                 seen = {thread: frames[thread] for thread in helpers} or {lane.thread: frame}
                 self._sightings.add(seen, lane, account, int((weight + gil_wait) / self._duty), gil_wait)
@@ -144,13 +149,20 @@ def _trainer_runs_beside(lane: Lane, others: dict[int, FrameType]) -> bool:
 
 
 def current_frames() -> dict[int, FrameType]:
-    """Every thread's innermost frame."""
-    # Before Python 3.12 a collection can start inside this call, while it holds a lock that finalisers may need.
-    pause = sys.version_info < (3, 12) and gc.isenabled()
-    if pause:
-        gc.disable()
-    try:
+    """Every thread's innermost frame. On an interpreter where that is not known to be safe, only the caller's."""
+    if not versions.is_known_interpreter():
+        return {threading.get_ident(): sys._getframe(1)}
+    if sys.version_info >= (3, 12):
         return sys._current_frames()
+    # Before Python 3.12 a collection can start inside this call, while it holds a lock that finalisers may need.
+    # No other thread may see the collector off. So the steps are iterators, which `list` runs without any bytecode
+    # in between, and so without a switch of threads.
+    functions: list[Callable[[], Any]] = [gc.isenabled, gc.disable, sys._current_frames, gc.enable]
+    is_enabled, disable, look, enable = (iter(function, ...) for function in functions)
+    plans = {True: iter((disable, look, enable)), False: iter((look,))}
+    steps = map(next, itertools.chain.from_iterable(map(plans.__getitem__, itertools.islice(is_enabled, 1))))
+    try:
+        frames: dict[int, FrameType] = next(filter(None, list(steps)))
+        return frames
     finally:
-        if pause:
-            gc.enable()
+        list(steps)  # an audit hook may have refused the look
