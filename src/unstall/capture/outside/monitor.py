@@ -19,6 +19,7 @@ from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 
 _PIPE_BYTES = 1 << 20  # all that a pipe holds, so that no line is read in part
+_CLOSED_PIPE_SECONDS = 0.05
 
 # The part of a core for readings, and the least and most seconds between them.
 _IN_A_RUN, _IN_A_BENCHMARK = (0.0005, 0.1, 2.0), (0.01, 0.02, 0.5)
@@ -80,13 +81,18 @@ class Monitor:
 def _follow(folder: str, lease: str, root: str, closely: str) -> None:
     """Sample until told to stop. If the program dies first, the stream stays open."""
     monitor = Monitor(folder, lease, int(root), closely=bool(closely))
-    interval = monitor.sample()
+    interval, parent = monitor.sample(), os.getppid()
     os.write(1, b"\n")
     while monitor.tree.is_alive():
         if not select.select([0], [], [], interval)[0]:
             interval = monitor.sample()
         elif not (said := os.read(0, _PIPE_BYTES)):
-            break
+            # The program has died, or has closed all its descriptors. Then it opens the pipe again to say `STOP`.
+            time.sleep(_CLOSED_PIPE_SECONDS)
+            if os.getppid() != parent:
+                break
+            if (interval := interval - _CLOSED_PIPE_SECONDS) <= 0:
+                interval = monitor.sample()
         else:
             for word, *numbers in map(bytes.split, said.splitlines()):
                 if word == STOP:
