@@ -18,8 +18,10 @@ BOOKKEEPING = "loader bookkeeping"
 START_UP = "worker start-up"
 DEFAULT_COLLATE = "default_collate"
 UNSAMPLED = "too short to sample"
+NOT_SAMPLED = "not sampled"
 
 _SERIAL_SHARE = 0.05
+_SURE_TO_BE_SAMPLED_NS = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -105,8 +107,10 @@ def _add(tallies: _Tallies, times: Attribution, weight: float, *, awaits_workers
         if frame is not None:
             tally.lines[frame] += round(total)
             tally.details[choice.detail] += round(total)
-    tally = tallies[UNSAMPLED]
-    tally.blame += weight * (times.unsampled_cpu + times.unsampled_blocked)
+    unsampled = times.unsampled_cpu + times.unsampled_blocked
+    # So much time passes without a single sample only where none are taken, as on a free-threaded Python.
+    tally = tallies[NOT_SAMPLED if not stacks and unsampled > _SURE_TO_BE_SAMPLED_NS else UNSAMPLED]
+    tally.blame += weight * unsampled
     tally.cpu, tally.blocked = tally.cpu + times.unsampled_cpu, tally.blocked + times.unsampled_blocked
 
 

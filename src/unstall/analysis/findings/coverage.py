@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from unstall.analysis.observed import Observed
+from unstall.analysis.stages import NOT_SAMPLED
 
 _NEED_LOOKS = (
     *("duplicate-samples", "duplicate-randomness", "padding-waste", "memory-growth", "copy-on-write-growth"),
@@ -27,6 +28,10 @@ def gaps(observed: Observed) -> Iterator[tuple[str, tuple[str, ...]]]:
         yield "its batches are made in native code", _NEED_STACKS
     elif observed.is_made_elsewhere:
         yield "its worker processes were not sampled", _NEED_STACKS
+    elif any(stage.name == NOT_SAMPLED for stage in observed.loader.stages):
+        # A loader without a number of workers may have a pool, which only stacks would show.
+        on_workers = ("too-few-workers",) if observed.source.num_workers is None else ()
+        yield "no stacks were sampled", (*on_workers, "slow-stage", "slow-collate", "storage-latency", "gil-contention")
     if not any(batch.contents or batch.keys for batch in observed.batches):
         yield "no batch could be read as arrays in main memory", ("duplicate-samples", "padding-waste")
     if observed.batch is not None and observed.batch.opaque and not len(observed.work):

@@ -142,8 +142,9 @@ class Predictor:
             if pipeline.in_order and not observed.source.is_emulated:
                 yield {"in_order": False}, replace(pipeline, in_order=False)
         top = observed.loader.stages[0]
-        yield {"stage": top.name, "speedup": 2}, self.with_stage(top, 0.5)
-        yield {"stage": top.name, "removed": True}, self.with_stage(top, 0)
+        if top.name != stages.NOT_SAMPLED:
+            yield {"stage": top.name, "speedup": 2}, self.with_stage(top, 0.5)
+            yield {"stage": top.name, "removed": True}, self.with_stage(top, 0)
         cores = max(round(2 * observed.host.cores), 1)
         yield {"cores": cores}, replace(pipeline, cores=cores / observed.host.ranks)
         yield {"accelerator_speedup": 2}, replace(pipeline, step=pipeline.step / 2)
