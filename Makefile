@@ -2,7 +2,14 @@
 PYTHON ?= python3
 PINNED := -c requirements/constraints.txt
 
-.PHONY: demo test lint test-frameworks test-tensorflow test-gpu test-wheel benchmarks
+# The oldest and the newest supported Python, and a free-threaded one, as conda-forge's packages.
+# It has no torch for the last.
+PYTHONS := 3.10 3.14 3.14t
+CONDA_3.10 := python=3.10 pytorch-cpu=2.10
+CONDA_3.14 := python=3.14 python-gil pytorch-cpu=2.10
+CONDA_3.14t := python-freethreading=3.14
+
+.PHONY: demo test lint test-frameworks test-tensorflow test-pythons pythons test-gpu test-wheel benchmarks
 
 demo: .venv/ready
 	.venv/bin/unstall demo
@@ -25,6 +32,14 @@ test-frameworks: .venvs/frameworks/ready
 
 test-tensorflow: .venvs/tensorflow/ready
 	.venvs/tensorflow/bin/pytest tests/tensorflow
+
+test-pythons: pythons
+	set -e; for version in $(PYTHONS); do \
+		.venvs/python$$version/bin/python -m compileall -q src; \
+		.venvs/python$$version/bin/pytest tests/interpreter $(wildcard tests/differential); \
+	done
+
+pythons: $(PYTHONS:%=.venvs/python%/ready)
 
 # In your own environment, which has the CUDA build of torch.
 test-gpu:
@@ -64,4 +79,10 @@ benchmarks: .venvs/peers/ready
 .venvs/peers/ready: pyproject.toml requirements/peers.txt requirements/constraints.txt
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet $(PINNED) -r requirements/peers.txt -e '.[demo,formats,mpi,prometheus,s3]'
+	touch $@
+
+.venvs/python%/ready: pyproject.toml requirements/pythons.txt
+	rm -rf $(@D)
+	micromamba create --quiet --yes --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge pip $(CONDA_$*)
+	$(@D)/bin/pip install --quiet --root-user-action ignore -r requirements/pythons.txt -e .
 	touch $@
