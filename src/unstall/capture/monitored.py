@@ -120,7 +120,7 @@ def monitored(folder: Path, lease: str, root: int | None, *, closely: bool) -> I
             yield line
         finally:
             _gauged = None
-            if monitor is not None and pid == os.getpid():
+            if monitor is not None and pid == os.getpid() and monitor.poll() is None:
                 line.stop(monitor.pid)
                 try:
                     monitor.wait(_TIMEOUT_SECONDS)
