@@ -12,7 +12,7 @@ import time
 from collections import deque
 from zlib import crc32
 
-from unstall.runfile import layout
+from unstall.runfile import descriptors, layout
 
 _ROWS_PER_BLOCK = 65_536
 _EVENTS_PER_BLOCK = 1024
@@ -131,20 +131,11 @@ class StreamWriter:
 
     def _write(self) -> None:
         """After a failure the same bytes go to the same place again, so it does not matter how many had arrived."""
-        start, data = self._written, memoryview(bytes(self._unwritten))
+        start, data = self._written, bytes(self._unwritten)
         end = start + len(data)
         # No descriptor is kept: programs close and reuse descriptors that they do not own, and a network
         # file system shows the data to other hosts once the file is closed.
-        opened: list[int] = []
-        try:
-            _plug_closed_standard_streams(opened)
-            opened.append(os.open(self._path, os.O_WRONLY | (0 if start else os.O_CREAT), 0o666))
-            os.lseek(opened[-1], start, os.SEEK_SET)
-            while data:
-                data = data[os.write(opened[-1], data) :]
-        finally:
-            for descriptor in opened:
-                os.close(descriptor)
+        descriptors.write_at(self._path, start, data)
         if end > self._written:  # a signal handler may have flushed meanwhile
             del self._unwritten[: end - self._written]
             self._written = end
@@ -155,15 +146,6 @@ class StreamWriter:
             text = json.dumps([self._events.popleft() for _ in range(count)], separators=(",", ":"), ensure_ascii=False)
             blocks.append(_block(layout.EVENTS_BLOCK, text.encode(errors="replace")))
         return blocks
-
-
-def _plug_closed_standard_streams(opened: list[int]) -> None:
-    """Or the stream's file would get such a number, and with it whatever another thread prints."""
-    for standard in (0, 1, 2):
-        try:
-            os.get_inheritable(standard)
-        except OSError:
-            opened.append(os.open(os.devnull, os.O_RDONLY))  # a write fails, as on a closed descriptor
 
 
 def _block(kind: int, payload: bytes) -> bytes:
