@@ -59,9 +59,9 @@ async def main():
     load(5)
     stop = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, stop.set)
-    load(150)  # enough ticks to fill the descriptor's buffer
+    load(150, 0.025)  # enough ticks to fill the descriptor's buffer
     os.kill(os.getpid(), signal.SIGTERM)
-    await asyncio.wait_for(stop.wait(), 20)
+    await asyncio.wait_for(stop.wait(), 10)
     print("saved")
 {0}.run(main())
 """
