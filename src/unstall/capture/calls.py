@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
 from unstall.capture import awaiting, hooks, iterators, places, session, tasks
-from unstall.capture.epochs import Epoch, autograd_state
+from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed
 from unstall.capture.recorder import Recorder
 
@@ -28,15 +29,19 @@ class _Function:
         self._location = f"{places.short(code.co_filename)}:{code.co_firstlineno}"
         self._feeds: dict[bool, Feed] = {}
         self._epochs: dict[bool, Epoch] = {}
+        self._evaluates = False  # in the latest call
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What it returns is a batch."""
-        epoch = self._epoch_of_call((*args, *kwargs.values()))
+        evaluates = _evaluates((*args, *kwargs.values()) if kwargs else args)
+        epoch = self._epochs.get(evaluates) if evaluates is self._evaluates else None
+        if epoch is None or session.current is None or epoch.feed.recorder is not session.current.recorder:
+            epoch = self._epoch_of_call(evaluates)
         return function(*args, **kwargs) if epoch is None else epoch.pull((function, args, kwargs))
 
     def call_asynchronously(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """Awaiting what it returns gives a batch."""
-        epoch = self._epoch_of_call((*args, *kwargs.values()), as_node=False)
+        epoch = self._epoch_of_call(_evaluates((*args, *kwargs.values())), as_node=False)
         return function(*args, **kwargs) if epoch is None else awaiting.batch(epoch, function(*args, **kwargs))
 
     def iterate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -52,11 +57,11 @@ class _Function:
         return awaiting.Batches(function(*args, **kwargs), epoch, is_private=inspect.isasyncgenfunction(function))
 
     @session.guarded
-    def _epoch_of_call(self, arguments: tuple[Any, ...], *, as_node: bool = True) -> Epoch | None:
+    def _epoch_of_call(self, evaluates: bool, *, as_node: bool = True) -> Epoch | None:
         """Training is one long epoch; each evaluation is one that ends when training goes on."""
         if (recorder := session.recorder()) is None:
             return None
-        evaluates = _evaluates(arguments)
+        self._evaluates = evaluates
         if not evaluates and True in self._epochs:
             self._epochs.pop(True).release()
         epoch = self._epochs.get(evaluates)
@@ -87,8 +92,8 @@ def _evaluates(arguments: tuple[Any, ...]) -> bool:
             return True
         if type(argument) is str and argument == "train":  # what follows may be a parameter's default
             break
-    autograd = autograd_state()
-    return autograd is not None and not autograd[0]
+    is_grad_enabled = getattr(sys.modules.get("torch._C"), "is_grad_enabled", None)
+    return is_grad_enabled is not None and not is_grad_enabled()
 
 
 def _call(call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]) -> Any:

@@ -17,6 +17,7 @@ Step = tuple[type, Callable[[Any], Any]]
 
 MAX_COLUMNS = 16
 _MAX_VISITS = 256
+_PATIENCE = 32
 _MAX_FIELDS = 3  # a list of more look-alike arrays than this is a list of samples
 
 
@@ -54,6 +55,8 @@ class SampleCounter:
         self.flags = 0
         """What the rows of these batches are to say: `Seen.GUESSED` and `Seen.UNTIMED`."""
         self._confirmed = False
+        self._fruitless = 0
+        """The surveys in a row that have not changed a count."""
 
     def survey(self, batch: object, expected: int, usual: int = UNKNOWN, *, collated: bool) -> int:
         """Count by looking through the batch.
@@ -61,7 +64,12 @@ class SampleCounter:
         `expected` is how many items went in, or UNKNOWN. If `collated`, they went into this very batch, and only
         a collate function that drops some can make the count differ. `usual` is the loader's setting, if it has one.
         """
+        self._fruitless += 1
+        if collated and not self._confirmed and self._fruitless > _PATIENCE and self._fruitless % _PATIENCE:
+            return expected  # these batches do not show their size, as when samples are packed
         count, guessed = self._count(batch, expected, usual, collated)
+        if count != expected:
+            self._fruitless = 0
         self.flags = Seen.GUESSED * guessed | Seen.UNTIMED * _is_unfinished(batch)
         return count
 

@@ -37,7 +37,7 @@ _BODIES = {
     ],
 }
 _KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
-_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def _c_function(name: str, *parameters: Any) -> Any:
@@ -152,7 +152,7 @@ def _hooks_of(function: FunctionType) -> list[_Hook]:
 def _routing_code(code: CodeType, *, decorates: bool) -> CodeType:
     """Code that introspection takes for `code`, and that passes its arguments on to a `_Hook`."""
     keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
-    shape = (code.co_posonlyargcount, code.co_argcount, keywords, code.co_flags & (_KINDS | _STARRED))
+    shape = (code.co_posonlyargcount, code.co_argcount, keywords, code.co_flags & (_KINDS | STARRED))
     template = _template(*shape, len(code.co_varnames), len(code.co_freevars))
     # A warning that is meant for the function's caller must pass over this frame. And a decorator may look
     # for its own frames on the stack, as those that filter the tracebacks of JAX and Grain do.

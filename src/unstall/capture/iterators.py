@@ -30,18 +30,23 @@ _pulls: Beside[tuple[Callable[[Any], Any], object]] = Beside()
 _pull_of = _pulls.get
 
 
-def _next(original: Callable[..., Any], iterator: object, /, *args: Any, **kwargs: Any) -> Any:
-    if args or kwargs:
-        return original(iterator, *args, **kwargs)
+def _next(original: Callable[[Any], Any], iterator: object) -> Any:
     found = _pull_of(id(iterator))
     if found is not None and found[1] is original:
         return found[0](iterator)
     return original(iterator) if (node := node_of(iterator)) is None else node.call(original, iterator)
 
 
-def hook_next(kind: type) -> Callable[[Any], Any]:
+def _next_with_more(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """For a `__next__` that takes any arguments, as a decorator's wrapper does."""
+    return _next(original, *args) if len(args) == 1 and not kwargs else original(*args, **kwargs)
+
+
+def hook_next(kind: Any) -> Any:
     """Have `next()` timed for the objects of this class that are bound to a node or `keep_timed`. Returns it plain."""
-    return hooks.hook(kind.__next__, _next)  # type: ignore[attr-defined, no-any-return]
+    code = getattr(method := kind.__next__, "__code__", None)
+    is_bare = code and (code.co_argcount, code.co_kwonlyargcount) == (1, 0) and not code.co_flags & hooks.STARRED
+    return hooks.hook(method, _next if is_bare else _next_with_more)
 
 
 def keep_timed(iterator: object, puller: Puller) -> None:

@@ -11,7 +11,7 @@ import functools
 import itertools
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from operator import attrgetter
+from operator import attrgetter, itemgetter
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, TypeVar, cast
 
@@ -72,6 +72,8 @@ def member_reader(kind: type, key: Any) -> Callable[[Any], Any]:
     """A quick way to `members(value)[key]`, for objects of exactly this class. It may raise, or give None."""
     if type(key) is tuple:
         return lambda value: members(value)[key]
+    if kind in (dict, list, tuple):
+        return itemgetter(key)
     if issubclass(kind, dict):
         return lambda value: dict.get(value, key)
     if issubclass(kind, (list, tuple)):
@@ -111,7 +113,7 @@ def shape_reader(kind: type) -> Callable[[Any], Any] | None:
     if issubclass(kind, SCALARS):
         return None
     if is_tensor(kind):
-        return _tensor_shape
+        return _tensor_shape_reader(kind, sys.modules["torch"])
     if issubclass(kind, array := getattr(sys.modules.get("numpy"), "ndarray", ())):
         return array.shape.__get__  # type: ignore[no-any-return, union-attr]
     if class_attribute(kind, "shape") is None:
@@ -136,12 +138,16 @@ def is_tensor(kind: type) -> bool:
     return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
-def _tensor_shape(tensor: Any) -> Any:
-    torch = sys.modules["torch"]
-    if type(tensor) is torch.Tensor and not torch.overrides.has_torch_function_unary(tensor):
-        return tensor.shape
-    with torch._C.DisableTorchFunction():  # or a subclass's code would run, or that of a mode
-        return torch.Tensor.shape.__get__(tensor)
+def _tensor_shape_reader(kind: type, torch: Any) -> Callable[[Any], Any]:
+    is_base, has_override = kind is torch.Tensor, torch.overrides.has_torch_function_unary
+
+    def read(tensor: Any) -> Any:
+        if is_base and not has_override(tensor):
+            return tensor.shape
+        with torch._C.DisableTorchFunction():  # or a subclass's code would run, or that of a mode
+            return torch.Tensor.shape.__get__(tensor)
+
+    return read
 
 
 def _are_plain(sizes: Iterable[object]) -> bool:
