@@ -111,3 +111,53 @@ def test_batches_that_are_futures_get_no_verdict(run_source):
     report = run_source(program, options=("--source", "get_batch")).report
     assert (report.verdict, report.loaders[0].wait_seconds) == ("inconclusive", None)
     assert "future" in report.reason
+
+
+@despite_noise
+def test_a_task_for_each_step(run_source):
+    program = """
+        import asyncio, time
+
+        async def get_batch():
+            await asyncio.sleep(0.03)
+            return ["sample"] * 8
+
+        async def step():
+            await get_batch()
+            time.sleep(0.01)
+
+        async def main():
+            for _ in range(20):
+                await asyncio.create_task(step())
+
+        asyncio.run(main())
+    """
+    assert run_source(program, options=("--source", "get_batch")).loader.wait_fraction == approx(0.75, abs=0.07)
+
+
+@despite_noise
+def test_two_tasks_that_only_ever_wake_each_other(run_source):
+    program = """
+        import asyncio, time
+
+        async def get_batch():
+            time.sleep(0.015)
+            return ["sample"] * 8
+
+        async def produce(queue):
+            for _ in range(60):
+                await queue.put(await get_batch())
+
+        async def consume(queue):
+            for _ in range(60):
+                await queue.get()
+                time.sleep(0.005)
+
+        async def main():
+            queue = asyncio.Queue(1)
+            await asyncio.gather(consume(queue), produce(queue))
+
+        asyncio.run(main())
+    """
+    loader = run_source(program, options=("--source", "get_batch")).loader
+    assert (loader.batches, loader.wait_fraction) == (60, approx(0.75, abs=0.07))

@@ -19,6 +19,7 @@ from unstall.capture import hooks, imports, session, versions
 # A task that keeps a batch for longer works on it, and whatever it then wakes, as a logger, does not take it over.
 _HANDING_ON_NS = 2_000_000
 _TELLING_BATCHES = 4
+_MAX_HOPS = 16  # tasks may wake each other for ever
 
 Write = Callable[[int, int], object]
 """Takes the start and the end of a wait."""
@@ -28,13 +29,15 @@ class _Arrival:
     def __init__(self, waits: Waits, write: Write) -> None:
         self.waits, self.write = waits, write
         self.time = self.taken = monotonic_ns()
-        self.is_handed_on = True
+        self.user: Any = None
+        """The first task that kept it for long."""
         self.stops_loop = False
         """Whether it is for plain code that runs the loop until it comes, as in `asyncio.run(fetch())`."""
         self.woken: dict[Any, int] = {}
         """By task, since when it had been waiting."""
         self.takers: list[Any] = []
         """Those of them that it was handed on to."""
+        self.hops = 0
         self.carriers = 1
         """The callbacks, running or scheduled, that may yet wake a task for it."""
 
@@ -43,9 +46,9 @@ class _Callback(threading.local):
     """The one that this thread's event loop is running."""
 
     ready: Any = None  # the loop's queue
+    scheduled = 0  # its length when `arrivals` were last handed on
     loop: Any = None
     task: Any = None
-    scheduled = 0  # its length when `arrivals` were last handed on
     arrivals: tuple[_Arrival, ...] = ()
 
 
@@ -79,7 +82,7 @@ class Waits:
 
     def settle(self, arrival: _Arrival) -> None:
         """Write the wait for a batch that will wake no more tasks."""
-        takers = [task for task in arrival.takers if not task.done()]
+        takers = [task for task in arrival.takers if task is arrival.user or not task.done()]
         self._batches += 1
         if self._batches <= _TELLING_BATCHES:
             self._takers = max(self._takers, len(takers))
@@ -129,11 +132,14 @@ def hand_on() -> None:
     scheduled = [callback.ready[at] for at in range(first, callback.scheduled)] if arrivals else []
     # A task's step without arguments is its first, or follows `sleep(0)`: it was not waiting.
     carriers = [handle for handle in scheduled if not handle.cancelled() and (handle._args or not _task_of(handle))]
+    followed = tuple(arrival for arrival in arrivals if arrival.hops < _MAX_HOPS)
     for handle in carriers:
-        _carried[handle] = arrivals
+        _carried[handle] = followed
     for arrival in arrivals:
-        arrival.carriers += len(carriers) - 1
-        arrival.is_handed_on &= callback.task is None or monotonic_ns() - arrival.taken < _HANDING_ON_NS
+        arrival.hops += 1
+        arrival.carriers += len(carriers) * (arrival in followed) - 1
+        if arrival.user is None and monotonic_ns() - arrival.taken > _HANDING_ON_NS:
+            arrival.user = callback.task
         arrival.stops_loop |= callback.loop._stopping
         if not arrival.carriers:
             arrival.waits.settle(arrival)
@@ -168,7 +174,7 @@ def _begin(handle: Any) -> None:
         arrival.taken = now
         if task not in arrival.woken:
             arrival.woken[task] = _suspended.get(task) or min(arrival.woken.values(), default=arrival.time)
-            if arrival.is_handed_on:
+            if arrival.user is None:
                 arrival.takers.append(task)
 
 
