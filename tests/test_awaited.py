@@ -9,7 +9,7 @@ PROGRAM = """
     import unstall
 
     PATTERN, (LOADING, STEP), BLOCKS = sys.argv[1], map(float, sys.argv[2:4]), sys.argv[4] == "blocking"
-    COUNT, waited = 30, 0.0
+    COUNT, waits = 30, []
 
     async def download():
         await asyncio.sleep(LOADING)
@@ -29,10 +29,9 @@ PROGRAM = """
             yield ["sample"] * 8
 
     async def timed(awaitable):
-        global waited
         began = time.monotonic()
         await awaitable
-        waited += time.monotonic() - began
+        waits.append(time.monotonic() - began)
 
     async def heartbeat():
         while True:
@@ -67,7 +66,7 @@ PROGRAM = """
             time.sleep(STEP)
     else:
         asyncio.run(main())
-    print(json.dumps(waited))
+    print(json.dumps(sum(waits[1:])))  # the first holds unstall's own start
 """
 SOURCES = {"stream": "stream", "watched": None, "thread": "blocking_stream"}
 
@@ -76,7 +75,9 @@ def measure(run_source, pattern, *arguments):
     source = SOURCES.get(pattern, "get_batch")
     outcome = run_source(PROGRAM, pattern, *arguments, options=("--source", source) if source else ())
     assert (outcome.loader.batches, outcome.loader.samples) == (30, 240)
-    assert outcome.loader.wait_seconds == approx(outcome.printed, rel=0.1, abs=0.06)
+    assert outcome.loader.wait_seconds - outcome.loader.first_batch_seconds == approx(
+        outcome.printed, rel=0.1, abs=0.06
+    )
     return outcome
 
 
@@ -161,3 +162,66 @@ def test_two_tasks_that_only_ever_wake_each_other(run_source):
     """
     loader = run_source(program, options=("--source", "get_batch")).loader
     assert (loader.batches, loader.wait_fraction) == (60, approx(0.75, abs=0.07))
+
+
+SURROUNDINGS = """
+    import asyncio, sys, time
+
+    async def get_batch():
+        await asyncio.sleep(0.015)
+        return ["sample"] * 8
+
+    def read():
+        time.sleep(0.015)
+        return ["sample"] * 8
+
+    async def step():
+        await asyncio.to_thread(time.sleep, 0.03)
+
+    async def with_logger():
+        lines = asyncio.Queue()
+
+        async def log():
+            while True:
+                await lines.get()
+
+        logging = asyncio.create_task(log())
+        for number in range(30):
+            await get_batch()
+            if number % 10 == 0:
+                lines.put_nowait(number)
+            await asyncio.sleep(0.005)
+
+    async def with_late_trainer_and_decoding():
+        batches = asyncio.Queue(4)
+
+        async def produce():
+            while True:
+                batch = await get_batch()
+                await batches.put(await asyncio.to_thread(tuple, batch))
+
+        producing = asyncio.create_task(produce())
+        await asyncio.sleep(0.2)
+        for _ in range(30):
+            await batches.get()
+            await step()
+
+    async def with_one_pool_for_both():
+        ahead = asyncio.create_task(asyncio.to_thread(read))
+        for _ in range(30):
+            await ahead
+            ahead = asyncio.create_task(asyncio.to_thread(read))
+            await step()
+
+    asyncio.run(globals()[sys.argv[1]]())
+"""
+
+
+@despite_noise
+@pytest.mark.parametrize(
+    ("program", "waiting"),
+    [("with_logger", 0.75), ("with_late_trainer_and_decoding", 0), ("with_one_pool_for_both", 0)],
+)
+def test_other_tasks_are_not_taken_for_the_trainer(run_source, program, waiting):
+    report = run_source(SURROUNDINGS, program, options=("--source", "get_batch", "--source", "read")).report
+    assert report.wait_fraction == approx(waiting, abs=0.08)

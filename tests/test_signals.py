@@ -246,8 +246,8 @@ def test_a_signal_to_the_group_in_the_programs_first_moment_arrives_once(tmp_pat
 def test_unstalls_own_failed_writes_send_the_program_nothing(start):
     job = start()
     resource.prlimit(job.pid, resource.RLIMIT_FSIZE, (0, 0))
-    assert b"File too large" in job.process.stderr.readline()
-    assert job.finish() == []
+    time.sleep(1.5)  # the monitor tries to write meanwhile, and gives up only at the end
+    assert job.finish() == [] and b"File too large" in job.stderr
 
 
 def ignore_and_block():

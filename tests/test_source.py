@@ -72,3 +72,49 @@ for step in range(20):
 def test_a_function_that_is_never_called(run_source):
     report = run_source(DATA, options=["--source", "get_bacth"]).report
     assert report.verdict == "inconclusive" and "get_bacth was not called" in report.reason
+
+
+def test_a_function_that_is_defined_again(run_source):
+    program = """
+        import gc
+        gc.disable()  # the first one must go as soon as it is replaced
+
+        def get_batch():
+            return [1] * 2
+
+        get_batch()
+
+        def get_batch():
+            return [1] * 4
+
+        for _ in range(20):
+            get_batch()
+    """
+    loaders = run_source(program, options=("--source", "get_batch")).report.loaders
+    assert sorted(loader.samples for loader in loaders) == [2, 80]
+
+
+def test_no_name_is_held_that_the_script_may_not_bind(run_source):
+    program = """
+        import json
+
+        def get_batch():
+            return [1] * 4
+
+        def chosen():
+            return globals().get("augment", "plain")
+
+        if not json:
+            def zip(*rows):
+                yield
+
+            def augment(row):
+                yield
+
+        def walk(depth):
+            if depth:
+                yield from walk(depth - 1)
+
+        print(json.dumps([list(zip(get_batch(), "a")), chosen(), list(walk(800))]))
+    """
+    assert run_source(program, options=("--source", "get_batch")).printed == [[[1, "a"]], "plain", []]

@@ -6,8 +6,9 @@ import pytest
 from both_ways import PROGRAMS, assert_same
 
 needs_torch = pytest.mark.skipif(not find_spec("torch"), reason="there is no torch for this Python")
-CLASSES = ("Shards", "MoreShards", "Listed", "Counter")
-SOURCES = ("get_batch", "batches", "decorated", "next", "fetch", "stream", *(f"{name}.__iter__" for name in CLASSES))
+CLASSES = ("Shards", "MoreShards", "Listed", "Teed", "Counter")
+FUNCTIONS = ("get_batch", "batches", "decorated", "next", "fetch", "stream")
+SOURCES = (*FUNCTIONS, "Answers.__aiter__", *(f"{name}.__iter__" for name in CLASSES))
 
 
 def naming(*names):

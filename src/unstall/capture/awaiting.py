@@ -10,13 +10,17 @@ from collections.abc import Awaitable, Callable, Generator
 from time import monotonic_ns
 from typing import Any
 
-from unstall.capture import hooks, session, tasks
+from unstall.capture import hooks, iterators, session, tasks
 from unstall.capture.epochs import Epoch
+from unstall.capture.graph.beside import Beside
 from unstall.capture.stages.meter import Times
 from unstall.capture.stages.stacks import MAX_DEPTH
 from unstall.model.codes import UNKNOWN, Call, Seen, Weight
 
 _TRACED = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))
+
+_epochs: Beside[tuple[Epoch, object]] = Beside()
+"""By iterator, with the `__anext__` that is timed."""
 
 
 async def batch(epoch: Epoch, awaitable: Awaitable[Any], running: object = None) -> Any:
@@ -38,6 +42,19 @@ async def batch(epoch: Epoch, awaitable: Awaitable[Any], running: object = None)
         raise
 
 
+def timed(iterator: Any, epoch: Epoch | None, *, is_private: bool) -> Any:
+    """What to give the program for an asynchronous iterator. One that is written in Python stays its own."""
+    if epoch is not None and iterators.can_stay(type(iterator), "__anext__"):
+        _epochs.keep(iterator, (epoch, hooks.hook(type(iterator).__anext__, _next)))
+        return iterator
+    return Batches(iterator, epoch, is_private=is_private)
+
+
+def _next(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    found, step = _epochs.get(id(args[0])) if args else None, original(*args, **kwargs)
+    return batch(found[0], step) if found is not None and found[1] is original else step
+
+
 class Batches:
     """Stands in for an asynchronous iterator. `is_private` says that only a hooked generator function has it."""
 
@@ -56,6 +73,11 @@ class Batches:
 
     def __setattr__(self, name: str, value: object) -> None:
         setattr(self._unstall_iterator, name, value)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._unstall_iterator.__reduce_ex__(protocol)
+
+    __class__ = property(lambda self: type(self._unstall_iterator))
 
     def _unstall_send(self, send: Callable[[Any], Any], value: object) -> Any:
         if not self._unstall_is_private:
@@ -123,4 +145,4 @@ def _finish(epoch: Epoch, start: int, kind: int, result: object) -> None:
     samples, flags = epoch.look_at_awaited(result) if kind == Call.BATCH else (UNKNOWN, 0)
     if not tasks.can_tell():
         start, flags = monotonic_ns(), flags | Seen.UNTIMED
-    tasks.waits_of(epoch.feed).add(start, functools.partial(epoch.write_awaited, kind, samples, flags))
+    tasks.waits_of(epoch.feed).add(start, functools.partial(epoch.write_awaited, kind, samples, flags), result)

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from unstall.capture import awaiting, hooks, iterators, places, session, tasks
+from unstall.capture import awaiting, definitions, hooks, iterators, places, session, tasks
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed
 from unstall.capture.recorder import Recorder
@@ -30,9 +30,13 @@ class _Function:
         self._feeds: dict[bool, Feed] = {}
         self._epochs: dict[bool, Epoch] = {}
         self._evaluates = False  # in the latest call
+        self._iterates = True  # unless a decorator makes one batch of a generator's elements
+        self.on_release: object = None
 
     def call(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What it returns is a batch."""
+        if _is_traced():
+            return function(*args, **kwargs)
         evaluates = _evaluates((*args, *kwargs.values()) if kwargs else args)
         epoch = self._epochs.get(evaluates) if evaluates is self._evaluates else None
         if epoch is None or session.current is None or epoch.feed.recorder is not session.current.recorder:
@@ -46,15 +50,19 @@ class _Function:
 
     def iterate(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What it returns is an iterator over batches."""
+        if not self._iterates:
+            return self.call(function, *args, **kwargs)
         if (epoch := self._epoch_of_iterator((*args, *kwargs.values()))) is None:
             return function(*args, **kwargs)
         epoch.as_node()
-        return iterators.timed(epoch.open(_call, (function, args, kwargs)), epoch)
+        made = epoch.open(_call, (function, args, kwargs))
+        self._iterates = type(made) not in (list, tuple, dict)
+        return iterators.timed(made, epoch)
 
     def iterate_asynchronously(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         """What it returns is an asynchronous iterator over batches."""
         epoch = self._epoch_of_iterator((*args, *kwargs.values()))
-        return awaiting.Batches(function(*args, **kwargs), epoch, is_private=inspect.isasyncgenfunction(function))
+        return awaiting.timed(function(*args, **kwargs), epoch, is_private=inspect.isasyncgenfunction(function))
 
     @session.guarded
     def _epoch_of_call(self, evaluates: bool, *, as_node: bool = True) -> Epoch | None:
@@ -96,11 +104,17 @@ def _evaluates(arguments: tuple[Any, ...]) -> bool:
     return is_grad_enabled is not None and not is_grad_enabled()
 
 
+def _is_traced() -> bool:
+    """Under `torch.jit.trace` a batch's sizes are tensors, and reading them would go into the trace."""
+    is_tracing = getattr(sys.modules.get("torch._C"), "_is_tracing", None)
+    return is_tracing is not None and bool(is_tracing())
+
+
 def _call(call: tuple[Callable[..., Any], tuple[Any, ...], dict[str, Any]]) -> Any:
     return call[0](*call[1], **call[2])
 
 
-def time_function(function: FunctionType, name: str, heir: type | None) -> None:
+def time_function(function: FunctionType, name: str, heir: type | None, on_redefinition: Callable[[], object]) -> None:
     """Have each call timed as a batch, or for a generator function, `__iter__` or `__aiter__`, each element.
 
     Of a method that the class `heir` only inherits, the calls on that class's objects count.
@@ -109,11 +123,13 @@ def time_function(function: FunctionType, name: str, heir: type | None) -> None:
         return
     heirs.add(id(heir))
     inner = inspect.unwrap(function)
-    if inspect.isfunction(inner) and inspect.iscoroutinefunction(inner) and not inspect.iscoroutinefunction(function):
+    is_asynchronous = inspect.iscoroutinefunction(inner) or inspect.isasyncgenfunction(inner)
+    if is_asynchronous and inspect.isfunction(inner) and not function.__code__.co_flags & hooks.KINDS:
         function = inner  # a plain decorator may hand the coroutine on, and then takes no time itself
     source = _Function(inner if inspect.isfunction(inner) else function, name)
+    source.on_release = definitions.OnRelease(on_redefinition)
     through: Callable[..., Any]
-    if inspect.isasyncgenfunction(function) or inspect.isasyncgenfunction(inner) or function.__name__ == "__aiter__":
+    if inspect.isasyncgenfunction(function) or function.__name__ == "__aiter__":
         through = source.iterate_asynchronously
     elif inspect.iscoroutinefunction(function):
         through = source.call_asynchronously

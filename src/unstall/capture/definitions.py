@@ -17,48 +17,74 @@ if TYPE_CHECKING:
     Namespace = dict[str, Any]
 
 
-class _OnRelease:
+class OnRelease:
+    """Makes some calls when the last reference to it goes."""
+
     def __init__(self, *calls: Callable[[], object]) -> None:
         self.calls = list(calls)
-
-    def __call__(self, *event: object) -> None:
-        """As a frame's `f_trace`, it is called if a debugger traces."""
 
     def __del__(self, is_finalizing: Any = sys.is_finalizing) -> None:
         for call in () if is_finalizing() else self.calls:
             call()
 
 
-def watch(code: CodeType, namespace: Namespace, names: list[str], call: Callable[[Namespace], object]) -> None:
-    """Call `call(namespace)` once the module's `code` has bound one of the names, for each that it binds."""
+class _OnReturn(OnRelease):
+    def __call__(self, *event: object) -> None:
+        """As a frame's `f_trace`, it is called if a debugger traces."""
+
+
+def watch(
+    code: CodeType, namespace: Namespace, names: list[str], call: Callable[[Namespace], object], *, asked: bool
+) -> None:
+    """Call `call(namespace)` once the module's `code` has bound one of the names, for each that it binds.
+
+    Unless the user has `asked` for these names, those that the module might not bind after all are left out.
+    """
     if set(names).isdisjoint(code.co_names):
         return
+    import builtins
     import dis
 
-    # A name that the module reads first must stay unbound: it may mean a builtin, or test whether it is there.
-    # The next new name then serves as the signal.
-    met, signals, is_due = set(), set(), False
+    # A name must stay unbound if it may mean a builtin, or if the module may test whether it is there.
+    unfit, signals, is_due, skippable_until = {*vars(builtins), *_texts(code)}, set(), False, 0
     for instruction in dis.get_instructions(code):
-        if instruction.opname.endswith(("_NAME", "_GLOBAL")) and instruction.opname != "IMPORT_NAME":
+        if instruction.opcode in dis.hasjrel or instruction.opcode in dis.hasjabs:
+            skippable_until = max(skippable_until, instruction.argval)
+        elif instruction.opname.endswith(("_NAME", "_GLOBAL")) and instruction.opname != "IMPORT_NAME":
             name, binds = instruction.argval, instruction.opname.startswith("STORE_")
-            is_due |= binds and name in names and name not in signals
-            if is_due and binds and name not in met:
+            is_wanted = binds and name in names and name not in signals
+            is_sure = asked or instruction.offset >= skippable_until
+            if (is_wanted or is_due) and binds and is_sure and name not in unfit:
                 signals.add(name)
                 is_due = False
-            met.add(name)
+            elif is_wanted:
+                is_due = asked  # the next new name serves as the signal
+            unfit.add(name)
     for name in signals:
         if name not in namespace:
             namespace[name] = _placeholder(namespace, name)
-        if type(placeholder := namespace[name]) is _OnRelease:
+        if type(placeholder := namespace[name]) is OnRelease:
             placeholder.calls.append(lambda: call(namespace))
 
 
-def _placeholder(namespace: Namespace, name: str) -> _OnRelease:
+def _texts(code: CodeType) -> set[str]:
+    """The strings in the code, if it looks at its own variables by name."""
+    found, codes = set(), [code]
+    for one in codes:
+        codes += [inner for inner in one.co_consts if type(inner) is type(code)]
+    for one in codes:
+        if not {"globals", "locals", "vars", "dir"}.isdisjoint(one.co_names):
+            found |= {text for text in one.co_consts if type(text) is str}
+            found -= {inner.co_name for inner in one.co_consts if type(inner) is type(code)}  # the names of definitions
+    return found
+
+
+def _placeholder(namespace: Namespace, name: str) -> OnRelease:
     def move_to_end() -> None:  # where the name would stand without it
         if name in namespace:
             namespace[name] = namespace.pop(name)
 
-    return _OnRelease(move_to_end)
+    return OnRelease(move_to_end)
 
 
 def on_script(call: Callable[[CodeType, Namespace], object]) -> None:
@@ -72,7 +98,7 @@ def on_script(call: Callable[[CodeType, Namespace], object]) -> None:
             call(frame.f_code, frame.f_globals)
         elif frame.f_code.co_name == "_find_and_load":  # an import, as of the package for `python -m`, may take long
             sys.setprofile(None)
-            frame.f_trace = _OnRelease(resume)
+            frame.f_trace = _OnReturn(resume)
 
     def resume() -> None:
         if sys.getprofile() is None:

@@ -162,7 +162,7 @@ class Epoch:
     def look_at_awaited(self, batch: object) -> tuple[int, int]:
         """The samples and the flags of a batch that an awaited source has just given."""
         lane, account = self._local.lane, self._account
-        samples = self._count(batch, UNKNOWN, account)
+        samples, lane.has_batch = self._count(batch, UNKNOWN, account), True
         self.feed.inspector.after_batch(lane, batch, samples)
         return samples, lane.flags | self._counter.flags | (self._observe(lane) or 0)
 
@@ -179,7 +179,7 @@ class Epoch:
 
     def _write_batch(self, lane: Lane, start: int, end: int, samples: int, batch: object) -> None:
         account = self._account
-        flags = lane.flags | self._counter.flags
+        flags, lane.has_batch = lane.flags | self._counter.flags, True
         if self._backlog.values:
             self._floods |= len(self._backlog.values) > _FLOOD_VALUES
             self._backlog.drain()

@@ -28,7 +28,7 @@ def intercept(names: list[str]) -> None:
 @session.guarded
 def _watch_script(code: CodeType, namespace: dict[str, Any]) -> None:
     parts = [part for name in _wanted for part in name.rpartition(":")[2].split(".")[-2:]]
-    definitions.watch(code, namespace, parts, search)
+    definitions.watch(code, namespace, parts, search, asked=True)
 
 
 def _search_module(module: ModuleType) -> None:
@@ -67,5 +67,5 @@ def _hook(namespace: dict[str, Any], path: str, wanted: str) -> None:
     from unstall.capture.adapters import generators
 
     inherits = bool(owner_name) and name not in scopes[0] and function is found
-    calls.time_function(function, wanted, owner if inherits else None)
+    calls.time_function(function, wanted, owner if inherits else None, lambda: search(namespace))
     generators.enable()

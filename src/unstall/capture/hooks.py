@@ -36,7 +36,8 @@ _BODIES = {
         "    except BaseException as error: step = inner.athrow(error)",
     ],
 }
-_KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+_HAS_DOCSTRING = 0x4000000  # from Python 3.14 on: the first constant is one
 STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
@@ -152,7 +153,7 @@ def _hooks_of(function: FunctionType) -> list[_Hook]:
 def _routing_code(code: CodeType, *, decorates: bool) -> CodeType:
     """Code that introspection takes for `code`, and that passes its arguments on to a `_Hook`."""
     keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
-    shape = (code.co_posonlyargcount, code.co_argcount, keywords, code.co_flags & (_KINDS | STARRED))
+    shape = (code.co_posonlyargcount, code.co_argcount, keywords, code.co_flags & (KINDS | STARRED))
     template = _template(*shape, len(code.co_varnames), len(code.co_freevars))
     # A warning that is meant for the function's caller must pass over this frame. And a decorator may look
     # for its own frames on the stack, as those that filter the tracebacks of JAX and Grain do.
@@ -161,7 +162,7 @@ def _routing_code(code: CodeType, *, decorates: bool) -> CodeType:
         co_name=code.co_name,
         co_filename=concealing.unseen_name(code.co_filename) if warns or decorates else code.co_filename,
         co_firstlineno=code.co_firstlineno,
-        co_flags=template.co_flags | code.co_flags & inspect.CO_ITERABLE_COROUTINE,
+        co_flags=code.co_flags & ~(inspect.CO_NOFREE | _HAS_DOCSTRING),
         co_varnames=code.co_varnames + tuple(f".{name}" for name in template.co_varnames[len(code.co_varnames) :]),
         co_freevars=(*code.co_freevars, places.HOOK_CELL),
     )
@@ -191,7 +192,7 @@ def _template(only_placed: int, placed: int, keywords: tuple[str, ...], flags: i
         # Never run, but it declares the variables that the original has.
         f"    if False: {''.join(f'{name} = ' for name in others)}{', '.join(cells)}",
         "    try:",
-        *(f"      {line.format(call=call, release=release)}" for line in _BODIES[flags & _KINDS]),
+        *(f"      {line.format(call=call, release=release)}" for line in _BODIES[flags & KINDS]),
         f"    except: {cells[-1]}.hide_frames(); raise",
     ]
     tree = ast.parse("\n".join(lines))

@@ -56,7 +56,7 @@ def keep_timed(iterator: object, puller: Puller) -> None:
 
 def timed_as_bound(iterator: Any, puller: Puller) -> Any:
     """What to give the program for a library's iterator, which may be bound to a node, so that `puller` times it."""
-    stays, node = _can_stay(type(iterator)), node_of(iterator)
+    stays, node = can_stay(type(iterator)), node_of(iterator)
     plain = hook_next(type(iterator)) if stays else next
     puller.advance = functools.partial(node.call, plain) if node else plain
     if not stays:
@@ -71,7 +71,7 @@ def timed(iterator: Any, epoch: Epoch) -> Any:
     if not hasattr(kind, "__next__"):  # Python is about to say so
         return iterator
     earlier = getattr(found[0], "__self__", None) if (found := _pull_of(id(iterator))) else epoch
-    if not _can_stay(kind) or getattr(earlier, "feed", None) is not epoch.feed:  # or another source times it already
+    if not can_stay(kind) or getattr(earlier, "feed", None) is not epoch.feed:  # or another source times it already
         epoch.advance_by(next)
         return stand_in(iterator, epoch.pull)
     epoch.advance_by(hook_next(kind))
@@ -84,8 +84,9 @@ def passing(iterator: Iterator[Any], node: Node) -> Any:
     return stand_in(iterator, functools.partial(node.call, next))
 
 
-def _can_stay(kind: Any) -> bool:
-    method = getattr(kind, "__next__", None)
+def can_stay(kind: Any, name: str = "__next__") -> bool:
+    """Whether such an iterator can be timed through its own method of that name."""
+    method = getattr(kind, name, None)
     if type(method) is not FunctionType or not kind.__weakrefoffset__ or issubclass(kind, _StandIn):
         return False
     return method.__code__.co_argcount + method.__code__.co_kwonlyargcount <= 1
@@ -125,16 +126,25 @@ def stand_in(iterator: Iterator[Any], advance: Callable[[Any], Any]) -> Any:
 
 @peeking.by_class
 def _stand_in_class(kind: type) -> type:
-    """It has the name of `kind`, and a property for each attribute of it: Python looks for `__len__` on the class."""
+    """It has the name of `kind`, and each attribute of it: Python looks for `__len__` on the class."""
     kept = {*vars(_StandIn), "__new__", "__init__", "__del__", "__getattribute__", "__getattr__", "__hash__", "__eq__"}
     kept |= {"__ne__", "__init_subclass__", "__class_getitem__", "__name__", "__qualname__"}
-    fields: dict[str, object] = {name: _forwarding(name) for name in dir(kind) if name not in kept}
+    fields: dict[str, object] = {name: _Forwarding(name) for name in dir(kind) if name not in kept}
     fields |= {"__module__": kind.__module__, "__slots__": (), "__getattr__": _attribute}
     return type(kind.__name__, (_StandIn,), fields)
 
 
-def _forwarding(name: str) -> property:
-    return property(lambda self: getattr(self._unstall_iterator, name))
+class _Forwarding:
+    """One of the iterator's attributes. `copy`, for one, takes a method from the class and calls it there."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def __get__(self, stand_in: _StandIn | None, kind: type | None = None) -> Any:
+        return self if stand_in is None else getattr(stand_in._unstall_iterator, self._name)
+
+    def __call__(self, stand_in: _StandIn, *arguments: Any) -> Any:
+        return self.__get__(stand_in)(*arguments)
 
 
 def _attribute(self: _StandIn, name: str) -> Any:

@@ -45,7 +45,10 @@ def follow(feed: Feed, lane: Lane) -> None:
 
 
 def _giving(give: Callable[..., Any], carrier: object, /, *args: Any, **kwargs: Any) -> Any:
-    if hasattr(_draining, "feed") and _draining.lane.account is None:
+    lane = getattr(_draining, "lane", None)
+    # A pool's thread does other work too, and only the future of a call that has read a batch carries one.
+    if lane is not None and lane.account is None and (lane.has_batch or not issubclass(type(carrier), Future)):
+        lane.has_batch = False
         _mark(carrier, _draining.feed)
     return give(carrier, *args, **kwargs)
 
@@ -77,19 +80,19 @@ def _taking(take: Callable[..., Any], carrier: object, /, *args: Any, **kwargs: 
     start = monotonic_ns()
     item = take(carrier, *args, **kwargs)
     if _carriers:
-        _taken(carrier, start)
+        _taken(carrier, item, start)
     return item
 
 
 @session.guarded
-def _taken(carrier: object, start: int) -> None:
+def _taken(carrier: object, item: object, start: int) -> None:
     feed = _carriers.get(carrier) if type(carrier).__hash__ is object.__hash__ else None
     if feed is None or feed.recorder.closed or threading.get_ident() != threading.main_thread().ident:
         return
     if (outer := feed.recorder.lanes.local.lane.account) is not None:
         feed.feeds(outer)  # a watched prefetcher: it is timed itself
     elif tasks.is_between_tasks():  # an event loop passes the batch on, as for `await to_thread(next, batches)`
-        tasks.waits_of(feed).add(None, functools.partial(_write, feed, Call.RELAYED))
+        tasks.waits_of(feed).add(None, functools.partial(_write, feed, Call.RELAYED), item)
     else:
         end = monotonic_ns()
         # Freeing a tensor lets go of the GIL, and now and then the other thread keeps it: so each one is timed.

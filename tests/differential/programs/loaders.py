@@ -65,9 +65,11 @@ if __name__ == "__main__":
     observing.function(data.Subset.__init__)
     for context in (None, "fork", "spawn"):
         settings = {"num_workers": 1, "multiprocessing_context": context} if context else {}
+        gc.collect()  # or a forked worker might finalise an earlier iterator, which an exception has left in a cycle
         with observing.failing(context):
             list(data.DataLoader(data.ConcatDataset([data.Subset(Rows(broken=17), range(30))]), 4, **settings))
     for settings in ({}, {"num_workers": 1, "multiprocessing_context": "fork"}):
+        gc.collect()
         with observing.failing("a stream"):
             loader = data.DataLoader(TooLong(), **settings)
             observing.say(len(loader))

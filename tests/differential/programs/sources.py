@@ -1,9 +1,11 @@
 """All kinds of function that --source may name, looked at, copied and made to fail."""
 
 import asyncio
+import copy
 import functools
 import gc
 import inspect
+import itertools
 import pickle
 import sys
 import warnings
@@ -79,6 +81,11 @@ class Listed:
         return iter([[at] * 4 for at in range(6)])
 
 
+class Teed:
+    def __iter__(self):
+        return itertools.tee(Listed())[0]
+
+
 class Counter:
     def __iter__(self):
         self.count = 0
@@ -108,7 +115,22 @@ async def stream():
         observing.say("stream closed")
 
 
+class Answers:
+    left = 6
+
+    def __aiter__(self):
+        return self
+
+    async def __anext__(self):
+        self.left -= 1
+        if self.left < 0:
+            raise StopAsyncIteration
+        return [self.left] * 4
+
+
 async def asynchronous():
+    answers = Answers()
+    observing.say(aiter(answers) is answers, [batch async for batch in answers], pickle.dumps(aiter(answers)))
     observing.say(await fetch(), [batch async for batch in stream()])
     with observing.failing("fetch"):
         await fetch(fails=True)
@@ -160,6 +182,7 @@ for dataset in (Shards(), MoreShards(), Listed(), Counter()):
     observing.say(list(dataset))
     observing.copies(type(dataset).__name__, dataset)
     observing.copies(f"iterator_of_{type(dataset).__name__}", iter(dataset))
+observing.say(list(copy.copy(teed := iter(Teed()))), list(teed))
 observing.say(joblib.Parallel(n_jobs=2)(joblib.delayed(total)(one) for one in (Shards(), MoreShards())))
 asyncio.run(asynchronous())
 observing.say([name for name in globals() if name.islower()])

@@ -14,10 +14,12 @@ from unstall.capture import hooks
 
 def adapt(module: ModuleType) -> None:
     """Hook `dill._dill`."""
-    hooks.hook(module.Pickler.save, _save)
+    hooks.hook(module.save_function, _save_function)
 
 
-def _save(save: Callable[..., None], pickler: Any, value: object, /, *args: Any, **kwargs: Any) -> None:
-    if type(value) is FunctionType and value.__module__ == "__main__":
-        value = hooks.unhooked(value)
-    save(pickler, value, *args, **kwargs)
+def _save_function(save: Callable[[Any, Any], None], pickler: Any, function: Any) -> None:
+    is_by_value = type(function) is FunctionType and function.__module__ == "__main__"
+    if is_by_value and (original := hooks.unhooked(function)) is not function:
+        pickler.save(original)
+    else:
+        save(pickler, function)

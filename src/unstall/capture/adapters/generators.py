@@ -52,7 +52,7 @@ def enable() -> None:
     while frame is not None:  # modules that are still being run, such as the script, have more to define
         if frame.f_code.co_name == "<module>" and places.origin(frame.f_code.co_filename) == "user":
             names = [code.co_name for code in frame.f_code.co_consts if _has_generator(code)]
-            definitions.watch(frame.f_code, frame.f_globals, names, _search)
+            definitions.watch(frame.f_code, frame.f_globals, names, _search, asked=False)
         frame = frame.f_back
     hooks.hook(threading.Thread.start, _noting_starter)
 
@@ -94,7 +94,12 @@ def _has_library() -> bool:
 
 def _is_plain_generator(value: Any) -> bool:
     is_generator = type(value) is FunctionType and bool(value.__code__.co_flags & inspect.CO_GENERATOR)
-    return is_generator and places.origin_of(value.__code__) == "user"
+    # One that calls itself would reach the recursion limit at half its depth.
+    return is_generator and places.origin_of(value.__code__) == "user" and not _calls_itself(value)
+
+
+def _calls_itself(function: FunctionType) -> bool:
+    return function.__name__ in function.__code__.co_names and not function.__name__.startswith("__")
 
 
 def _begin(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:

@@ -114,6 +114,8 @@ class Lane:
         self.native_id = threading.get_native_id()
         self.is_main = self.thread == threading.main_thread().ident
         self.flags = 0 if self.is_main else Seen.OFF_MAIN
+        self.has_batch = False
+        """Off the main thread: whether it has read one since it last handed something over."""
         self.ticker: Ticker | None = None
         self.trace: tracer.Trace | None = None
         self._lanes = lanes

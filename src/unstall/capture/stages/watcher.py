@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import gc
-import itertools
 import sys
 import threading
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain, islice, repeat, takewhile
 from time import monotonic_ns
 from types import FrameType
 from typing import Any
@@ -154,15 +155,27 @@ def current_frames() -> dict[int, FrameType]:
         return {threading.get_ident(): sys._getframe(1)}
     if sys.version_info >= (3, 12):
         return sys._current_frames()
-    # Before Python 3.12 a collection can start inside this call, while it holds a lock that finalisers may need.
-    # No other thread may see the collector off. So the steps are iterators, which `list` runs without any bytecode
-    # in between, and so without a switch of threads.
+    # Before Python 3.12 a collection can start wherever a frame object is made. In this call it would meet a lock that
+    # finalisers may need. In `f_back`, a finaliser could let the frame's thread run on, and free what is being read. So
+    # all the frame objects are made here, with the collector off.
+    # No other thread may see it off. So the steps are iterators, which `list` runs without any bytecode in between,
+    # and so without a switch of threads.
+    found: list[dict[int, FrameType]] = []
+    stacks = _stacks(chain.from_iterable(map(dict.values, found)))
     functions: list[Callable[[], Any]] = [gc.isenabled, gc.disable, sys._current_frames, gc.enable]
     is_enabled, disable, look, enable = (iter(function, ...) for function in functions)
-    plans = {True: iter((disable, look, enable)), False: iter((look,))}
-    steps = map(next, itertools.chain.from_iterable(map(plans.__getitem__, itertools.islice(is_enabled, 1))))
+    work = (map(found.append, look), map(deque(maxlen=0).extend, [stacks]))
+    plans = {True: iter((disable, *work, enable)), False: iter(work)}
+    steps = map(next, chain.from_iterable(map(plans.__getitem__, islice(is_enabled, 1))))
     try:
-        frames: dict[int, FrameType] = next(filter(None, list(steps)))
-        return frames
+        list(steps)
+        return found.pop()  # this frame is among them, and a cycle would keep them all until a collection
     finally:
         list(steps)  # an audit hook may have refused the look
+
+
+def _stacks(innermost: Iterator[FrameType]) -> Iterator[Any]:
+    """These frames and all their callers, from an iterator that runs no bytecode."""
+    paths: Any = map(chain, zip(innermost, strict=False), repeat(repeat("f_back")))
+    callers: Any = map(accumulate, paths, repeat(getattr))
+    return chain.from_iterable(map(takewhile, repeat(bool), callers))
