@@ -41,6 +41,17 @@ env PGPASSWORD=SECRET python
 --password 'two SECRET'
 --password=a,b=SECRET
 --opts DB.PASSWORD SECRET
+--opts wandb.api_key SECRET db.password SECRET hub.token SECRET
+--set=db.password SECRET
+--opts db/password SECRET
+--mysqlpwd SECRET
+--psk SECRET
+https://host.example/token/SECRET/a
+s3://bucket/token/SECRET/a
+host.example/a.tar?sig=SECRET&code=SECRET
+bash -c 'train --opts db.password SECRET'
+bash -c 'aws configure set aws_secret_access_key SECRET'
+bash -c 'wandb login SECRET && train'
 wandb login SECRET
 --opts lr=0.1,password=SECRET,epochs=3
 --db 'Server=db;User Id=me;Pwd=SECRET;Port=1'
@@ -81,6 +92,28 @@ python -c 'import hub; hub.login("SECRET")'
 python -c 'connect(password="SECRET")'
 python -c 'os.environ["HF_TOKEN"] = "SECRET"'
 python -c 'os.environ.setdefault("HF_TOKEN", "SECRET")'
+"""
+# These names may announce a count too, so numbers stay.
+DOUBTFUL = """
+--tokens SECRET
+--tokens first SECRET
+--tokens=[first,SECRET]
+--key-openai=SECRET
+--access-code SECRET
+--license SECRET
+--config '{"tokens": "SECRET"}'
+bash -c 'train --tokens SECRET'
+https://host.example/v1/keys/SECRET
+https://host.example/hooks/SECRET
+"""
+NAMELESS = """
+SECRET
+--db SECRET
+-a SECRET
+db=SECRET,lr=1
+--config '{"db": "SECRET"}'
+https://host.example/SECRET/a
+bash -c 'echo SECRET | tool'
 """
 UNANNOUNCED = """
 SECRET
@@ -126,6 +159,9 @@ run.py --urls 'pipe:curl -s -L https://host.example/train-{000..099}.tar || true
 bash -c 'cd $HOME/work && python train.py --lr 0.1 > log.txt 2>&1'
 python -c 'import torch.utils.data; print(torch.utils.data.get_worker_info())'
 srun --gres=gpu:a100:8 -N 2 python -m my_package.train_v2.main_distributed --entry pkg.data:make
+run.py cifar10 -a vit_base_patch16_224 --tokens 20B --keys ./a.json --max-tokens auto --special-tokens none
+run.py --opts model.backbone resnet50 data.image_key jpg secrets.yaml fold3 --amp bfloat16 --ssl dinov2 --exp pilot2
+run.py --master-addr hopper12 --sort-keys length --token-type bpe --lang-code en --keypoints coco17
 unstall bench old/loaders.py:make --sweep num_workers=0,2,4 --set layer_key=counts
 """
 
@@ -144,6 +180,25 @@ def test_an_announced_secret_is_masked_however_plain(form):
         shown = masking.command(["run.py", *planted(form, secret), "--model", "resnet50"])
         assert secret not in " ".join(shown) and shown[-2:] == ("--model", "resnet50")
         assert masking.command(shown) == shown
+
+
+@pytest.mark.parametrize("form", lines(DOUBTFUL) + lines(NAMELESS))
+def test_a_word_needs_a_harmless_name_or_a_harmless_shape(form):
+    words = ["swordfish"] if form in lines(DOUBTFUL) else []
+    for secret in (*words, "hunter2", "Winter2024", "s3cr3t-VALUE", "passw0rd", *TOKENS):
+        shown = masking.command(["run.py", *planted(form, secret)])
+        assert secret not in " ".join(shown) and masking.command(shown) == shown
+
+
+def test_a_token_in_the_path_of_a_file_is_masked_and_files_stay_distinct():
+    for token in TOKENS:
+        shown = masking.file_name(f"/data/{token}/a.jpg")
+        assert re.fullmatch(r"/data/\*\*\*[0-9a-f]{12}(\.\w+)?/a\.jpg", shown) and masking.file_name(shown) == shown
+    draw = random.Random(0)
+    hashed = {masking.file_name(f"/data/{draw.randbytes(20).hex()}.jpg") for _ in range(5000)}
+    assert len(hashed) == 5000 and all(path.startswith("/data/***") and path.endswith(".jpg") for path in hashed)
+    for path in ("/coco/COCO_train2014_000000391895.jpg", "/val/n01440764/ILSVRC2012_val_00000293.JPEG"):
+        assert masking.file_name(path) == path
 
 
 @pytest.mark.parametrize("form", lines(UNANNOUNCED))
@@ -201,6 +256,11 @@ def test_only_a_long_token_has_a_digest():
     ("message", "shown"),
     [
         ("403 for url: https://host/a.tar?sig=abc.", "403 for url: https://host/a.tar?sig=***."),
+        (
+            "retries exceeded with url: /a.tar?sig=abc&code=def (x)",
+            "retries exceeded with url: /a.tar?sig=***&code=*** (x)",
+        ),
+        ("wandb.api_key is not set, and hub.login failed", None),
         ("the password for admin is hunter2", "the password for admin is ***"),
         ("Invalid token 'swordfish'", "Invalid token '***'"),
         ("[Errno 2] No such file or directory: '/data/train/0001.jpg'", None),

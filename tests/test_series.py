@@ -84,6 +84,50 @@ def test_short_loaders_with_names_of_their_own_get_a_verdict_together(tmp_path):
     assert figures(unstall.load(run.close())) == ("compute-bound", [4] * 20)
 
 
+def named(run, name):
+    return run.source(name, key=f"0123abcd.0.{name}.None")
+
+
+@pytest.mark.parametrize(
+    ("names", "batches", "rows"),
+    [
+        ([f"shard-{number}" for number in range(100)], 4, {"shard-*": 400}),
+        ([f"shard-{number}" for number in range(20)], 30, {"shard-*": 600}),
+        (["ant", "bee", "cat", "dog"], 4, {"series of loaders": 16}),
+        (["ant", "bee", "cat", "dog"], 30, {"ant": 30, "bee": 30, "cat": 30, "dog": 30}),
+    ],
+)
+def test_names_keep_apart_only_a_few_long_loaders(tmp_path, names, batches, rows):
+    run = Synthetic(tmp_path)
+    for name in names:
+        run.epoch(named(run, name), [1] * batches, step=9)
+    assert {one.name: one.batches for one in unstall.load(run.close()).loaders} == rows
+
+
+def compared(folder, loaders):
+    """Each loader is its batches, its milliseconds for each, and its flags. Each comes from a place of its own."""
+    run = Synthetic(folder)
+    for number, (batches, cycle, flags) in enumerate(loaders):
+        run.epoch(run.source(f"part {number}"), [cycle - 1] * batches, step=1, flags=flags)
+    comparison = unstall.compare(run.close(), metric="batches_per_second")
+    return comparison.rankings[0].entries[0].value, " ".join(comparison.notes)
+
+
+@pytest.mark.parametrize(("count", "flags"), [(2, TRAINS), (50, TRAINS), (3, 0), (50, 0)])
+def test_a_run_is_compared_by_all_that_it_trains_on(tmp_path, count, flags):
+    rate, notes = compared(tmp_path, [(20, 10, flags), *[(20, 30, flags)] * (count - 1)])
+    assert rate == approx(1000 * count / (30 * count - 20), rel=0.01) and "taken as one" in notes
+
+
+def test_batches_that_may_be_for_training_are_not_left_out_in_silence(tmp_path):
+    rate, notes = compared(tmp_path, [(20, 10, 0), (20, 30, 0)])
+    assert rate == approx(100, rel=0.01) and "20 of the 40 batches" in notes
+
+
+def test_evaluation_is_not_pooled(tmp_path):
+    assert compared(tmp_path, [(20, 10, TRAINS), (90, 30, Seen.PROBED | Seen.NO_GRAD)]) == (approx(100, rel=0.01), "")
+
+
 def test_a_series_is_one_row_while_it_runs(tmp_path):
     run, follower = Synthetic(tmp_path), Follower(tmp_path, 1)
     for number in range(5000):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -71,8 +71,8 @@ class _Called(NamedTuple):
     evaluates: bool
 
 
-def gather(run: Run) -> list[Group]:
-    """The groups, in the order in which their processes started and first used them."""
+def gather(run: Run, pooled: Mapping[series.Place, str] | None = None) -> list[Group]:
+    """The groups, in the order in which they were first used. `pooled` gives more loaders a key to share."""
     workers: dict[tuple[str | None, int | None], list[Stream]] = defaultdict(list)
     for stream in run.streams:
         workers[stream.process.consumer, stream.process.source].append(stream)
@@ -81,6 +81,8 @@ def gather(run: Run) -> list[Group]:
     consumers.sort(key=lambda stream: stream.process.started + stream.process.unix_offset)
     called = [_outermost(stream) for stream in consumers]
     keys = series.shared_keys((one.source, one.evaluates, one.batches) for some in called for one in some)
+    keys |= pooled or {}
+    names: dict[Group, list[str]] = defaultdict(list)
     for stream, outermost in zip(consumers, called, strict=True):
         launches: dict[int, list[Launch]] = defaultdict(list)
         for launch in stream.launches:
@@ -92,12 +94,15 @@ def gather(run: Run) -> list[Group]:
             if (group := groups.get((source.rank, key, evaluates))) is None:
                 group = groups[source.rank, key, evaluates] = Group(replace(source, key=key), evaluates)
             group.keys.add(source.key)
+            names[group].append(source.name)
             group.trains |= trains
             group.workers += [worker for id_ in (source.id, *inners) for worker in workers[stream.name, id_]]
             group.launches += [launch for id_ in (source.id, *inners) for launch in launches[id_]]
             members[group].append(position)
             inside[group].update(inners)
         _split(stream, members, inside)
+    for group in (group for group in groups.values() if len(group.keys) > 1):
+        group.source = replace(group.source, name=series.shared_name(names[group]))
     return list(groups.values())
 
 

@@ -36,9 +36,9 @@ _PARTIAL = (
 )
 
 
-def observe(run: Run, warm: int | None = None) -> list[Observed]:
-    """The run's loaders in the report's order, with their figures but no advice."""
-    found = groups.gather(run)
+def observe(run: Run, warm: int | None = None, found: list[Group] | None = None) -> list[Observed]:
+    """The run's loaders, or those `found` in it, in the report's order, with their figures but no advice."""
+    found = groups.gather(run) if found is None else found
     observed = _observe(run, roles.assign(found), warm)
     return sorted(
         (observed[group] for group in found),

@@ -39,7 +39,7 @@ def compare(
         raise UsageError("Nothing to compare. Give a benchmark, several runs, or records.")
     if not isinstance(by, str | None):
         raise checks.wrong("by", "the name of one tag or setting", by)
-    tags, noise = masking.tags(checks.tags(tags)), None if noise is None else _fraction("noise", noise)
+    tags, noise = _tags(tags), None if noise is None else _fraction("noise", noise)
     found = [sources.find(run, [*tags, *filter(None, [by])]) for run in runs]
     return ranking.compare(_chosen(sources.apart(found), scenario, tags), _metrics(metric), by, noise)
 
@@ -58,7 +58,7 @@ def check(
     """Gate `run` against another, a history, or the configuration of its own that `against` names."""
     given = {} if threshold is None else threshold if isinstance(threshold, Mapping) else {"": threshold}
     thresholds = {str(name): _fraction("threshold", value) for name, value in given.items()}
-    tags, noise = masking.tags(checks.tags(tags)), None if noise is None else _fraction("noise", noise)
+    tags, noise = _tags(tags), None if noise is None else _fraction("noise", noise)
     found = sources.find(run, list(tags))
     baseline = _baseline(found, against, tags)
     results = found.results
@@ -101,9 +101,16 @@ class History:
 
     def trends(self, *, metric: Metrics = None, scenario: str | None = None, tags: Tags = None) -> Trends:
         """Each thing's values over time, and where their level changed."""
-        return trends.trends(
-            _chosen(history.read(self.path), scenario, masking.tags(checks.tags(tags))), _metrics(metric)
-        )
+        return trends.trends(_chosen(history.read(self.path), scenario, _tags(tags)), _metrics(metric))
+
+
+def _tags(given: Tags) -> dict[str, str]:
+    """Masked as stored ones are. One that is masked whole would match any value."""
+    typed = checks.tags(given)
+    for key, value in typed.items():
+        if str(value) != masking.MASK and masking.value(key, str(value), lenient=True) == masking.MASK:
+            raise choosing.masked_error(masking.title(key))
+    return masking.tags(typed)
 
 
 def _fraction(name: str, value: object) -> float:
@@ -129,6 +136,8 @@ def _baseline(found: Found, against: Given, tags: Mapping[str, object]) -> Found
     except RunFileError as error:
         if len(found.results) < 2 or found.is_history:
             raise
+        if choosing.named(found.results, masking.label(against)):
+            return Found(found.label, sources.named(found, against))
         names = choosing.listed(result.name for result in found.results)
         raise UsageError(f"{error} Or name one of those in {found.label}: {names}.") from error
 

@@ -58,7 +58,11 @@ def find(given: Given, labels: Collection[str] = ()) -> Found:
 
 def named(found: Found, name: str) -> list[Result]:
     """Raises UsageError if there is none."""
-    if chosen := choosing.named(found.results, name) or choosing.named(found.results, name := masking.label(name)):
+    if chosen := choosing.named(found.results, name):
+        return chosen
+    if chosen := choosing.named(found.results, name := masking.label(name)):
+        if any(word.endswith(f"={masking.MASK}") for word in name.split()):
+            raise choosing.masked_error(name)
         return chosen
     raise UsageError(f"{found.label} has no {name}. It has: {choosing.listed(r.name for r in found.results)}.")
 

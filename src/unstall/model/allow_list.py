@@ -24,7 +24,7 @@ _PATH = re.compile(r"^(?:~|\.\.?|\$[A-Z_]+)?/|\.[a-z][a-z0-9]{0,11}$")
 _SECRET_NAME = re.compile(
     r"passw|passphrase|passcode|secret|credential|authoriz|(?:api|access|private|account)_?(?:key|token)"
     r"|(?:^|_)(?:o?auth|bearer|cookies?|creds?|dsn|jwt|login|otp|pwd?|session_?id|webhook)(?:_|$)"
-    r"|(?:key|token|pass|(?:^|_)(?:pat|pin|salt|sas|sig|signature))(?:_(?:value|str|string|[0-9]+|[a-z]))?$"
+    r"|(?:key|token|pass|pwd?|psk|(?:^|_)(?:pat|pin|salt|sas|sig|signature))(?:_(?:value|str|string|[0-9]+|[a-z]))?$"
 )
 # These sound like secrets and are none: a column of the data, a token of a vocabulary, a count, or the place of a file.
 _LOOK_ALIKE = re.compile(
@@ -32,7 +32,31 @@ _LOOK_ALIKE = re.compile(
     r"|text|bos|cls|eos|mask|pad|sep|unk|max|min|num|per|band|by|high|low)_?(?:key|token|pass)$"
     r"|_(?:dir|error|exception|file|path)$"
 )
-_PASSWORD_NAME = re.compile(r"pass|(?:^|_)(?:auth|cred[a-z]*|dsn|login|pwd?)(?:_|$)")
+# These are as often a secret's as not: `--tokens 512`, `--tokens WORD`.
+_DOUBTFUL_NAME = re.compile(
+    r"(?:token|key|pwd?|pass|auth|cred)s?(?:_|$)"
+    r"|(?:^|_)(?:ak|sk|tok|hmac|totp|mfa|nonce|licen[cs]e|phrase|mnemonic|ticket|session|code)(?:_|$)"
+)
+_OF_DATA = re.compile(
+    r"(?:audio|batch|caption|column|feature|group|image|input|label|layer|metric|obs|output|sort|split|target|text|bos"
+    r"|cls|eos|mask|pad|sep|unk|special|stop|band|by|high|low|max|min|num|new|per|total)_?(?:key|token|pass)"
+    r"|(?:lang|language|country|exit|status|error)_code|_(?:type|mode|format|method|column|field|name|pooling)$"
+)
+_PASSWORD_NAME = re.compile(r"pass|(?:^|_)(?:auth|cred[a-z]*|dsn|login)(?:_|$)|(?:pwd?|psk)(?:_|$)")
+# As people make up passwords: a word and a number, or digits in the place of letters.
+_CHOSEN = re.compile(r"[a-z]{5,}(?<!v)[0-9]+|(?=.{6})[a-z]+(?:[013457][a-z]+){2,}[0-9]*|[a-z]{3,}0[a-z]{2,}[0-9]*")
+_OF_TRAINING = re.compile(
+    r"net|former|bert|llama|gemma|mistral|mamba|yolo|resnext|cifar|mnist|wiki|laion|places|float|complex|python|torch"
+    r"|train|valid|test|epoch|step|stage|phase|layer|block|level|shard|split|fold|group|batch|model|config|experiment"
+    r"|trial|sweep|version|baseline|ablation|worker|node|server|cluster|device|seed|round|rouge|adam|data|image|latin"
+    r"|patch|window|large|small|resize|crop|video|audio|sample|class|label|column|feature|input|output|index|urllib"
+)
+_HARMLESS_NAME = re.compile(
+    r"(?:^|_)(?:act|activation|addr|algo|algorithm|aug|backend|codec|datasets|decoder|desc|dtype|encoder|encoding"
+    r"|endpoint|entity|env|exp|format|group|host|job|loss|method|metrics?|mode|models|net|network|opt|optim|optimizer"
+    r"|out|output|partition|policy|precision|prefix|preset|queue|recipe|run|sampler|sched|scheduler|strategy|student"
+    r"|suffix|tags?|tasks|teacher|type|user|username|variant)$"
+)
 _TITLE_NAME = re.compile(
     r"(?:^|_)(?:arch|backbone|branch|checkpoint|ckpt|commit|config|data|dataset|dir|experiment|factory|file|gpus|gres"
     r"|image|m|model|name|path|project|revision|scenario|source|split|target|task|tokenizer|version|weights|workload)$"
@@ -48,6 +72,20 @@ def is_secret(name: str) -> bool:
 def is_password(name: str) -> bool:
     """Whether the name announces a secret that a person chose, which could be guessed."""
     return is_secret(name) and _PASSWORD_NAME.search(_snake_case(name)) is not None
+
+
+def is_doubtful(name: str) -> bool:
+    """Whether the name may announce a secret, so that a number or a path under it is kept, and a word is not."""
+    name = _snake_case(name)
+    is_known = _OF_DATA.search(name) or _LOOK_ALIKE.search(name) or _TITLE_NAME.search(name)
+    return _DOUBTFUL_NAME.search(name) is not None and not is_known
+
+
+def is_argument(name: str, word: str) -> bool:
+    """Whether a word may follow the name. One like `hunter2` needs a name or a stem that is known from training."""
+    if takes_title(name) or _HARMLESS_NAME.search(_snake_case(name)):
+        return True
+    return not any(_CHOSEN.fullmatch(run) and not _OF_TRAINING.search(run) for run in _RUN.findall(word.lower()))
 
 
 def takes_title(name: str) -> bool:

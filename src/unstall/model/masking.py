@@ -6,9 +6,10 @@ Masking what is already masked changes nothing, and takes time in proportion to 
 from __future__ import annotations
 
 import functools
+import itertools
 import re
 from collections.abc import Iterable, Mapping
-from zlib import crc32
+from zlib import adler32, crc32
 
 from unstall.model import allow_list
 
@@ -16,7 +17,7 @@ MASK = "***"
 
 _MASKED = re.compile(r"\*\*\*(?:[0-9a-f]{4}(?![0-9A-Za-z]))?")
 _MACHINE_MADE = re.compile(r"[\w./+=%~-]{16,}")
-_MIN_ECHO, _MAX_NAME, _MAX_PORT_DIGITS = 3, 64, 5
+_MIN_ECHO, _MIN_TOKEN, _MAX_NAME, _MAX_PORT_DIGITS = 3, 16, 64, 5
 _WARY_WORDS = 4  # after the mention of a secret, as in "the password for admin is ..."
 _SHELL_SCHEME = "pipe"  # WebDataset's, before a command
 _PLACEHOLDER = "VALUE"  # as in unstall's own advice
@@ -24,6 +25,8 @@ _PLACEHOLDER = "VALUE"  # as in unstall's own advice
 _URL = r"""[A-Za-z][A-Za-z0-9+.-]{0,30}:/(?:(?!,[\w.+-]{1,64}[=:])[^\s"'<>\\]|'(?=[\w@]))*"""
 _URLS = re.compile(_URL)
 _WORD = r"""[^\s"'`,;:=(){}\[\]<>|&\\]+"""
+# A query needs no scheme before it: HTTP clients quote `/a.tar?sig=...` alone.
+_BARE_QUERY = re.compile(r"""[=&](?:(?!,[\w.+-]{1,64}[=:])[^\s"'<>\\])*""")
 _PIECE = re.compile(rf"(?P<url>{_URL})|\\[nrt]|(?P<word>{_WORD})")
 _AFTER_COLON = re.compile(r""":(?![/:])([^\s"'`,;(){}\[\]<>|\\]{1,256})""")
 _URL_PARTS = re.compile(r"([^:]+:/+)((?:[^/?#:]*:[^@]*|[^/?#]*)@(?:[^/?#]*@)?)?([^/?#;]*)([^?#;]*)(.*)")
@@ -32,6 +35,13 @@ _QUERY = re.compile(r"(?s)\?[^?=/]*=.*")
 
 _PART = re.compile(r"[\w-]+")
 _KEY = re.compile(r"""(?s)(["'])((?:\\.|(?!\1)[^\\])*)(\1?)""")
+# As in `db.password` and `api_key`, which may be followed by a value with no sign between. It is not a file's name.
+_LONG_NAME = re.compile(r"(?!.*\.(?:py|sh|json|ya?ml|toml|txt)$)[A-Za-z][A-Za-z0-9-]*(?:[._/][A-Za-z0-9-]+)+")
+_PROSE = re.compile(r" (?:[a-z]{1,4}|cannot|failed|missing|should|takes)\b(?![-@])| [^\w\"']")
+_PLAIN = re.compile(r"\w[\w-]*")
+_AMOUNT = re.compile(r"[0-9.]{1,6}[A-Za-z]{1,3}")
+_SUFFIX = re.compile(r"\.[A-Za-z0-9]{1,7}$")
+_ZEROS = str.maketrans("123456789", "0" * 9)
 _FLAG = re.compile(r"--[A-Za-z][\w.-]*|-[A-Za-z]")
 _OPTION = re.compile(r"(?s)([-+~]{0,2}[A-Za-z_][\w./-]*)=(.*)")
 _SHORT_FLAGS = {"-p": "password", "-P": "password", "-k": "key"}
@@ -63,11 +73,13 @@ def command(words: Iterable[str], *, lenient: bool = False) -> tuple[str, ...]:
         elif option and _name(head) == head:
             shown.append(f"{head}={value(head, option[2], lenient=lenient)}")
         else:
-            shown.append(_text(word, name, lenient=lenient))
-        # A bare word is a name too, as in `wandb login KEY` and `--opts DB.PASSWORD WORD`.
-        is_name = shown[-1] == word and re.fullmatch(r"-[\w.-]+|[\w-]+:?|[A-Z_.]+", word)
+            is_doubted = not word.startswith("-") and _is_doubted(name, word)
+            shown.append(_mask(word, name) if is_doubted else _text(word, name, lenient=lenient))
+        # A bare word is a name too, as in `wandb login KEY` and `--opts db.password WORD`.
+        last = option[2] if option and word.startswith("-") else word
+        is_name = shown[-1] == word and (re.fullmatch(r"-[\w.-]+|[\w-]+:?", word) or _LONG_NAME.fullmatch(last))
         if is_name or word.lower().endswith(("bearer", ":basic")):
-            name = word
+            name = last if is_name else word
         elif option or not _TAKES_SEVERAL.search(name):
             name = ""
     return tuple(shown)
@@ -76,7 +88,7 @@ def command(words: Iterable[str], *, lenient: bool = False) -> tuple[str, ...]:
 @functools.lru_cache(maxsize=1024)
 def value(name: str, given: str, *, lenient: bool = False) -> str:
     """Mask the value of a setting. `lenient` is as for `text`."""
-    if allow_list.is_secret(name):
+    if allow_list.is_secret(name) or _is_doubted(name, given):
         return given if allow_list.is_constant(given) else _mask(given, name)
     return _text(given, name, lenient=lenient)
 
@@ -111,10 +123,15 @@ def urls(given: str) -> str:
 
 
 def file_name(path: str) -> str:
-    """Cut a path that a program tried to open, from where it turns into a URL or a query."""
+    """Cut a path that a program tried to open where it turns into a URL or a query, and mask its token-like steps."""
     if re.search(r"://|https?:/", path):  # pathlib drops one of the slashes
         path = f"{path.partition(':')[0]}:{MASK}"
-    return _QUERY.sub(f"?{MASK}", path)
+    return "/".join(map(_file_step, _QUERY.sub(f"?{MASK}", path).split("/")))
+
+
+def is_ambiguous(shown: str) -> bool:
+    """Whether it holds a mask without a digest, which many values share."""
+    return MASK in _MASKED.findall(shown)
 
 
 def keys(structure: str) -> str:
@@ -137,17 +154,25 @@ def echoes(message: str, masked: Mapping[str, str]) -> str:
 def _text(given: str, name: str, *, lenient: bool) -> str:
     """`name` is that of the flag or setting whose value comes first."""
     parts: list[str] = []
-    at, wary, lenient = 0, 0, lenient or allow_list.takes_title(name)
+    at, wary, in_title = 0, 0, lenient or allow_list.takes_title(name)
     while piece := _PIECE.search(given, at):
         before, word = given[at : piece.start()], piece[0].rstrip(_CLOSERS) or piece[0]
-        at, is_title = piece.start() + len(word), lenient or allow_list.takes_title(name)
+        at, is_title = piece.start() + len(word), in_title or allow_list.takes_title(name)
         assigns = _ASSIGNS.match(given, at)
+        is_name = assigns is not None and not assigns["colon"]
         if piece["url"] or not piece["word"]:
             shown = _url(word)
+        elif "?" in word and (rest := _BARE_QUERY.match(given, at)):
+            path, _, query = (word + rest[0].rstrip(_CLOSERS)).partition("?")
+            at = piece.start() + len(path) + 1 + len(query)
+            parts += [before, f"{_word(path)}?{_query(query)}"]
+            continue
+        elif not is_name and not _may_follow(name, word, is_title=lenient or (in_title and not name)):
+            shown = _mask(word, name)
         elif wary > 0 and _could_be_password(word, is_quoted=before.endswith((" '", ' "'))):
             shown = _mask(word, "password")
         else:
-            shown = _name(word) if assigns and not assigns["colon"] else _word(word, is_title=is_title)
+            shown = _name(word) if is_name else _word(word, is_title=is_title)
         if secret := _secret_after(word, given, at):
             start, end, masked = secret
             shown, at, word, wary = shown + given[at:start] + masked, end, "", 0
@@ -155,7 +180,7 @@ def _text(given: str, name: str, *, lenient: bool) -> str:
             shown, at, word = f"{shown}:{MASK}", pair.end(), ""
         parts += [before, shown]
         name = word if assigns or word.startswith("-") else ""
-        wary = _WARY_WORDS if word.isalpha() and word != "pass" and allow_list.is_secret(word) else wary - 1
+        wary = _WARY_WORDS if _PLAIN.fullmatch(word) and word != "pass" and allow_list.is_secret(word) else wary - 1
     return "".join(parts) + given[at:]
 
 
@@ -169,6 +194,42 @@ def _mask(secret: str, name: str = "") -> str:
     if not _MACHINE_MADE.fullmatch(secret) or allow_list.is_password(_SHORT_FLAGS.get(name, name)):
         return MASK
     return f"{MASK}{crc32(secret.encode()) & 0xFFFF:04x}"
+
+
+def _is_doubted(name: str, given: str) -> bool:
+    """Whether the name may announce a secret, and the value is neither a path nor numbers."""
+    if not allow_list.is_doubtful(name) or allow_list.is_constant(given) or given == _PLACEHOLDER:
+        return False
+    words = re.findall(_WORD, given)
+    return not all(allow_list.is_number(one) or _AMOUNT.fullmatch(one) or allow_list.is_path(one) for one in words)
+
+
+def _may_follow(name: str, word: str, *, is_title: bool) -> bool:
+    """Whether a word may be kept after the name of a flag or a setting, or after none."""
+    return word.startswith("-") or (not _is_doubted(name, word) and (is_title or _is_argument(name, word)))
+
+
+def _is_argument(name: str, word: str) -> bool:
+    return not _PLAIN.fullmatch(word) or allow_list.is_argument(name, word)
+
+
+def _is_long_name(word: str, given: str, at: int) -> bool:
+    """Whether it is `login` or a name like `db.password`, and what follows it is no small word of a sentence."""
+    return (word == "login" or _LONG_NAME.fullmatch(word) is not None) and not _PROSE.match(given, at)
+
+
+def _file_step(step: str) -> str:
+    """Mask a step of a local path. Its digest is long, so that a million files with hashes for names stay distinct."""
+    if len(step) < _MIN_TOKEN or _is_readable_step(step.translate(_ZEROS)):
+        return step
+    data, suffix = step.encode(errors="replace"), _SUFFIX.search(step)
+    return f"{MASK}{crc32(data):08x}{adler32(data) & 0xFFFF:04x}{suffix[0] if suffix else ''}"
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_readable_step(shape: str) -> bool:
+    """`shape` has zeros for digits, so that numbered files are judged once. A file's number may have any length."""
+    return allow_list.is_title(re.sub(r"(?<![A-Za-z0])0+(?![A-Za-z0])", "0", shape) if _SUFFIX.search(shape) else shape)
 
 
 def _name(word: str) -> str:
@@ -206,13 +267,22 @@ def _url(url: str, *, exact: bool = False) -> str:
     is_web = scheme.lower().startswith(("http", "ws"))
     if is_web or not exact:
         host = ".".join(map(_segment, host.split(".")))
-        path = "/".join(_step(part) if is_web else _segment(part) for part in path.split("/"))
-    query = re.sub(r"([^?#;&=]+)(?:=([^#;&]*))?", _parameter, query)
-    return f"{scheme}{f'{MASK}@' if login else ''}{host}{port}{path}{query}"
+        steps = itertools.pairwise(["", *path.split("/")])
+        path = "/".join(_step(last, part, is_web=is_web) for last, part in steps)
+    return f"{scheme}{f'{MASK}@' if login else ''}{host}{port}{path}{_query(query)}"
 
 
-def _step(part: str) -> str:
-    """Mask one step of a path on the web, where a webhook has its secret."""
+def _query(query: str) -> str:
+    return re.sub(r"([^?#;&=]+)(?:=([^#;&]*))?", _parameter, query)
+
+
+def _step(last: str, part: str, *, is_web: bool) -> str:
+    """Mask one step of a URL's path. The `last` one may announce a secret, and on the web a webhook has its own."""
+    is_announced = allow_list.is_secret(last) or (is_web and (_is_doubted(last, part) or last in ("hook", "hooks")))
+    if part and ((is_announced and not allow_list.is_path(part)) or (is_web and not _is_argument(last, part))):
+        return _mask(part, last)
+    if not is_web:
+        return _segment(part)
     bare = _MASKED.sub("", part)
     is_readable = allow_list.is_title(bare) if allow_list.is_path(part) else allow_list.is_word(bare)
     return part if is_readable or allow_list.is_number(part) else _mask(part)
@@ -241,7 +311,7 @@ def _secret_after(name: str, given: str, at: int) -> tuple[int, int, str] | None
     if not allow_list.is_secret(_SHORT_FLAGS.get(name, name)):
         return None
     assigns, follows = _ASSIGNS.match(given, at), _FOLLOWS.match(given, at)
-    is_flag = name.startswith("-") or name.lower() == "bearer"
+    is_flag = name.startswith("-") or name.lower() == "bearer" or _is_long_name(name, given, at)
     is_argument = follows and (follows[0] == "(" or ("," in follows[0] and name.isupper()))
     link = assigns or (follows if is_flag or is_argument else None)
     if link is None:

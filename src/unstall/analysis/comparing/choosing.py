@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import os
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from unstall.analysis.comparing.change import Side
+from unstall.model import masking
 from unstall.model.comparison import CHECKPOINTS, THROUGHPUTS, Metric, Result, clash, merged
 from unstall.model.errors import UsageError
 from unstall.model.words import did_you_mean
 
 _MAX_LISTED = 16
+_UNMASK = "If it is no secret, give it another name, such as label_key for key, or label each result with --tag."
 
 
 def sides(results: Iterable[Result]) -> list[list[Result]]:
@@ -47,6 +50,30 @@ def filtered(results: Sequence[Result], scenario: str | None, tags: Mapping[str,
         result
         for result in results
         if scenario in (None, result.scenario) and all(label_of(result, k) == str(v) for k, v in tags.items())
+    ]
+
+
+def masked_error(typed: str) -> UsageError:
+    """The error for choosing or grouping by a masked value. `typed` is what the user asked for, after masking."""
+    return UsageError(
+        f"Results cannot be told apart by {typed}, because its value is masked. Choose by the name that `unstall "
+        f"compare` shows, as in 'PATH:make key=*** #2'. {_UNMASK}"
+    )
+
+
+def masked_notes(results: Iterable[Result]) -> list[str]:
+    """A note if several results have a tag or a setting that is masked alike, whatever its value was."""
+    shared = Counter(
+        (key, value)
+        for result in results
+        for key, value in {**result.settings, **result.tags}.items()
+        if key != "command" and isinstance(value, str) and masking.is_ambiguous(value)
+    )
+    if not (keys := [key for (key, _), count in shared.items() if count > 1]):
+        return []
+    return [
+        f"Masked values cannot be told apart, so these results may differ in {listed(keys)}. Those of a sweep are "
+        f"numbered and matched in its order. {_UNMASK}"
     ]
 
 

@@ -80,6 +80,7 @@ def check(results: Sequence[Result], baselines: Sequence[Result], rules: Rules, 
     for baseline, side in matched:
         notes += [f"{side[-1].name}: {note}" for note in side[-1].notes]
         notes += [f"{baseline[-1].name} (baseline): {note}" for note in baseline[-1].notes]
+    notes += choosing.masked_notes(result for pair in matched for side in pair for result in side)
     return Check(
         outcome=deciding.outcome,
         reason=f"{deciding.name}: {deciding.reason}" if len(matched) > 1 else deciding.reason,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from unstall.analysis import ending, ranks, resources, summary
+from unstall.analysis.comparing import pooling
 from unstall.analysis.observed import Observed
 from unstall.analysis.what_if.costs import step_mix
 from unstall.model import coverage
@@ -60,7 +61,8 @@ def of_trial(trial: Trial, repeat: Repeat, observed: Observed) -> Observation:
 
 def of_run(run: Run) -> Result:
     """Of its training loader: the rates of all ranks added up, and the longest waits. Memory is the whole program's."""
-    loaders, identity = summary.observe(run), identity_of(run)
+    found, pooled = pooling.training_as_one(run)
+    loaders, identity = summary.observe(run, found=found), identity_of(run)
     emulated = {m.name: value for m in _EMULATED if (value := getattr(run.emulation, m.name, None)) is not None}
     if run.emulation is not None and not loaders:
         only_checkpoints = result(run.manifest, run.emulation.workload, identity, None, {})
@@ -82,7 +84,7 @@ def of_run(run: Run) -> Result:
             replace(observation, values=observation.values | emulated, costs={**observation.costs, STEP: step}),
         ),
         settings={"command": " ".join(run.manifest.command), "ranks": len(on_rank), **settings(main.source)},
-        notes=tuple(filter(None, [ending.cut_off(run), partial])),
+        notes=tuple(filter(None, [ending.cut_off(run), partial, pooled])),
         missing_ranks=missing,
     )
 

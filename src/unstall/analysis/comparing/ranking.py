@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from unstall.analysis.comparing import change, choosing, differences, gaps, statistics
 from unstall.analysis.comparing.change import Change, Side
+from unstall.model import masking
 from unstall.model.comparison import Comparison, Entry, Metric, Ranking, Result
 from unstall.model.errors import UsageError
 
@@ -20,6 +21,8 @@ def compare(results: Sequence[Result], asked: Sequence[Metric], by: str | None, 
     if by is not None and all(choosing.label_of(result, by) is None for result in results):
         known = choosing.listed(key for result in results for key in (*result.tags, *result.settings))
         raise UsageError(f"No result has the tag or setting {by}. There are: {known}.")
+    if by is not None and sum(choosing.label_of(result, by) == masking.MASK for result in results) > 1:
+        raise choosing.masked_error(by)
     parts: dict[str | None, list[Result]] = {}
     for result in results:
         title = " ".join(filter(None, [result.scenario, by and f"{by}={choosing.label_of(result, by)}"]))
@@ -28,7 +31,7 @@ def compare(results: Sequence[Result], asked: Sequence[Metric], by: str | None, 
     every = [side for sides in groups.values() for side in sides]
     metrics = choosing.metrics(asked, every)
     rankings = (_ranking(scenario, sides, metric, noise) for scenario, sides in groups.items() for metric in metrics)
-    notes = [f"{result.name}: {note}" for result in results for note in result.notes]
+    notes = [f"{result.name}: {note}" for result in results for note in result.notes] + choosing.masked_notes(results)
     for sides in groups.values():
         partial = gaps.partial_among([result for side in sides for result in side])
         notes += [gaps.partial_note(side, partial) for side in sides if 0 < sum(map(partial, side)) < len(side)]

@@ -27,7 +27,7 @@ def trends(results: Sequence[Result], asked: Sequence[Metric]) -> Trends:
     sides = choosing.sides(results)
     kinds = [[side for side in sides if (side[0].kind == "records") is own] for own in (False, True)]
     chosen = [(some, choosing.metrics(asked, some)) for some in ([sides] if asked else kinds) if some]
-    series, notes = [], []
+    series, notes = [], choosing.masked_notes(results)
     for side, metric in ((side, metric) for some, metrics in chosen for side in some for metric in metrics):
         partial = gaps.partial_among(side)
         series.append(_series([r for r in side if not partial(r) and metric.name not in r.not_finite], metric))
