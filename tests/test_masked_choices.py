@@ -13,7 +13,7 @@ def make(key):
 @pytest.fixture(scope="module")
 def sweep(tmp_path_factory):
     folder = tmp_path_factory.mktemp("masked") / "sweep"
-    unstall.benchmark(f"{__file__}:make", sweep={"key": ["image", "text"]}, repeat=1, output=folder)
+    unstall.bench(f"{__file__}:make", sweep={"key": ["image", "text"]}, repeat=1, folder=folder)
     return folder
 
 

@@ -14,7 +14,7 @@ from unstall.model.errors import UsageError
 from unstall.model.words import did_you_mean
 
 _MAX_LISTED = 16
-_UNMASK = "If it is no secret, give it another name, such as label_key for key, or label each result with --tag."
+_UNMASK = "If it is no secret, give it another name, such as label_key for key, or give each its own --scenario."
 
 
 def sides(results: Iterable[Result]) -> list[list[Result]]:
