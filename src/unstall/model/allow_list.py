@@ -53,7 +53,7 @@ _OF_TRAINING = re.compile(
 )
 _HARMLESS_NAME = re.compile(
     r"(?:^|_)(?:act|activation|addr|algo|algorithm|aug|backend|codec|datasets|decoder|desc|dtype|encoder|encoding"
-    r"|endpoint|entity|env|exp|format|group|host|job|loss|method|metrics?|mode|models|net|network|opt|optim|optimizer"
+    r"|endpoint|entity|env|exp|format|group|host|init|job|loss|method|metrics?|mode|models|net|network|opt|optim|optimizer"
     r"|out|output|partition|policy|precision|prefix|preset|queue|recipe|run|sampler|sched|scheduler|strategy|student"
     r"|suffix|tags?|tasks|teacher|type|user|username|variant)$"
 )
