@@ -36,7 +36,7 @@ def start(variables, folder="run", *, force=False, command="train", host="node",
         mock.patch.dict(os.environ, {name: str(value) for name, value in variables.items()}),
         mock.patch.object(claim, "_used_here", set()),
         mock.patch.object(jobs, "host_name", lambda: host),
-        claim.claimed(folder and Path(folder), manifest.describe([command]), force=force, shared=True) as held,
+        claim.claimed(folder and Path(folder), manifest.describe(command.split()), force=force, shared=True) as held,
     ):
         StreamWriter(str(held.folder), "consumer").flush()
         held.succeeded = succeeds
@@ -97,7 +97,7 @@ def test_another_job_goes_beside_with_one_line_and_stays_there(capsys):
     assert start(slurm(2)) == "run-2"
     assert capsys.readouterr().err == "unstall: run already holds a run, so this job records into run-2.\n"
     start(slurm(2, task=1))
-    start(slurm(2, restart=1), force=True, host="other", command="resume")
+    start(slurm(2, restart=1), force=True, host="other", command="train --resume last.pt")
     assert streams() == {"run": 1, "run-2": 3}
     assert start(slurm(3), force=True) == "run" and streams() == {"run": 1, "run-2": 3}
 
@@ -114,6 +114,52 @@ def test_a_second_go_within_an_allocation(monkeypatch):
     assert start(slurm(), force=True) == "run" and streams() == {"run": 1}
     monkeypatch.setattr(os, "isatty", lambda _: True)
     assert start(slurm()) == "run-1"
+
+
+@pytest.mark.parametrize("force", [False, True])
+@pytest.mark.parametrize(
+    ("first", "second", "folder"),
+    [
+        ("python train.py", "python train.py --resume last.pt", "run"),
+        ("python old/train.py --resume 1.pt", "python3 new/train.py --resume 2.pt", "run"),
+        ("torchrun --nnodes 4 train.py", "torchrun --nnodes 2 train.py", "run"),
+        ("python train.py --key image", "python train.py --key image", "run"),
+        ("python train.py", "python eval.py", "run-1"),
+        ("python -m app.train", "python -m app.eval", "run-1"),
+        ("python -m torch.distributed.run train.py", "python -m torch.distributed.run eval.py", "run-1"),
+        ("bash train.sh", "bash eval.sh", "run-1"),
+    ],
+)
+def test_a_requeue_joins_the_run_of_the_same_program(first, second, folder, force):
+    start(slurm(), command=first)
+    assert [start(slurm(1, task, 1), command=second, force=force) for task in (0, 1)] == [folder] * 2
+    assert sum(streams().values()) == 3
+
+
+def test_a_requeue_joins_a_run_that_has_lost_its_manifest():
+    os.remove(Path(start(slurm()), layout.MANIFEST))
+    assert (start(slurm(restart=1), force=True), streams()) == ("run", {"run": 2})
+
+
+@pytest.mark.parametrize("job", [slurm(), {"PBS_JOBID": 1}])
+def test_commands_that_differ_in_a_masked_value_are_two_runs(job):
+    assert [start(job, command=f"train --key {key}") for key in ("image", "text")] == ["run", "run-1"]
+    assert start({**job, "SLURM_RESTART_COUNT": 1}, command="train --key image") == "run-1-2"
+
+
+def test_a_masked_value_leaves_no_trace_and_keeps_no_restart_apart():
+    for key in ("image", "text"):
+        for succeeds in (False, True):
+            assert start({"PBS_JOBID": 1}, key, command=f"train --key {key}", succeeds=succeeds) == key
+    first, second = ({path.name for path in Path(key).glob(".unstall-job-*")} for key in ("image", "text"))
+    assert first and first == second
+
+
+def test_one_command_on_other_gpus_is_another_training_unless_it_is_another_rank():
+    with mock.patch.object(claim.liveness, "recorder_of", lambda _: "process 1"):
+        assert [start(slurm(CUDA_VISIBLE_DEVICES=gpu)) for gpu in (0, 1)] == ["run", "run-1"]
+        assert start(slurm(task=1, CUDA_VISIBLE_DEVICES=2), "ranks") == start(slurm(), "ranks") == "ranks"
+        assert start(slurm(restart=1, CUDA_VISIBLE_DEVICES=5), "ranks") == "ranks"
 
 
 def test_a_second_launch_is_another_job_though_it_has_the_same_name():
@@ -207,6 +253,20 @@ def test_a_port_that_another_task_has_does_not_keep_a_job_from_training(tmp_path
         options = ("--prometheus", f"127.0.0.1:{taken.getsockname()[1]}")
         done = cli("run", *options, "--", sys.executable, "-c", TRAINS, env=environment(slurm()))
     assert (done.returncode, done.stdout) == (0, "trained\n") and "without the live options" in done.stderr
+
+
+@pytest.mark.parametrize("way", ["run", "record"])
+def test_a_restart_with_other_arguments_is_named(tmp_path, way):
+    recorded = "import unstall\nwith unstall.record('run'):\n    list(unstall.watch(range(10)))"
+    write(tmp_path / "train.py", TRAINS if way == "run" else recorded)
+    command = [*UNSTALL, "run", "-o", "run"] if way == "run" else [sys.executable]
+    for restart, workers in enumerate("08"):
+        variables = {**os.environ, **environment(slurm(restart=restart))}
+        arguments = ["train.py", "--password", "swordfish", "--workers", workers]
+        subprocess.run([*command, *arguments], env=variables, check=True, stdin=subprocess.DEVNULL)
+    for notes in (unstall.load("run").notes, unstall.compare("run").notes):
+        assert any("command changed" in note and "--workers 0`" in note and "--workers 8`" in note for note in notes)
+    assert not any(b"swordfish" in path.read_bytes() for path in Path("run").iterdir())
 
 
 def plant_task(folder, rank, began, seconds, *, host="a", status=0, cores=(0, 1), memory=GB, first=10):

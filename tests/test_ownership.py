@@ -169,11 +169,17 @@ def test_a_program_may_empty_its_output_folder_and_write_its_own_manifest(tmp_pa
     assert (outcome.loader.batches, (outcome.folder / "manifest.json").read_text()) == (9, "{}")
 
 
-@pytest.mark.parametrize("left", [b"", bytes(300)])
+@pytest.mark.parametrize(
+    "left", [b"", bytes(300), 7, 100, None], ids=["empty", "zeros", "7 bytes", "100 bytes", "none"]
+)
 @pytest.mark.parametrize("name", ["format-1", "format-2", "benchmark-1"])
-def test_a_run_whose_manifest_was_left_empty_opens_and_can_be_replaced(tmp_path, name, left):
+def test_a_run_whose_manifest_was_lost_opens_and_can_be_replaced(tmp_path, name, left):
     folder = shutil.copytree(FIXTURES / name, tmp_path / "run")
-    next(path for path in (folder / layout.MANIFEST, folder / layout.MANIFEST_1) if path.exists()).write_bytes(left)
+    path = next(path for path in (folder / layout.MANIFEST, folder / layout.MANIFEST_1) if path.exists())
+    if left is None:
+        path.unlink()
+    else:
+        path.write_bytes(path.read_bytes()[:left] if isinstance(left, int) else left)
     batches = [[loader.batches for loader in unstall.load(run).loaders] for run in (folder, FIXTURES / name)]
     assert batches[0] == batches[1]
     assert cli("report", folder, "--html", tmp_path / "page.html").returncode == 0
@@ -181,6 +187,16 @@ def test_a_run_whose_manifest_was_left_empty_opens_and_can_be_replaced(tmp_path,
         record(folder)
     replace(folder)
     assert list(files(folder)) == [layout.MANIFEST]
+
+
+def test_a_run_of_format_1_whose_program_wrote_its_own_manifest(tmp_path):
+    folder = shutil.copytree(FIXTURES / "format-1", tmp_path / "run")
+    write(folder / layout.MANIFEST_1, '{"step": 1}')
+    report = unstall.load(folder)
+    assert report.loaders[0].batches == unstall.load(FIXTURES / "format-1").loaders[0].batches
+    assert any("manifest is empty, damaged or missing" in note for note in report.notes)
+    replace(folder)
+    assert sorted(files(folder)) == [layout.MANIFEST_1, layout.MANIFEST]
 
 
 @pytest.mark.parametrize("rename", ["{} (copy)", "Copy of {}", "{}.sync-conflict-1", "backup", None])

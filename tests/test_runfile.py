@@ -122,6 +122,12 @@ def newer_manifest(folder):
     manifest.write_text(json.dumps({**json.loads(manifest.read_text()), "version": 3, "cores": "changed"}))
 
 
+def emptied(folder):
+    for path in folder.iterdir():
+        path.unlink()
+    return folder
+
+
 def newer_stream(folder):
     (folder / FILES[0]).write_bytes(layout.FILE_HEADER.pack(layout.MAGIC, 3))
 
@@ -130,9 +136,9 @@ def newer_stream(folder):
     ("damage", "message"),
     [
         (shutil.rmtree, "does not exist"),
-        (lambda folder: (folder / layout.MANIFEST_1).unlink(), "is not a run"),
-        (lambda folder: (folder / layout.MANIFEST_1).write_text('{"name": "app"}'), "another program's"),
-        (lambda folder: (folder / layout.MANIFEST_1).write_text("[" * 100_000), "is damaged"),
+        (emptied, "is not a run"),
+        (lambda folder: (folder / layout.MANIFEST).write_text('{"name": "app"}'), "another program's"),
+        (lambda folder: (emptied(folder) / layout.MANIFEST).write_text("[" * 100_000), "is damaged"),
         (lambda folder: (folder / layout.MANIFEST_1).write_bytes(b" " * (5 << 20)), "over 4 MiB"),
         (lambda folder: (folder / FILES[0]).write_text("some text"), "is damaged at byte 0"),
         (lambda folder: (folder / "worker-vm-1-00000000.events").mkdir(), "not a plain file"),

@@ -5,7 +5,6 @@ Each `unstall run` or `record` that joined the run has written a system stream a
 
 from __future__ import annotations
 
-from bisect import bisect_right
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,6 +14,7 @@ import numpy as np
 
 from unstall.model.codes import UNKNOWN
 from unstall.model.run import Card, Run, Setup, Stream
+from unstall.model.tasks import began, ranks_of, stopped, system_of_consumers
 
 if TYPE_CHECKING:
     from unstall.model.run import Rows
@@ -38,27 +38,27 @@ class Attempt:
 
 
 def of_run(run: Run) -> list[Attempt]:
-    """In order; at least one. A task opens the next if it starts after all others have stopped, with their rank."""
-    systems = sorted((stream for stream in run.streams if stream.process.kind == "system"), key=_began)
+    """In order; at least one.
+
+    A task opens the next if it starts after all others have stopped, with their rank or another count of restarts.
+    """
+    systems = sorted((stream for stream in run.streams if stream.process.kind == "system"), key=began)
     if len(systems) < 2:
         return [Attempt([stream for stream in run.streams if stream.process.kind != "worker"])]
-    on_host = defaultdict(list)
+    consumers, system_of = defaultdict(list), system_of_consumers(run.streams)
+    for stream in (stream for stream in run.streams if stream.name in system_of):
+        consumers[system_of[stream.name].name].append(stream)
+    attempts, until, ranks, restarts = [Attempt()], began(systems[0]), set[int](), set[str | None]()
     for system in systems:
-        on_host[system.process.host].append(system)
-    consumers = defaultdict(list)
-    for stream in (stream for stream in run.streams if stream.process.kind == "consumer"):
-        candidates = on_host.get(stream.process.host) or systems
-        consumers[candidates[max(bisect_right(candidates, _began(stream), key=_began) - 1, 0)].name].append(stream)
-    attempts, stopped, ranks = [Attempt()], _began(systems[0]), set[int]()
-    for system in systems:
-        own = {source.rank for stream in consumers[system.name] for source in stream.sources.values()}
+        own, restart = ranks_of(consumers[system.name]), system.task.restart if system.task else None
         # Other ranks may only seem to come later, since the clocks of their hosts need not agree.
-        if _began(system) > stopped and (not own or not ranks or own & ranks):
+        if began(system) > until and (not own or not ranks or own & ranks or restart not in restarts):
             attempts.append(Attempt())
-            ranks = set()
+            ranks, restarts = set(), set()
         attempts[-1].streams += [system, *consumers[system.name]]
         ranks |= own
-        stopped = max(stopped, _stopped(system))
+        restarts.add(restart)
+        until = max(until, stopped(system))
     return attempts
 
 
@@ -72,14 +72,6 @@ def longest_on_hosts(run: Run) -> dict[str, Attempt]:
 def systems(run: Run) -> dict[str, Stream]:
     """For each host, the system stream of its longest attempt."""
     return {host: attempt.systems[host] for host, attempt in longest_on_hosts(run).items()}
-
-
-def _began(stream: Stream) -> int:
-    return stream.process.started + stream.process.unix_offset
-
-
-def _stopped(system: Stream) -> int:
-    return int(system.usage["time"].max(initial=system.process.started)) + system.process.unix_offset
 
 
 def _duration(system: Stream) -> int:

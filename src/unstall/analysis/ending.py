@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from unstall.analysis import attempts
+from unstall.model import units
 from unstall.model.codes import Call
 from unstall.model.run import Run, Stream
 
@@ -45,9 +46,23 @@ def notes(run: Run) -> list[str]:
             f"The job was started {count} times. The figures cover all of them, without the time in between, and "
             "batches that were trained on again count again."
         )
+    if changed := changed_command(run):
+        found.append(changed)
     if not run.manifest.created:
-        found.append("The run's manifest is empty, so its command and the machine's limits are not known.")
+        found.append(
+            "The run's manifest is empty, damaged or missing, so its command and the machine's limits are not known."
+        )
     return found
+
+
+def changed_command(run: Run) -> str | None:
+    """Return a sentence that names the commands which a restart ran, and the job's first start did not."""
+    starts = [sorted({s.task.command for s in attempt.streams if s.task}) for attempt in attempts.of_run(run)]
+    first, *later = list(filter(None, starts)) or [[]]
+    if not (changed := [command for commands in later for command in commands if command not in first]):
+        return None
+    others = f" and {units.count(count, 'other')}" if (count := len(set(changed)) - 1) else ""
+    return f"The command changed at a restart: the figures mix `{first[0]}` with `{changed[-1]}`{others}."
 
 
 def _stopped_mid_epoch(stream: Stream) -> bool:

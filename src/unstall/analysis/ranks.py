@@ -6,32 +6,65 @@ for the others, and it is owed to their input as far as they waited longer for i
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
+from unstall.analysis import attempts
+from unstall.analysis.groups import Group
 from unstall.analysis.timeline import Timeline
 from unstall.model import coverage
-from unstall.model.run import Run
+from unstall.model.codes import Call
+from unstall.model.run import Run, Stream
+from unstall.model.tasks import ranks_of
 
 _ALIKE = 0.1
 
 
 def world_size(run: Run) -> int | None:
     """Return how many ranks the job has, if it is known."""
-    return coverage.largest(source.world_size for stream in run.streams for source in stream.sources.values())
+    return size_of(run.streams)
+
+
+def size_of(streams: Iterable[Stream]) -> int | None:
+    """Return the most ranks that any of these processes says that its job has."""
+    return coverage.largest(source.world_size for stream in streams for source in stream.sources.values())
 
 
 def missing(run: Run) -> tuple[int, ...]:
-    """Return the ranks of the job that recorded no loader in this run."""
-    seen = {source.rank for stream in run.streams for source in stream.sources.values()}
-    return coverage.missing_ranks(seen, world_size(run))
+    """Return the ranks that recorded no loader in one of the job's starts, though that had them and others did."""
+    return tuple(sorted({rank for absent in _missing_in_starts(run) for rank in absent}))
 
 
 def caveat(run: Run) -> str | None:
     """Return a sentence that names the missing ranks, if there are any."""
-    absent = missing(run)
-    return f"This covers {coverage.shortfall(absent, world_size(run))}." if absent else None
+    if not (absent := missing(run)):
+        return None
+    when = "" if len(set(_missing_in_starts(run))) == 1 else " from some of the job's starts"
+    return f"This covers {coverage.shortfall(absent, world_size(run))}{when}."
+
+
+def _missing_in_starts(run: Run) -> list[tuple[int, ...]]:
+    starts = [attempt.streams for attempt in attempts.of_run(run)]
+    return [coverage.missing_ranks(seen, size_of(streams)) for streams in starts if (seen := ranks_of(streams))]
+
+
+def rivals_note(group: Group) -> str | None:
+    """Return a sentence if several processes took batches from the loader at the same time, under one rank."""
+    spans = sorted(
+        (int(times.min()) + part.stream.process.unix_offset, int(times.max()) + part.stream.process.unix_offset)
+        for part in group.parts
+        if len(group.parts) > 1 and len(times := part.calls["end"][part.calls["kind"] == Call.BATCH])
+    )
+    if all(later[0] >= earlier[1] for earlier, later in pairwise(spans)):
+        return None
+    return (
+        f"Several processes read {group.source.name} at the same time as rank {group.source.rank}, so its figures mix "
+        "them, and its rates are those of one process. Give separate trainings their own -o, and the processes of one "
+        "training their own RANK."
+    )
 
 
 def with_peer_waits(timelines: list[Timeline]) -> list[Timeline]:

@@ -123,6 +123,8 @@ def _observe(run: Run, role_of: dict[Group, Role], warm: int | None) -> dict[Gro
 
 def _notes(observed: Observed, advice: str) -> list[str]:
     group, loader, notes = observed.group, observed.loader, []
+    if rivals := ranks.rivals_note(group):
+        notes.append(rivals)
     if observed.is_made_elsewhere:
         notes.append(f"{loader.name} has workers that were not sampled, so its stages show only the wait for them.")
     if loader.samples is None:

@@ -16,6 +16,7 @@ from unstall.capture.footprint import last_word
 
 # What the monitored program may say, a line each.
 READ, PARTED, STOP = b"read", b"parted", b"stop"
+ENVIRONMENT_TASK = "UNSTALL_MONITORED_TASK"
 _TIMEOUT_SECONDS = 10
 
 
@@ -83,7 +84,7 @@ def python_environment() -> dict[str, str]:
 
 
 @contextlib.contextmanager
-def monitored(folder: Path, lease: str, root: int | None, *, closely: bool) -> Iterator[Line]:
+def monitored(folder: Path, lease: str, root: int | None, *, closely: bool, task: str = "") -> Iterator[Line]:
     """The tree under `root`, if there is one. `closely` is for benchmarks; see `outside.gauge`."""
     global _gauged
     if root is None:
@@ -108,7 +109,7 @@ def monitored(folder: Path, lease: str, root: int | None, *, closely: bool) -> I
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,
-                env=python_environment(),
+                env={**python_environment(), ENVIRONMENT_TASK: task},
                 start_new_session=True,
             )
             line = Line(_take_over(monitor.stdin, ends), _take_over(monitor.stdout, ends))

@@ -29,16 +29,17 @@ def recorded(folder: Path | None, *, force: bool) -> Iterator[Path]:
             claiming = claim.claimed(
                 folder, manifest.describe(sys.argv), force=force, force_name="force=True", shared=True
             )
-            path = stack.enter_context(claiming).folder
+            held = stack.enter_context(claiming)
         except RunFileError as error:
             if jobs.current() is None:
                 raise
             claim.say(f"warning: {error} The program runs without being recorded.")
-            path = None
-        if path is None:
+            held = None
+        if held is None:
             yield folder or Path(DEFAULT_PARENT)
             return
-        with recorded_into(path, os.getpid()):
+        path = held.folder
+        with recorded_into(path, os.getpid(), task=held.task):
             yield path
             sizes = _living_workers(path)
     # Workers that outlive the block write their last rows once they see that it has ended.
@@ -58,14 +59,14 @@ def _living_workers(folder: Path) -> dict[str, int]:
 
 
 @contextlib.contextmanager
-def recorded_into(path: Path, root: int | None, *, closely: bool = False) -> Iterator[Line]:
+def recorded_into(path: Path, root: int | None, *, closely: bool = False, task: str = "") -> Iterator[Line]:
     """The same, for a folder that has its manifest. The process tree under `root` is measured, if there is one."""
     outer = session.current
     if (outer_recorder := session.recorder()) is not None:
         outer_recorder.note(f"The program recorded a part of itself with unstall.record(); that part is in {path}.")
         outer_recorder.lanes.yield_ticker()
     pid, error = os.getpid(), None
-    with leases.held() as lease, monitored(path, lease, root, closely=closely) as line:
+    with leases.held() as lease, monitored(path, lease, root, closely=closely, task=task) as line:
         attach.join(str(path), lease)
         attach.mark_attached(str(path))
         session.recorder()

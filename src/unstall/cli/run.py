@@ -84,7 +84,7 @@ def run(
             launch.become(command)
         if follow is not None:
             follow(held.folder)
-        status = launch.launch(command, held.folder, sources, variables=variables, stands_in=True)
+        status = launch.launch(command, held.folder, sources, variables=variables, stands_in=True, task=held.task)
         held.succeeded = status == 0
     try:
         _summarise(held.folder)

@@ -162,6 +162,20 @@ class Setup:
 
 
 @dataclass(frozen=True)
+class Task:
+    """Which start of which job a system stream belongs to."""
+
+    job: str
+    """A digest of the job's name and of the program that this task runs."""
+    restart: str
+    """The counts of restarts that the scheduler and the launcher gave."""
+    counts_restarts: bool
+    """Whether the scheduler gives such a count."""
+    command: str
+    """Masked."""
+
+
+@dataclass(frozen=True)
 class Card:
     """A GPU that a trainer uses, or that the system stream reads. `index` is its number in CUDA."""
 
@@ -209,6 +223,7 @@ class Stream:
     flow: Rows
     device: Rows
     gpu: Rows
+    task: Task | None = None
 
 
 @dataclass(frozen=True)

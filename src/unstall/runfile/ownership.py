@@ -5,6 +5,7 @@ A name is never proof: the content must be unstall's too, and a link is always t
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -39,7 +40,14 @@ def manifest_of(folder: Path) -> Path | None:
     if os.path.lexists(folder / layout.MANIFEST):
         return folder / layout.MANIFEST
     old = folder / layout.MANIFEST_1
-    return old if os.path.lexists(old) and (_fields(old) or _has_streams_of_format_1(folder)) else None
+    if _fields(old) or _has_streams_of_format_1(folder):
+        return old
+    return folder / layout.MANIFEST if has_streams(folder) else None
+
+
+def has_streams(folder: Path) -> bool:
+    """Whether unstall has recorded there, whatever has become of the manifest."""
+    return _first_stream(folder).startswith(layout.MAGIC)
 
 
 def is_emulation(command: object) -> bool:
@@ -73,15 +81,15 @@ def files_of_run(folder: Path) -> list[Path]:
     recordings = [folder / name for name in sorted(os.listdir(folder)) if _is_named_like_a_recording(name)]
     manifest = manifest_of(folder)
     fields = _fields(manifest)
-    if manifest is not None and not fields and not _starts_as(manifest, _MANIFEST_START):
-        if manifest.name == layout.MANIFEST:
-            raise in_the_way(manifest)
-        manifest = None  # a program has written its own over that of format 1
+    has_manifest = manifest is not None and (bool(fields) or _starts_as(manifest, _MANIFEST_START))
+    # A program may have written its own over that of format 1.
+    if not has_manifest and os.path.lexists(folder / layout.MANIFEST):
+        raise in_the_way(folder / layout.MANIFEST)
     for path in recordings:
         if not _starts_as(path, layout.MAGIC):
             raise in_the_way(path)
     marks = {layout.ATTACHED: BLANK}
-    if (manifest is not None and manifest.name == layout.MANIFEST_1) or _has_streams_of_format_1(folder):
+    if manifest == folder / layout.MANIFEST_1 or _has_streams_of_format_1(folder):
         marks[layout.ATTACHED_1] = BLANK
     if ran_emulation(folder):
         marks[layout.EMULATION] = _EMULATION_START + b"|" + BLANK
@@ -89,7 +97,7 @@ def files_of_run(folder: Path) -> list[Path]:
     if trials or fields.get("kind") == "benchmark":
         marks[layout.FINISHED] = BLANK
     marked = [folder / name for name, mark in marks.items() if is_ours(folder / name, mark)]
-    return [*marked, *trials, *recordings, *([manifest] if manifest else [])]
+    return [*marked, *trials, *recordings, *([manifest] if manifest and has_manifest else [])]
 
 
 def in_the_way(path: Path) -> UsageError:
@@ -112,12 +120,20 @@ def _is_named_like_a_recording(name: str) -> bool:
 
 
 def _has_streams_of_format_1(folder: Path) -> bool:
-    """Its own, or those of a first trial. The first stream stands for all."""
-    for place in (folder, folder / layout.TRIALS / "0001"):
-        streams = (path for path in place.glob("*" + layout.STREAM_SUFFIX) if _is_named_like_a_recording(path.name))
-        if head := next(filter(None, map(_head, streams)), None):
-            return head.startswith(layout.FILE_HEADER.pack(layout.MAGIC, 1))
-    return False
+    return _first_stream(folder).startswith(layout.FILE_HEADER.pack(layout.MAGIC, 1))
+
+
+def _first_stream(folder: Path) -> bytes:
+    """The start of one of its own, or of one of its first trial. That stands for all."""
+    trial = folder / layout.TRIALS / "0001"
+    is_benchmark = os.path.lexists(folder / layout.MANIFEST_1) or is_ours(trial / layout.TRIAL, _TRIAL_START)
+    for place in (folder, trial) if is_benchmark else (folder,):
+        with contextlib.suppress(OSError):
+            names = (name for name in os.listdir(place) if name.endswith(layout.STREAM_SUFFIX))
+            heads = (_head(place / name) for name in names if _is_named_like_a_recording(name))
+            if head := next(filter(None, heads), None):
+                return head
+    return b""
 
 
 def _starts_as(path: Path, start: bytes) -> bool:

@@ -14,7 +14,7 @@ import msgspec
 from unstall.model.emulation import Emulation
 from unstall.model.errors import RunFileError
 from unstall.model.run import Manifest, Process, Run, Stream
-from unstall.runfile import io_file, layout, masked, ownership
+from unstall.runfile import host_runs, io_file, layout, masked, ownership
 from unstall.runfile.json_document import read_document
 from unstall.runfile.stream_file import StreamFile, check_version
 
@@ -24,21 +24,14 @@ _STREAM_NAME = re.compile(layout.STREAM_NAME)
 def read_run(folder: Path) -> Run:
     """Read all of a run. Raises RunFileError if the folder is no run, is damaged or is too new.
 
-    A folder that holds the runs of different ranks, as from the hosts of one job, is one run too.
+    A folder that holds the runs of the hosts of one job is one run too.
     """
     parts = runs_inside(folder)
     if len(parts) < 2:
         return _read_folder(folder)
-    runs: list[Run] = []
-    ranks: set[int] = set()
-    for part in parts:
-        runs.append(run := _read_folder(part))
-        own = {source.rank for stream in run.streams for source in stream.sources.values()}
-        if not own or own & ranks:
-            raise RunFileError(not_a_run(folder))
-        ranks |= own
-    streams, torn, logs = (tuple(x for run in runs for x in getattr(run, name)) for name in ("streams", "torn", "io"))
-    return Run(runs[0].manifest, streams, torn, attached=any(run.attached for run in runs), io=logs)
+    if (run := host_runs.joined([_read_folder(part) for part in parts])) is None:
+        raise RunFileError(not_a_run(folder))
+    return run
 
 
 def runs_inside(folder: Path) -> list[Path]:
@@ -105,31 +98,35 @@ def _read_copy(file: StreamFile) -> Stream | None:
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Raises RunFileError as `read_run` does. For one that was left empty, all but the run's kind is unknown."""
+    """Raises RunFileError as `read_run` does. For one that was lost or damaged, all but the run's kind is unknown."""
     path = ownership.manifest_of(folder)
-    if path is None or not path.is_file():
+    if path is None or (os.path.lexists(path) and not path.is_file()):
         raise RunFileError(not_a_run(folder))
-    if ownership.is_blank(path):
-        return _unknown_manifest(folder, 1 if path.name == layout.MANIFEST_1 else layout.FORMAT_VERSION)
+    if not path.exists() or ownership.is_blank(path):
+        return _unknown_manifest(path)
     if path.stat().st_size > layout.MAX_MANIFEST_BYTES:
         raise RunFileError(f"{path} is over {layout.MAX_MANIFEST_BYTES >> 20} MiB, so it is no manifest of a run.")
     try:
         fields = json.loads(path.read_bytes())
         if not isinstance(fields, dict) or fields.get("format") != layout.FORMAT_NAME:
+            if path.name == layout.MANIFEST_1:  # format 1 had a name that programs use too
+                return _unknown_manifest(path)
             raise RunFileError(f"{folder} is not a run: its {path.name} is another program's. Check the path.")
         check_version(path, fields.get("version"))
         return masked.manifest(msgspec.convert(fields, Manifest))
     except OSError as error:
         raise RunFileError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError, msgspec.ValidationError) as error:
+        if ownership.has_streams(folder):
+            return _unknown_manifest(path)
         raise RunFileError(f"{path} is damaged: {error}. Restore it from a copy, or record the run again.") from error
 
 
-def _unknown_manifest(folder: Path, version: int) -> Manifest:
-    has_trials = any((trial / layout.TRIAL).exists() for trial in ownership.trial_folders(folder))
+def _unknown_manifest(path: Path) -> Manifest:
+    has_trials = any((trial / layout.TRIAL).exists() for trial in ownership.trial_folders(path.parent))
     return Manifest(
         format=layout.FORMAT_NAME,
-        version=version,
+        version=1 if path.name == layout.MANIFEST_1 else layout.FORMAT_VERSION,
         unstall="",
         created="",
         command=(),

@@ -15,7 +15,7 @@ from unstall.model.codes import UNKNOWN, Call
 from unstall.model.errors import RunFileError
 from unstall.model.graph import Operation
 from unstall.model.looks import Look
-from unstall.model.run import Card, End, Frame, Launch, Link, Process, Setup, Source, Stream
+from unstall.model.run import Card, End, Frame, Launch, Link, Process, Setup, Source, Stream, Task
 from unstall.runfile import layout, masked
 
 _DTYPES = {
@@ -49,6 +49,7 @@ class _Event(msgspec.Struct):
     operation: Operation | None = None
     card: Card | None = None
     setup: Setup | None = None
+    task: Task | None = None
     versions: dict[str, str] | None = None
     end: End | None = None
 
@@ -185,6 +186,7 @@ class StreamFile:
             flow=flow,
             device=device,
             gpu=gpu,
+            task=next((event.task for event in events if event.task), None),
         )
 
     def _damaged(self, problem: str, at: int = 0) -> RunFileError:

@@ -33,6 +33,7 @@ class Tail:
         self._names: dict[int, int] = {}
         self._listed: dict[Path, tuple[int, float, float]] = {}
         self._homes: dict[int, Path] = {}
+        self._has_moved_ranks = False
 
     def read(self) -> Iterator[Stream]:
         """Pieces of streams, each with only its new events and rows. A trainer's come before its workers'."""
@@ -48,11 +49,12 @@ class Tail:
                     if self._names.setdefault(hash(piece.process), hash(name)) != hash(name):  # a copy
                         self.close(name)
                         break
-                    if any(
-                        self._homes.setdefault(s.rank, file.path.parent) != file.path.parent
-                        for s in piece.sources.values()
+                    home = file.path.parent
+                    if not self._has_moved_ranks and any(
+                        self._homes.setdefault(s.rank, home) != home for s in piece.sources.values()
                     ):
-                        raise RunFileError(reader.not_a_run(self.folder))
+                        reader.read_run(self.folder)  # which raises, unless a restart has moved ranks to other folders
+                        self._has_moved_ranks = True
                     yield piece
         except OSError as error:
             raise RunFileError(

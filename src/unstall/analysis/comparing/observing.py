@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 
-from unstall.analysis import ending, ranks, resources, summary
+from unstall.analysis import ending, presence, ranks, resources, summary
 from unstall.analysis.observed import Observed
 from unstall.analysis.what_if.costs import step_mix
 from unstall.model import coverage
@@ -71,10 +72,11 @@ def of_run(run: Run) -> Result:
     alike = [one for one in loaders if one.loader.role == main.loader.role and one.loader.batches]
     on_rank = {one.loader.rank: one for one in reversed(alike)}
     world_size = ranks.world_size(run)
-    missing = coverage.missing_ranks(on_rank.keys(), world_size)
+    missing = tuple(sorted({*coverage.missing_ranks(on_rank.keys(), world_size), *ranks.missing(run)}))
     partial = f"Its figures cover {coverage.shortfall(missing, world_size)}." if missing else None
+    rivals = next(filter(None, (ranks.rivals_note(one.group) for one in on_rank.values())), None)
     more = {PEAK_MEMORY.name: memory.peak_bytes, "average_memory_bytes": memory.average_bytes}
-    observation = _observation(main, {**more, **_over_ranks([one.loader for one in on_rank.values()])})
+    observation = _observation(main, {**more, **_over_ranks(run, list(on_rank.values()))})
     step = Cost(float(main.timeline.step.sum()) / (main.loader.samples or main.loader.batches))
     return replace(
         result(run.manifest, main.loader.name, identity, main.loader.host, versions(run)),
@@ -82,16 +84,20 @@ def of_run(run: Run) -> Result:
             replace(observation, values=observation.values | emulated, costs={**observation.costs, STEP: step}),
         ),
         settings={"command": " ".join(run.manifest.command), "ranks": len(on_rank), **settings(main.source)},
-        notes=tuple(filter(None, [ending.cut_off(run), partial])),
+        notes=tuple(filter(None, [ending.cut_off(run), partial, ending.changed_command(run), rivals])),
         missing_ranks=missing,
     )
 
 
-def _over_ranks(loaders: list[Loader]) -> dict[str, float | None]:
+def _over_ranks(run: Run, observed: list[Observed]) -> dict[str, float | None]:
     """Return the job's rates and waits, given each rank's loader. A rate that one rank lacks is unknown."""
+    loaders = [one.loader for one in observed]
     each = [{**_figures(one), "wait_fraction": (one.steady or one).wait_fraction} for one in loaders]
     known = {name: [value for one in each if (value := one[name]) is not None] for name in each[0]}
-    rates = {m.name: sum(known[m.name]) if len(known[m.name]) == len(each) else None for m in THROUGHPUTS}
+    rates: dict[str, float | None] = {}
+    for metric in THROUGHPUTS:
+        shares, values = presence.shares(run, observed, is_steady=metric is STEADY), known[metric.name]
+        rates[metric.name] = sum(map(operator.mul, values, shares)) if len(values) == len(each) else None
     return rates | {name: max(known[name], default=None) for name in _WAITS}
 
 

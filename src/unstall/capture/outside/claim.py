@@ -7,12 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import json
 import os
 import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from unstall.capture.outside import jobs, liveness, membership
@@ -32,6 +33,8 @@ class Claim:
 
     folder: Path
     """Absolute."""
+    task: str = ""
+    """In a job, its `Task` as JSON, for the system stream."""
     succeeded: bool = True
     """For the holder to clear if the program has failed without raising an exception here."""
 
@@ -45,6 +48,8 @@ class _Request:
     member: Member | None
     is_named: bool
     """Whether the user chose the folder."""
+    may_restart: bool = True
+    """False if it cannot be told which of the job's runs a restart would go on with."""
 
 
 @contextlib.contextmanager
@@ -66,7 +71,8 @@ def claimed(
     member = Member(job, manifest.command, shares=shared) if job else None
     request = _Request(manifest, force, force_name, results, member, is_named=folder is not None)
     place, marker = _enter_in_job(folder, request, member) if member else _enter_alone(folder, request)
-    claim, pid = Claim(place.absolute()), os.getpid()
+    task = json.dumps(asdict(member.task)) if member and shared else ""
+    claim, pid = Claim(place.absolute(), task), os.getpid()
     _used_here.add(claim.folder)
     try:
         yield claim
@@ -129,8 +135,11 @@ def _enter_first_free(
     `refusals` gains what the user should be told of the folders that would not do.
     """
     first = [asked] if asked else []
+    known = list(dict.fromkeys(first + _numbered(stem)))
+    if member.hides_values and sum(map(member.has_run_in, known)) > 1:
+        request = replace(request, may_restart=False)
     # A job goes on where it began, even if the folder that it asked for has become free since.
-    own = sorted((place for place in first + _numbered(stem) if _joins(place, request)), key=member.has_run_in)[-1:]
+    own = sorted((place for place in known if _joins(place, request)), key=member.has_run_in)[-1:]
     places = itertools.chain(own, first, [stem], (Path(f"{stem}-{number}") for number in itertools.count(2)))
     while True:
         place = next(places)
@@ -156,8 +165,10 @@ def _numbered(stem: Path) -> list[Path]:
 
 def _joins(folder: Path, request: _Request) -> bool:
     member = request.member
-    if member is None or not member.shares or not os.path.exists(folder / layout.MANIFEST):
+    if member is None or not member.shares or not ownership.manifest_of(folder):
         return False
+    if not request.may_restart:
+        return member.is_in_step(folder)
     if member.continues(folder):
         return True
     retries = request.is_named and not request.force
@@ -184,7 +195,7 @@ def _enter(folder: Path, request: _Request, *, may_replace: bool) -> str:
 def _is_twin(folder: Path, request: _Request) -> bool:
     """Whether the job runs the same command there right now: so this is another task, though no variable says so."""
     member = request.member
-    if member is None or not member.shares or folder.absolute() in _used_here:
+    if member is None or not member.shares or not request.may_restart or folder.absolute() in _used_here:
         return False
     return member.resumes(folder, retries=True) and liveness.recorder_of(folder) is not None
 
@@ -200,7 +211,7 @@ def _make_room(folder: Path, request: _Request, may_replace: bool) -> None:
             if os.path.lexists(path):
                 raise ownership.in_the_way(path)
     if not all(map(ownership.is_blank, files)):
-        if member is not None and (member.is_in_array_with(folder) or member.continues(folder)):
+        if member and (member.is_in_array_with(folder) or member.is_in_restart(folder) or member.is_in_step(folder)):
             raise UsageError(f"{folder} holds the run of another part of this job. Choose another folder.")
         if not may_replace:
             raise UsageError(

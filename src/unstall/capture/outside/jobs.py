@@ -40,6 +40,8 @@ class Job:
     step: str = ""
     """The same for the tasks that were started together."""
     task: str = ""
+    devices: str = ""
+    """The accelerators that this task was given."""
 
 
 _RESTART_COUNTS = ("SLURM_RESTART_COUNT", "TORCHELASTIC_RESTART_COUNT")
@@ -47,6 +49,7 @@ _LAUNCH_NAMES = ("TORCHELASTIC_RUN_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_job
 _SIZES = ("WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE")
 _RANKS = ("RANK", "LOCAL_RANK", "OMPI_COMM_WORLD_RANK", "PMIX_RANK", "PMI_RANK")
 _TASKS = (*_RANKS, "SLURM_PROCID", "PBS_VNODENUM", "NODE_RANK", "PET_NODE_RANK", "JOB_COMPLETION_INDEX")
+_DEVICES = ("CUDA_VISIBLE_DEVICES", "ROCR_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES")
 # How the name of a pod ends: with its place in the job, or with the five characters that Kubernetes draws.
 _POD_PLACE = re.compile(r"(_master|_worker)?_[0-9]+$")
 _POD_DRAWN = re.compile(r"_[bcdfghjklmnpqrstvwxz2456789]{5}$")
@@ -65,6 +68,7 @@ def current(*, launchers: bool = True) -> Job | None:
         step=_values("SLURM_STEP_ID", *_LAUNCH_NAMES, *_SIZES),
         # A pod that replaces another has a new name, but a rank may be the same on two hosts.
         task=_values(*_TASKS) + ("" if job.restarts is Restarts.IF_CUT_OFF else host_name()),
+        devices=_values(*_DEVICES),
     )
 
 

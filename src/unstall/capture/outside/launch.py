@@ -32,6 +32,7 @@ def launch(
     variables: Mapping[str, str] | None = None,
     *,
     stands_in: bool = False,
+    task: str = "",
 ) -> int:
     """Record `command` into the run folder, and return its exit code, or minus the signal that ended it.
 
@@ -52,7 +53,7 @@ def launch(
             )
         except OSError as error:
             raise _cannot_start(command, error) from error
-        monitor = Monitor(str(folder), lease, program.pid)
+        monitor = Monitor(str(folder), lease, program.pid, task=task)
         monitor.add_start()
         if stands_in:
             descriptors.release_inherited()

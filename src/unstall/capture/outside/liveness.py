@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from zlib import crc32
 
 from unstall.capture.outside import limits
-from unstall.runfile import layout, ownership
+from unstall.runfile import layout
 from unstall.runfile.writer import host_name, streams_of
 
 if TYPE_CHECKING:
@@ -47,7 +47,7 @@ def recorder_of(folder: Path) -> str | None:
         if (process := _running(pid)) and process.create_time() <= marked:
             return f"process {pid}"
     # A program may outlive an `unstall run` that was killed, or have emptied its output folder.
-    if (local or ownership.manifest_of(folder) is None) and (trainers := writers(folder, "consumer")):
+    if (local or not (folder / layout.MANIFEST).exists()) and (trainers := writers(folder, "consumer")):
         return f"process {trainers[0].pid}"
     for host in sorted({match[1] for match in found if (match[1], match[2]) != here}):
         if _has_written_lately(folder, host):

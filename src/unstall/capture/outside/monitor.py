@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import json
 import os
 import select
 import sys
 import time
 
-from unstall.capture.monitored import READ, STOP
+from unstall.capture.monitored import ENVIRONMENT_TASK, READ, STOP
 from unstall.capture.outside import lease as leases
 from unstall.capture.outside.gauge import Gauge
 from unstall.capture.outside.gpus import Gpus
@@ -26,9 +27,9 @@ _IN_A_RUN, _IN_A_BENCHMARK = (0.0005, 0.1, 2.0), (0.01, 0.02, 0.5)
 
 
 class Monitor:
-    """Samples the tree under `root` on request, and says when to ask again."""
+    """Samples the tree under `root` on request, and says when to ask again. `task` is a `Task` as JSON."""
 
-    def __init__(self, folder: str, lease: str, root: int, *, closely: bool = False) -> None:
+    def __init__(self, folder: str, lease: str, root: int, *, closely: bool = False, task: str = "") -> None:
         self.tree = Gauge(root) if closely else Tree(root)
         self._pace = _IN_A_BENCHMARK if closely else _IN_A_RUN
         self._machine = Machine()
@@ -36,6 +37,8 @@ class Monitor:
         self._started = time.monotonic()
         self._writer = StreamWriter(folder, "system")
         self._writer.event("setup", cores=sorted(cores()))  # the tasks of a job may each have their own
+        if task:
+            self._writer.event("task", **json.loads(task))
         self._gpus = None if closely else Gpus(self._writer)
 
     def sample(self, *, exact: bool = False) -> float:
@@ -81,7 +84,7 @@ class Monitor:
 
 def _follow(folder: str, lease: str, root: str, closely: str) -> None:
     """Sample until told to stop. If the program dies first, the stream stays open."""
-    monitor = Monitor(folder, lease, int(root), closely=bool(closely))
+    monitor = Monitor(folder, lease, int(root), closely=bool(closely), task=os.environ.get(ENVIRONMENT_TASK, ""))
     interval, parent = monitor.sample(), os.getppid()
     os.write(1, b"\n")
     while monitor.tree.is_alive():
