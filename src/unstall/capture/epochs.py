@@ -15,7 +15,7 @@ from unstall.capture.backlog import Backlog
 from unstall.capture.device import clock
 from unstall.capture.feeds import Feed
 from unstall.capture.graph import nodes
-from unstall.capture.graph.nodes import Node
+from unstall.capture.graph.nodes import Node, budget
 from unstall.capture.stages import kernel
 from unstall.capture.stages.account import Account
 from unstall.capture.stages.lanes import Lane
@@ -37,6 +37,8 @@ class Epoch:
     def __init__(self, feed: Feed, advance: Callable[[Any], Any]) -> None:
         self.feed = feed
         self.advance = advance
+        self.untimed: tuple[Callable[[Any], Any], Node, Node] | None = None
+        """For a DataLoader, a quicker way while no node is timed: a plain `advance`, and the two nodes that count."""
         self._recorder = recorder = feed.recorder
         self._id = next(recorder.ids) & 0xFFFFFFFF
         self._local = recorder.lanes.local
@@ -105,7 +107,13 @@ class Epoch:
             lane.account = account = self._account
             if due:
                 self._begin(lane)
-            batch = self.advance(iterator)
+            if (untimed := self.untimed) is None or budget.calls > 0:
+                batch = self.advance(iterator)
+            else:
+                advance, loader, collate = untimed
+                batch = advance(iterator)
+                loader.elements += 1
+                collate.elements += 1
             end = monotonic_ns()
         except BaseException as error:
             lane.account = None

@@ -18,8 +18,11 @@ from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace,
 from typing import Any
 
 from unstall.capture import concealing, places, session
+from unstall.capture.graph.beside import Beside
 
 _CALL = "({hook}.original if {hook}.is_compiling() else {hook}.call)({arguments})"
+# A `__next__` runs for every batch, so there the call goes straight to what times the iterator.
+_NEXT_CALL = _CALL.replace("{hook}.call", "{hook}.route_of({hook}.id(local0), {hook}.call)")
 # A generator lets go of its arguments once it has passed them on, since the original may do so too.
 _BODIES = {
     0: ["return {call}"],
@@ -71,13 +74,15 @@ class _Hook:
     def __init__(self, original: FunctionType, through: Callable[..., Any]) -> None:
         self.original, self.through = original, through
         self.call: Callable[..., Any] = MethodType(through, original)
+        self.routes: Beside[Callable[[Any], Any]] = Beside()
+        self.route_of, self.id = self.routes.get, id
         self.hide_frames: Callable[[], object] = hide_frames
         self.is_compiling: Callable[[], bool] = bool
         """True only as `torch.compile` reads the code, which then sees the original."""
 
     def __reduce__(self) -> Any:
         direct = {"original": self.original, "call": self.original, "hide_frames": bool, "is_compiling": bool}
-        return SimpleNamespace, (), direct
+        return SimpleNamespace, (), {**direct, "route_of": {}.get, "id": id}
 
 
 def hook(function: Any, through: Callable[..., Any]) -> Any:
@@ -105,6 +110,17 @@ def _install(function: FunctionType, through: Callable[..., Any]) -> FunctionTyp
     _c_function("PyFunction_SetClosure", ctypes.py_object, ctypes.py_object)(function, (*cells, CellType(made)))
     function.__code__ = routing
     return original
+
+
+def shorten(method: Any, original: object, iterator: object, advance: Callable[[Any], Any]) -> None:
+    """Have a hooked `__next__` skip the `through` of this `original` for one iterator, and call `advance(iterator)`."""
+    for made in _hooks_of(method) if type(method) is FunctionType else ():
+        if made.original is original:
+            made.routes.keep(iterator, advance)
+
+
+def _is_next(code: CodeType) -> bool:
+    return (code.co_name, code.co_argcount, code.co_kwonlyargcount, code.co_flags & STARRED) == ("__next__", 1, 0, 0)
 
 
 def unhooked(function: FunctionType) -> FunctionType:
@@ -154,7 +170,7 @@ def _routing_code(code: CodeType, *, decorates: bool) -> CodeType:
     """Code that introspection takes for `code`, and that passes its arguments on to a `_Hook`."""
     keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
     shape = (code.co_posonlyargcount, code.co_argcount, keywords, code.co_flags & (KINDS | STARRED))
-    template = _template(*shape, len(code.co_varnames), len(code.co_freevars))
+    template = _template(*shape, len(code.co_varnames), len(code.co_freevars), _is_next(code))
     # A warning that is meant for the function's caller must pass over this frame. And a decorator may look
     # for its own frames on the stack, as those that filter the tracebacks of JAX and Grain do.
     warns = any(type(names) is tuple and "stacklevel" in names for names in code.co_consts)
@@ -170,7 +186,9 @@ def _routing_code(code: CodeType, *, decorates: bool) -> CodeType:
 
 
 @functools.cache
-def _template(only_placed: int, placed: int, keywords: tuple[str, ...], flags: int, local: int, free: int) -> CodeType:
+def _template(
+    only_placed: int, placed: int, keywords: tuple[str, ...], flags: int, local: int, free: int, is_next: bool
+) -> CodeType:
     """For a function with so many parameters that come only by place, or by place at all, and so many variables."""
     import ast
 
@@ -183,7 +201,7 @@ def _template(only_placed: int, placed: int, keywords: tuple[str, ...], flags: i
     parameters = [*names[:only_placed], *["/"][:only_placed], *names[only_placed:placed]]
     parameters += [*(star or ["*"][: len(named)]), *named.values(), *stars]
     arguments = [*names[:placed], *star, *(f"{keyword}={name}" for keyword, name in named.items()), *stars]
-    call = _CALL.format(hook=cells[-1], arguments=", ".join(arguments))
+    call = (_NEXT_CALL if is_next else _CALL).format(hook=cells[-1], arguments=", ".join(arguments))
     release = "".join(f"({name} := None), " for name in names if name not in others)
     prefix = "async " if flags & (inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR) else ""
     lines = [

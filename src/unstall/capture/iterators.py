@@ -51,7 +51,9 @@ def hook_next(kind: Any) -> Any:
 
 def keep_timed(iterator: object, puller: Puller) -> None:
     """Make `next(iterator)` call `puller.pull`. Its `advance` must be built on what `hook_next` returns."""
-    _pulls.keep(iterator, (puller.pull, hook_next(type(iterator))))
+    kind: Any = type(iterator)
+    _pulls.keep(iterator, (puller.pull, plain := hook_next(kind)))
+    hooks.shorten(kind.__next__, plain, iterator, puller.pull)
 
 
 def timed_as_bound(iterator: Any, puller: Puller) -> Any:

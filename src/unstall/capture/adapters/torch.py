@@ -75,6 +75,7 @@ def _iterate(original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs:
     advance = torch_hand_off.receiving(plain, iterator, epoch.feed.account) or plain
     epoch.advance = tap.in_trainer(advance) if tap else advance
     if tap is not None:
+        epoch.untimed = tap.untimed(advance)
         tap.attach(getattr(iterator, "_dataset_fetcher", None))
     _count_items(iterator, epoch.feed.account)
     iterators.keep_timed(iterator, epoch)

@@ -86,6 +86,10 @@ class Tap:
 
         return functools.partial(loader.call, advance) if loader.waits else tapped
 
+    def untimed(self, advance: Callable[[Any], Any]) -> tuple[Callable[[Any], Any], Node, Node] | None:
+        """For `Epoch.untimed`, if that can do all that `in_trainer` does for an untimed batch."""
+        return None if self._loader.waits or self._streams else (advance, self._loader, self._collate)
+
     def in_worker(self, fetch: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
         """`fetch(fetcher, index)`."""
         if budget.calls > 0:

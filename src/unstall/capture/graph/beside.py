@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import weakref
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 T = TypeVar("T")
 
@@ -15,9 +15,7 @@ class Beside(Generic[T]):
     def __init__(self) -> None:
         self._values: dict[int, T] = {}
         self.get = self._values.get
-        atexit.register(
-            self._values.clear
-        )  # or the script's objects would be finalised later than they are by themselves
+        _all.add(self)
 
     def keep(self, owner: object, value: T) -> T:
         """`value` must not refer to `owner`. For an object that allows no weak reference, nothing is kept."""
@@ -28,3 +26,17 @@ class Beside(Generic[T]):
                 return value
         self._values[id(owner)] = value
         return value
+
+    def clear(self) -> None:
+        """Forget all."""
+        self._values.clear()
+
+
+_all: weakref.WeakSet[Beside[Any]] = weakref.WeakSet()
+
+
+@atexit.register
+def _forget_all() -> None:
+    """Or the script's objects would be finalised later than they are by themselves."""
+    for table in list(_all):
+        table.clear()
