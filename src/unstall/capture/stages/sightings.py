@@ -48,7 +48,14 @@ class Sightings:
                 # After its long call another thread got the GIL first, and this one has moved on to where it blocks.
                 stack = self._holder or stack
             is_helper = thread != lane.thread
+            if gil_wait and not held_gil and not is_helper and stack in self._blocking:
+                continue  # it ran somewhere else at the chosen moment, and gave up the GIL by blocking here
             self._pending.append(_Sighting(account, stack, ids.get(thread), cpu, is_helper, weight, gil_wait, held_gil))
+
+    def found_asleep(self, native_id: int) -> None:
+        """Spare a thread the second look. By then it may have woken, and where it slept would be charged CPU time."""
+        self._blocking.update(one.stack for one in self._pending if one.native_id == native_id)
+        self._pending = [one for one in self._pending if one.native_id != native_id]
 
     def write(self) -> None:
         """A thread's stack does not say whether it is blocked; whether its CPU clock moves on does."""

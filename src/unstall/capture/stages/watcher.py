@@ -132,6 +132,7 @@ class Watcher:
             del frame, frames  # a frame that is held keeps its variables alive
             if kernel.is_asleep(lane.native_id):
                 self._write_blocked(account, Weight.BLOCKED, weight, stack)
+                self._sightings.found_asleep(lane.native_id)
 
     def _stack(self, frame: FrameType, thread: int) -> int:
         return self._lanes.stacks.number(frame, thread).id
