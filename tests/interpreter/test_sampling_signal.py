@@ -143,4 +143,5 @@ def test_shares_are_right_without_the_signal(run_source):
         print(json.dumps({name: seconds / spent.total() for name, seconds in spent.items()}))
     """)
     shares = {name: stage_named(outcome.loader, name).share for name in outcome.printed}
-    assert shares == approx(outcome.printed, abs=0.08)
+    # The watcher's own looks hold the thread up, which moves some points to where it blocks.
+    assert shares == approx(outcome.printed, abs=0.12)
