@@ -20,6 +20,7 @@ _UNSEEN = " (importlib._bootstrap)"
 _PACKAGE = f"{__package__}."
 
 _modules: set[str] = set()
+_modules_seen = 0
 _own: list[CodeType] = []
 _hooks: weakref.WeakKeyDictionary[Any, CodeType] = weakref.WeakKeyDictionary()
 _dynamo: ModuleType | None = None
@@ -32,9 +33,14 @@ def unseen_name(file: str) -> str:
 
 def conceal_modules() -> None:
     """Conceal the code of this package. Call it again after importing more of it."""
+    global _modules_seen
+    if _modules_seen == len(sys.modules):  # each new loader asks
+        return
+    _modules_seen = len(sys.modules)
     for name in [name for name in sys.modules.copy() if name.startswith(_PACKAGE) and name not in _modules]:
         module = sys.modules[name]
         if getattr(module.__spec__, "_initializing", False):
+            _modules_seen = 0
             continue
         _modules.add(name)
         codes = [code for code in _codes_in(vars(module).values(), name) if places.is_between(code)]

@@ -35,6 +35,7 @@ def by_class(function: F) -> F:
     return cast(F, cached)
 
 
+@by_class
 def class_attribute(kind: type, name: str) -> Any:
     """What a class or one of its bases defines by this name, or None."""
     return next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
@@ -61,6 +62,8 @@ def members(value: object, limit: int = _MAX_MEMBERS) -> dict[Any, Any]:
 
     Hashing a key may run the program's code too, so any but a string or an integer is given as its class and place.
     """
+    if type(value) is list or type(value) is tuple:
+        return dict(enumerate(value[: max(limit, 0)]))
     try:
         pairs = list(itertools.islice(_pairs(value), max(limit, 0)))
     except RuntimeError:  # another thread has changed it
@@ -133,6 +136,7 @@ def dtype_name(array: Any) -> str:
     return str(array.dtype) if is_safe else ""
 
 
+@by_class
 def is_tensor(kind: type) -> bool:
     """Whether it is torch's, or a subclass. Read those within `torch._C.DisableTorchFunction()`."""
     return issubclass(kind, getattr(sys.modules.get("torch"), "Tensor", ()))

@@ -99,9 +99,7 @@ class _Walk:
         return f"{name}[{','.join(_SIZE * len(shape))}]"
 
     def _of_library(self, value: Any) -> tuple[str, int | None] | None:
-        bases = {(peeking.package_of(base), base.__name__) for base in type(value).__mro__}
-        if not peeking.is_plain(type(value), *(name for name in _ASKED if peeking.class_attribute(type(value), name))):
-            return None
+        bases = _readable_bases(type(value))
         if ("torch", "Tensor") in bases:
             with sys.modules["torch"]._C.DisableTorchFunction():  # or each attribute would run a subclass's code
                 return ("nested tensor", None) if value.is_nested else self._array(value)
@@ -146,6 +144,13 @@ class _Walk:
         parts = [(key, *self.visit(item, depth + 1)) for key, item in members(value, _MAX_FIELDS).items()]
         text = ", ".join(_label(key, brackets) + pattern for key, pattern, _ in parts)
         return brackets[0] + text + brackets[1], _total([size for *_, size in parts])
+
+
+@peeking.by_class
+def _readable_bases(kind: type) -> set[tuple[str, str]]:
+    """Each by its package and name. None at all if asking such an object would run the program's code."""
+    is_plain = peeking.is_plain(kind, *(name for name in _ASKED if peeking.class_attribute(kind, name)))
+    return {(peeking.package_of(base), base.__name__) for base in kind.__mro__} if is_plain else set()
 
 
 def _label(key: object, brackets: str) -> str:

@@ -58,7 +58,9 @@ class Meter:
 
     def read(self) -> Times:
         """What has passed since the last reading."""
-        last, now = self._last, (monotonic_ns(), thread_time_ns(), self.queue.waited_ns(), *kernel.switches())
-        self._last = now
+        last, clocks, switches = self._last, (monotonic_ns(), thread_time_ns()), kernel.switches()
+        # A thread that has kept its core has not queued, and asking costs more than all the rest.
+        has_kept_core = last[0] and switches == last[3:]
+        self._last = now = (*clocks, last[2] if has_kept_core else self.queue.waited_ns(), *switches)
         wall, cpu, queued, slept, preempted = map(int.__sub__, now, last)
         return Times(wall, cpu, queued, queued * slept // max(slept + _PREEMPTION_WEIGHT * preempted, 1)).within(wall)
