@@ -28,9 +28,11 @@ class OnRelease:
             call()
 
 
-class _OnReturn(OnRelease):
+class OnReturn(OnRelease):
+    """Set as a frame's idle `f_trace`, it is released when the frame returns, which needs no tracing."""
+
     def __call__(self, *event: object) -> None:
-        """As a frame's `f_trace`, it is called if a debugger traces."""
+        """A debugger may have turned tracing on since."""
 
 
 def watch(
@@ -98,7 +100,7 @@ def on_script(call: Callable[[CodeType, Namespace], object]) -> None:
             call(frame.f_code, frame.f_globals)
         elif frame.f_code.co_name == "_find_and_load":  # an import, as of the package for `python -m`, may take long
             sys.setprofile(None)
-            frame.f_trace = _OnReturn(resume)
+            frame.f_trace = OnReturn(resume)
 
     def resume() -> None:
         if sys.getprofile() is None:

@@ -41,7 +41,7 @@ _BODIES = {
 }
 KINDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _HAS_DOCSTRING = 0x4000000  # from Python 3.14 on: the first constant is one
-STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_STARRED = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
 
 
 def _c_function(name: str, *parameters: Any) -> Any:
@@ -119,8 +119,13 @@ def shorten(method: Any, original: object, iterator: object, advance: Callable[[
             made.routes.keep(iterator, advance)
 
 
+def takes_only_self(code: CodeType) -> bool:
+    """Whether the function has one parameter, and no starred ones."""
+    return (code.co_argcount, code.co_kwonlyargcount, code.co_flags & _STARRED) == (1, 0, 0)
+
+
 def _is_next(code: CodeType) -> bool:
-    return (code.co_name, code.co_argcount, code.co_kwonlyargcount, code.co_flags & STARRED) == ("__next__", 1, 0, 0)
+    return code.co_name == "__next__" and takes_only_self(code)
 
 
 def unhooked(function: FunctionType) -> FunctionType:
@@ -169,7 +174,7 @@ def _hooks_of(function: FunctionType) -> list[_Hook]:
 def _routing_code(code: CodeType, *, decorates: bool) -> CodeType:
     """Code that introspection takes for `code`, and that passes its arguments on to a `_Hook`."""
     keywords = code.co_varnames[code.co_argcount :][: code.co_kwonlyargcount]
-    shape = (code.co_posonlyargcount, code.co_argcount, keywords, code.co_flags & (KINDS | STARRED))
+    shape = (code.co_posonlyargcount, code.co_argcount, keywords, code.co_flags & (KINDS | _STARRED))
     template = _template(*shape, len(code.co_varnames), len(code.co_freevars), _is_next(code))
     # A warning that is meant for the function's caller must pass over this frame. And a decorator may look
     # for its own frames on the stack, as those that filter the tracebacks of JAX and Grain do.

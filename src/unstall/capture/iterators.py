@@ -45,8 +45,7 @@ def _next_with_more(original: Callable[..., Any], /, *args: Any, **kwargs: Any) 
 def hook_next(kind: Any) -> Any:
     """Have `next()` timed for the objects of this class that are bound to a node or `keep_timed`. Returns it plain."""
     code = getattr(method := kind.__next__, "__code__", None)
-    is_bare = code and (code.co_argcount, code.co_kwonlyargcount) == (1, 0) and not code.co_flags & hooks.STARRED
-    return hooks.hook(method, _next if is_bare else _next_with_more)
+    return hooks.hook(method, _next if code and hooks.takes_only_self(code) else _next_with_more)
 
 
 def keep_timed(iterator: object, puller: Puller) -> None:

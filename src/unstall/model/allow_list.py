@@ -26,10 +26,13 @@ _SECRET_NAME = re.compile(
     r"|(?:^|_)(?:o?auth|bearer|cookies?|creds?|dsn|jwt|login|otp|pwd?|session_?id|webhook)(?:_|$)"
     r"|(?:key|token|pass|pwd?|psk|(?:^|_)(?:pat|pin|salt|sas|sig|signature))(?:_(?:value|str|string|[0-9]+|[a-z]))?$"
 )
+_DATA_WORDS = (
+    "audio|batch|caption|column|feature|group|image|input|label|layer|metric|obs|output|sort|split|target|text"
+    "|bos|cls|eos|mask|pad|sep|unk|max|min|num|per|band|by|high|low"
+)
 # These sound like secrets and are none: a column of the data, a token of a vocabulary, a count, or the place of a file.
 _LOOK_ALIKE = re.compile(
-    r"(?:^|_)(?:audio|batch|caption|column|feature|group|image|input|label|layer|metric|obs|output|sort|split|target"
-    r"|text|bos|cls|eos|mask|pad|sep|unk|max|min|num|per|band|by|high|low)_?(?:key|token|pass)$"
+    rf"(?:^|_)(?:{_DATA_WORDS})_?(?:key|token|pass)$"
     r"|_(?:dir|error|exception|file|path)$"
 )
 # These are as often a secret's as not: `--tokens 512`, `--tokens WORD`.
@@ -38,8 +41,7 @@ _DOUBTFUL_NAME = re.compile(
     r"|(?:^|_)(?:ak|sk|tok|hmac|totp|mfa|nonce|licen[cs]e|phrase|mnemonic|ticket|session|code)(?:_|$)"
 )
 _OF_DATA = re.compile(
-    r"(?:audio|batch|caption|column|feature|group|image|input|label|layer|metric|obs|output|sort|split|target|text|bos"
-    r"|cls|eos|mask|pad|sep|unk|special|stop|band|by|high|low|max|min|num|new|per|total)_?(?:key|token|pass)"
+    rf"(?:{_DATA_WORDS}|special|stop|new|total)_?(?:key|token|pass)"
     r"|(?:lang|language|country|exit|status|error)_code|_(?:type|mode|format|method|column|field|name|pooling)$"
 )
 _PASSWORD_NAME = re.compile(r"pass|(?:^|_)(?:auth|cred[a-z]*|dsn|login)(?:_|$)|(?:pwd?|psk)(?:_|$)")

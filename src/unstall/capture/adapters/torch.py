@@ -86,9 +86,9 @@ def _iterate(original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs:
 def _nodes(loader: Any, feed: Feed) -> tuple[Node, torch_graph.Tap | None] | None:
     consumer = nodes.anchor() or feed.tree.root
     node = session.optional(torch_graph.loader_node, loader, consumer, str(feed.key), feed.location)
-    if node is None or "dataset" not in members(loader):
+    if node is None or "dataset" not in (fields := members(loader)):
         return None if node is None else (node, None)
-    return node, session.optional(torch_graph.Tap, node, members(loader)["dataset"], {})
+    return node, session.optional(torch_graph.Tap, node, fields["dataset"], {})
 
 
 @session.guarded

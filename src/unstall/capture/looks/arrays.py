@@ -83,16 +83,19 @@ def _is_uniform(values: Any) -> bool:
     return type(values[0]) in SCALARS and len(set(map(type, (*values[:16], values[-1])))) == 1
 
 
-def _is_wrapper(tensor: Any, torch: Any) -> bool:
-    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+def _has_one_plain_buffer(tensor: Any, torch: Any) -> bool:
+    kind = type(tensor)
+    if (
+        not peeking.is_plain(kind, *_TENSOR_ATTRIBUTES)
+        or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    ):
+        return False
+    return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 
 
 def _add_tensor(parts: Parts, tensor: Any, torch: Any, numpy: Any) -> Any:
     parts.tensors += 1
-    if not peeking.is_plain(type(tensor), *_TENSOR_ATTRIBUTES) or _is_wrapper(tensor, torch):
-        parts.opaque = True
-        return None
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:  # no one plain buffer
+    if not _has_one_plain_buffer(tensor, torch):
         parts.opaque = True
         return None
     element, shape, dtype = tensor.element_size(), tuple(tensor.shape), tensor.dtype

@@ -18,6 +18,7 @@ from time import monotonic_ns, thread_time_ns
 from types import CodeType, FrameType
 
 from unstall.capture import session
+from unstall.capture.definitions import OnReturn
 from unstall.capture.stages.kernel import RunQueue
 from unstall.capture.stages.stacks import StackTable, visible
 from unstall.model.codes import Weight
@@ -34,19 +35,6 @@ Timing = tuple[int, int, int, int]  # kind, stack, landing, nanoseconds
 def is_available() -> bool:
     """Python 3.10 writes a traced frame's variables back, which can undo another thread's assignment."""
     return sys.version_info >= (3, 11) and sys.getprofile() is None
-
-
-class _OnReturn:
-    """Set as a frame's idle `f_trace`, it is released when the frame returns, which needs no tracing."""
-
-    def __init__(self, call: Callable[[], None]) -> None:
-        self._call = call
-
-    def __call__(self, *event: object) -> None:
-        """A debugger may have turned tracing on since."""
-
-    def __del__(self) -> None:
-        self._call()
 
 
 class Trace:
@@ -114,7 +102,7 @@ class Trace:
             return
         self._skipped = self._own.get(id(frame.f_code))
         sys.setprofile(None)
-        frame.f_trace = _OnReturn(self._resume)
+        frame.f_trace = OnReturn(self._resume)
 
     def _resume(self) -> None:
         if not self._stopped and threading.get_ident() == self._thread and sys.getprofile() is None:
