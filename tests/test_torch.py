@@ -301,3 +301,14 @@ def test_of_an_unknown_version_only_the_public_methods_are_hooked(run_source):
     """)
     assert outcome.printed == [0] * 20
     assert (outcome.report.verdict, outcome.loader.samples, outcome.loader.worker_times) == ("input-bound", 80, None)
+
+
+def test_a_subclass_whose_iter_has_a_further_parameter(recorded):
+    class Scaled(DataLoader):
+        def __iter__(self, scale=2):
+            return (scale * batch for batch in super().__iter__())
+
+    batches = []
+    loader = recorded(lambda: batches.extend(Scaled(range(40), 4))).loaders[0]
+    assert (loader.batches, int(sum(batches).sum())) == (10, 1560)
+    assert loader.graph[-1].name == "Scaled" and loader.epoch_count == 1

@@ -136,6 +136,11 @@ def unhooked(function: FunctionType) -> FunctionType:
     return found[-1].original
 
 
+def with_arguments(method: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Callable[[Any], Any]:
+    """The method as a function of its object alone. A `through` is given the defaults of further parameters too."""
+    return (lambda owner: method(owner, *args, **kwargs)) if args or kwargs else method
+
+
 def without_frames(function: Callable[..., Any], *first: Any) -> Callable[..., Any]:
     """A `functools.partial` for handing to a library: unstall's frames are left out of what it raises."""
 

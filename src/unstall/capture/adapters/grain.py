@@ -55,8 +55,8 @@ def _hook_datasets(kind: Any) -> None:
         _hook_datasets(subclass)
 
 
-def _iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
-    worker = workers.this_worker()
+def _iterate(method: Callable[..., Any], dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
+    original, worker = hooks.with_arguments(method, args, kwargs), workers.this_worker()
     is_worker_s = isinstance(worker, Worker) and worker.is_starting and not _opening.depth
     if is_worker_s and outermost.is_called_by("grain"):
         return worker.open(original, dataset)  # type: ignore[union-attr]

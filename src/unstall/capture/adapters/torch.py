@@ -58,10 +58,10 @@ def _noting_origin(original: Callable[..., None], loader: object, /, *args: Any,
     _note_origin(loader)
 
 
-def _iterate(original: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
-    epoch = None if args or kwargs else _new_epoch(loader)
+def _iterate(method: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
+    original, epoch = hooks.with_arguments(method, args, kwargs), _new_epoch(loader)
     if epoch is None:
-        return original(loader, *args, **kwargs)
+        return original(loader)
     if not versions.is_known("torch"):
         return iterators.timed(epoch.open(original, loader), epoch)
     node, tap = _nodes(loader, epoch.feed) or (None, None)
