@@ -189,6 +189,9 @@ def test_the_job_stops_and_goes_on_as_one(start, stop, resume):
         assert job.program.status() == psutil.STATUS_STOPPED
         resume(job, signal.SIGCONT)
         assert job.next_number() == signal.SIGCONT
+        # Until unstall has run again, the kernel would act on a second SIGTSTP without asking it (docs/signals.md).
+        job.to_unstall(signal.SIGRTMIN)
+        assert job.next_number() == signal.SIGRTMIN
     assert job.finish() == []
 
 
