@@ -3,7 +3,7 @@
 import random
 import string
 
-from unstall.model import masking
+from unstall.runfile import masking
 
 TOKENS = 10_000
 ALPHANUMERIC = string.ascii_letters + string.digits

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 from synthetic import MS, Synthetic
 
-from unstall.model.codes import Call
 from unstall.runfile import layout
+from unstall.runfile.codes import Call
 from unstall.runfile.writer import StreamWriter
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)

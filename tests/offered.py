@@ -8,8 +8,8 @@ from pathlib import Path
 
 import unstall
 from unstall import cli
-from unstall.model.benchmark import Benchmark
-from unstall.report.formats import Result
+from unstall.api.formats import Result
+from unstall.benchmarking.result import Benchmark
 
 
 def offered():

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from unstall.model.codes import UNKNOWN, Call
-from unstall.model.io_log import OPERATIONS, IoLog
-from unstall.model.run import End, Manifest, Process, Run, Source, Stream
 from unstall.runfile import layout
+from unstall.runfile.codes import UNKNOWN, Call
+from unstall.runfile.io_log import OPERATIONS, IoLog
+from unstall.runfile.run import End, Manifest, Process, Run, Source, Stream
 
 MS = 1_000_000
 TABLES = dict(

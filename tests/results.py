@@ -2,8 +2,8 @@
 
 import itertools
 
-from unstall.analysis.comparing.observing import METRICS
-from unstall.model.comparison import Cost, Observation, Result
+from unstall.comparison.observing import METRICS
+from unstall.comparison.result import Cost, Observation, Result
 
 MACHINE = {"host": "a", "cpu": "one", "cores": 2}
 _sittings = itertools.count()

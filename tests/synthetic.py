@@ -3,10 +3,10 @@
 import itertools
 from dataclasses import replace
 
-from unstall.capture.outside import manifest
-from unstall.model.codes import UNKNOWN, Call, Seen, Weight
+from unstall.capture.launcher import manifest
 from unstall.runfile import folder as folders
 from unstall.runfile import layout
+from unstall.runfile.codes import UNKNOWN, Call, Seen, Weight
 from unstall.runfile.writer import StreamWriter
 
 MS = 1_000_000

@@ -4,7 +4,7 @@ from support import stage_named
 from synthetic import MS, TRAINS, Synthetic
 
 import unstall
-from unstall.model.codes import Call, Seen, Weight
+from unstall.runfile.codes import Call, Seen, Weight
 
 
 @pytest.fixture

@@ -17,7 +17,7 @@ from pytest import approx
 from support import stage_named
 
 import unstall
-from unstall.model.codes import Call
+from unstall.runfile.codes import Call
 from unstall.runfile.reader import read_run
 
 

@@ -15,7 +15,7 @@ from noise import despite_noise
 from support import TESTS, UNSTALL, cli, wait_until, write
 
 import unstall
-from unstall.capture.outside.gauge import Gauge
+from unstall.capture.launcher.gauge import Gauge
 
 FILE = TESTS / "programs" / "factories.py"
 MB = 1 << 20

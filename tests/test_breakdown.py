@@ -8,8 +8,8 @@ import pytest
 from support import TESTS, cli
 
 import unstall
+from unstall.common import sheets
 from unstall.report.breakdown import COLUMNS
-from unstall.runfile import sheets
 
 HEADER = (
     "Run_Name,Run_Number,Epoch,Batches,Samples,Samples_per_sec,Peak_Memory_MB,Average_Memory_MB,Total_Time_s,"

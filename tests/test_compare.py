@@ -12,9 +12,8 @@ from results import result
 from support import cli
 
 import unstall
-from unstall.analysis.comparing import ranking
 from unstall.benchmarking import plan
-from unstall.runfile import record_rows
+from unstall.comparison import ranking, record_rows
 
 RATES = [100, 101, 99, 100.5, 99.5]
 VALUES = {"a": [0.90, 0.91, 0.92], "b": [0.70, 0.71, 0.72]}

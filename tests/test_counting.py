@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from unstall.capture.counting import SampleCounter
-from unstall.model.codes import UNKNOWN, Seen
+from unstall.runfile.codes import UNKNOWN, Seen
 
 Pair = namedtuple("Pair", "inputs labels")
 ones = np.ones

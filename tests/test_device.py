@@ -17,10 +17,9 @@ from synthetic import MS, TRAINS, Synthetic
 
 import unstall
 from unstall.capture.device import events
-from unstall.capture.outside.gpus import Gpus, visible
-from unstall.model import codes
+from unstall.capture.launcher.gpus import Gpus, visible
 from unstall.report import terminal
-from unstall.runfile import layout
+from unstall.runfile import codes, layout
 
 NVML = TESTS / "programs" / "nvml"
 MIG = f"MIG-{uuid_of(5)}"

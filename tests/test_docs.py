@@ -10,13 +10,15 @@ from catalogue import cases_in
 from noise import despite_noise
 from support import TESTS, UNSTALL, write
 
+from unstall.analysis import result as analysis_result
 from unstall.analysis.findings.diagnosis import RULES
-from unstall.analysis.live import thresholds
+from unstall.benchmarking import result
 from unstall.cli import _unstall
-from unstall.model import benchmark, comparison, emulation, report
-from unstall.model.errors import UsageError
-from unstall.model.live import Alert
-from unstall.monitor import metrics
+from unstall.common.errors import UsageError
+from unstall.comparison import result as comparison_result
+from unstall.live import metrics, thresholds
+from unstall.live.status import Alert
+from unstall.runfile import emulation
 
 DOCS = TESTS.parent / "docs"
 README, TUTORIAL = TESTS.parent / "README.md", DOCS / "tutorial.md"
@@ -126,17 +128,17 @@ def test_the_readme_lists_every_page():
 @pytest.mark.parametrize(
     ("module", "pages"),
     [
-        (report, ["usage", "graph", "gpu", "io"]),
+        (analysis_result, ["usage", "graph", "gpu", "io"]),
         (emulation, ["emulate"]),
-        (benchmark, ["usage", "bench", "tune"]),
-        (comparison, ["compare"]),
+        (result, ["usage", "bench", "tune"]),
+        (comparison_result, ["compare"]),
     ],
 )
 def test_every_json_key_is_documented(module, pages):
     stored = (
-        comparison.Cost,
-        comparison.Observation,
-        comparison.Result,
+        comparison_result.Cost,
+        comparison_result.Observation,
+        comparison_result.Result,
         emulation.Block,
         emulation.Transfer,
         emulation.Epoch,

@@ -11,7 +11,7 @@ from noise import despite_noise
 from support import TESTS, UNSTALL, wait_until
 
 import unstall
-from unstall.capture.stages.ticker import Ticker
+from unstall.capture.sampler.ticker import Ticker
 
 
 def alive_in_session(session):
@@ -81,7 +81,7 @@ def test_a_lost_folder_gives_one_warning(tmp_path, run_source):
 def test_a_bug_in_a_probe_ends_the_recording_and_not_the_program(run_source):
     outcome = run_source("""
         import time, unstall
-        from unstall.capture.stages.account import Account
+        from unstall.capture.sampler.account import Account
         for number in unstall.watch(range(30)):
             time.sleep(0.01)
             if number == 10:

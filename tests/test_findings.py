@@ -8,8 +8,8 @@ from support import cli
 from synthetic import Synthetic
 
 import unstall
-from unstall.model.codes import Seen
 from unstall.report import terminal
+from unstall.runfile.codes import Seen
 
 COUNTERS = {"queued": 0, "read": 0, "storage_read": 0, "memory": 0}
 MB = 1 << 20

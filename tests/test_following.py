@@ -10,14 +10,14 @@ from support import write
 from synthetic import MS, TRAINS, Synthetic
 
 import unstall
-from unstall.analysis.live import thresholds
-from unstall.analysis.live.alerts import Alerts
-from unstall.cli import live, live_process
-from unstall.model.codes import UNKNOWN, Call, Seen, Weight
-from unstall.model.live import Alert, HostNow, LoaderNow, Rates, Status, Totals
-from unstall.monitor.follower import Follower
-from unstall.report import live_pages, terminal_page
+from unstall.cli import live
+from unstall.live import pages, process, thresholds
+from unstall.live.alerts import Alerts
+from unstall.live.follower import Follower
+from unstall.live.status import Alert, HostNow, LoaderNow, Rates, Status, Totals
+from unstall.report import terminal_page
 from unstall.runfile import layout
+from unstall.runfile.codes import UNKNOWN, Call, Seen, Weight
 from unstall.runfile.stream_file import StreamFile
 from unstall.runfile.writer import StreamWriter
 
@@ -273,7 +273,7 @@ def test_a_loader_s_name_stays_text_in_a_table_s_heading(tmp_path):
     source = run.source("[/x][red]\x1b[2J")
     run.epoch(source, [50] * 20, step=50, flags=TRAINS)
     run.spend(source, "decode", cpu=1000)
-    page = live_pages.of_status(Follower(run.close(), 10).read(), [], rows=5)
+    page = pages.of_status(Follower(run.close(), 10).read(), [], rows=5)
     assert "stage of [/x][red]?[2J" in terminal_page.render(page, width=100, colour=False)
 
 
@@ -282,7 +282,7 @@ def test_a_callback_that_exits_is_reported_and_the_file_still_has_its_alert(tmp_
     monkeypatch.setattr(Alerts, "update", lambda *_: [alert])
     callback = write(tmp_path / "stop.py", "def stop(alert):\n    raise SystemExit(5)")
     given = live.Options(None, None, (), tmp_path / "alerts.jsonl", f"{callback}:stop", None, None, None)
-    with live_process.beside(given, shows=False) as follow:
+    with process.beside(given, shows=False) as follow:
         follow(Growing(tmp_path / "run").close())
     assert json.loads((tmp_path / "alerts.jsonl").read_text())["name"] == "no-batch"
     assert "the program goes on. The function of --on-alert called exit." in capfd.readouterr().err

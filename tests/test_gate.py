@@ -10,7 +10,7 @@ from results import MACHINE, result
 from support import TESTS, cli, profile, write
 
 import unstall
-from unstall.analysis.comparing import choosing, gating, statistics
+from unstall.comparison import choosing, gating, statistics
 
 STEADY = [100, 101, 99, 100.5, 99.5]
 SLEEPY = f"{TESTS / 'programs' / 'factories.py'}:sleepy"

@@ -17,10 +17,11 @@ from synthetic import MS, Synthetic
 from torch.utils import data
 
 import unstall
+from unstall.api import formats
 from unstall.capture import versions
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.structure import Structure
-from unstall.report import formats, graph_files, graph_text
+from unstall.report import graph_files, graph_text
 from unstall.runfile import layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

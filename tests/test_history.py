@@ -10,7 +10,7 @@ from results import result
 from support import TESTS, cli, wait_until
 
 import unstall
-from unstall.analysis.comparing import gating, trends
+from unstall.comparison import gating, trends
 
 WRITER = """
 import itertools, sys, unstall

@@ -19,10 +19,10 @@ from synthetic import MS, Synthetic
 
 import unstall
 from unstall import cli
-from unstall.analysis.views import thinning
-from unstall.model.codes import Call, Seen, Weight
-from unstall.model.errors import RunFileError
+from unstall.analysis.timeline.views import thinning
+from unstall.common.errors import RunFileError
 from unstall.runfile import layout, source_lines
+from unstall.runfile.codes import Call, Seen, Weight
 from unstall.runfile.writer import StreamWriter
 
 RUN, BENCHMARK, HISTORY = (TESTS / "fixtures" / name for name in ("format-1", "benchmark-1", "history-1"))

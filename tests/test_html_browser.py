@@ -11,8 +11,8 @@ from support import TESTS
 from synthetic import Synthetic
 
 import unstall
-from unstall.model.emulation import Attempt, Capacity, Emulation
-from unstall.report import formats
+from unstall.api import formats
+from unstall.runfile.emulation import Attempt, Capacity, Emulation
 
 pytestmark = pytest.mark.skipif(html_runs.CHROMIUM is None, reason="needs chromium on PATH")
 

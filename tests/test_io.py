@@ -20,8 +20,8 @@ from synthetic import MS, TRAINS, Synthetic
 
 import unstall
 from unstall.analysis.summary import analyse
-from unstall.capture.outside import preload
-from unstall.model.io_log import OPERATIONS, IoLog
+from unstall.capture.launcher import preload
+from unstall.runfile.io_log import OPERATIONS, IoLog
 from unstall.runfile.reader import read_run
 
 

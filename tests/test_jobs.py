@@ -16,8 +16,8 @@ from synthetic import MS, Synthetic
 
 import unstall
 from unstall.analysis import hosts
-from unstall.capture.outside import claim, jobs, manifest
-from unstall.monitor.follower import Follower
+from unstall.capture.launcher import claim, jobs, manifest
+from unstall.live.follower import Follower
 from unstall.runfile import layout, reader
 from unstall.runfile.writer import StreamWriter
 

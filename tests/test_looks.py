@@ -16,10 +16,10 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
 
 import unstall
-from unstall.capture.looks import arrays, padding, prints
-from unstall.capture.looks.generators import Generators
-from unstall.capture.outside import limits
-from unstall.capture.stages.collector import Collections
+from unstall.capture.launcher import limits
+from unstall.capture.sampler.collector import Collections
+from unstall.capture.snapshots import arrays, padding, prints
+from unstall.capture.snapshots.generators import Generators
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This process .* is multi-threaded", "ignore:This DataLoader will create"

@@ -3,7 +3,7 @@
 import pytest
 
 import unstall
-from unstall.model.errors import UsageError
+from unstall.common.errors import UsageError
 
 
 def make(key):

@@ -13,8 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS
 
-from unstall.model import masking
-from unstall.runfile import source_lines
+from unstall.runfile import masking, source_lines
 
 # Where something says that it is a secret, even a short word must go.
 ANNOUNCED = r"""

@@ -7,7 +7,7 @@ import pytest
 from support import cli
 
 import unstall
-from unstall.runfile import sheets
+from unstall.common import sheets
 
 SOUND = [0.301, 0.302, 0.300, 0.301, 0.302]
 

@@ -15,9 +15,10 @@ from support import TESTS, UNSTALL, cli, profile, wait_until, write
 from synthetic import Synthetic
 
 import unstall
-from unstall.capture.outside import claim, liveness, manifest
-from unstall.monitor.follower import Follower
-from unstall.runfile import layout, lock, sheets, writer
+from unstall.capture.launcher import claim, liveness, manifest
+from unstall.common import sheets
+from unstall.live.follower import Follower
+from unstall.runfile import layout, lock, writer
 
 FIXTURES = TESTS / "fixtures"
 WAITS = """

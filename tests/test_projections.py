@@ -4,7 +4,7 @@ import pytest
 from synthetic import Synthetic
 
 import unstall
-from unstall.monitor.follower import Follower
+from unstall.live.follower import Follower
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 

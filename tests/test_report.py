@@ -5,7 +5,7 @@ from support import TESTS, cli
 from synthetic import Synthetic
 
 import unstall
-from unstall.model import units
+from unstall.common import units
 from unstall.report import terminal
 
 STORED = TESTS / "fixtures" / "format-1"

@@ -8,7 +8,7 @@ from pytest import approx
 from synthetic import MS, Synthetic
 
 import unstall
-from unstall.monitor.follower import Follower
+from unstall.live.follower import Follower
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 

@@ -8,10 +8,10 @@ from support import TESTS, cli
 from synthetic import Synthetic
 
 import unstall
-from unstall.model.codes import Call
 from unstall.report import json as json_report
 from unstall.report import terminal
 from unstall.runfile import layout
+from unstall.runfile.codes import Call
 
 STORED = TESTS / "fixtures" / "format-1"
 FILES = sorted(path.name for path in STORED.glob("*.events"))

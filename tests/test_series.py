@@ -6,8 +6,8 @@ from support import profile, write
 from synthetic import MS, TRAINS, Synthetic
 
 import unstall
-from unstall.model.codes import Call, Seen
-from unstall.monitor.follower import Follower
+from unstall.live.follower import Follower
+from unstall.runfile.codes import Call, Seen
 
 
 def slot(run, number, **fields):

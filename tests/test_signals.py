@@ -14,7 +14,7 @@ import psutil
 import pytest
 from support import UNSTALL, cli, wait_until, write
 
-from unstall.capture.outside.signals import CATCHABLE, STOPS
+from unstall.capture.launcher.signals import CATCHABLE, STOPS
 
 LAST = signal.SIGRTMAX
 # Prints each signal as it takes it. Signals are passed on in order, so `LAST` comes behind any that came twice.
@@ -328,7 +328,7 @@ def test_the_program_runs_under_any_file_size_limit(run_source, limit, options):
 
 LAUNCHES_TWICE = """
     import os, pathlib, signal, threading
-    from unstall.capture.outside import launch
+    from unstall.capture.launcher import launch
     def state():
         handlers = [signal.getsignal(number) for number in signal.valid_signals()]
         return handlers, signal.pthread_sigmask(signal.SIG_BLOCK, []), os.listdir("/dev/fd"), threading.active_count()

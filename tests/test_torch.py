@@ -11,7 +11,7 @@ from pytest import approx
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import unstall
-from unstall.model.codes import Call
+from unstall.runfile.codes import Call
 from unstall.runfile.reader import read_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

@@ -12,12 +12,12 @@ from planted_trace import MS, call, file_calls, loader, long_run, made, run_of, 
 from support import profile, write
 from trace_processor import NODE, TraceProcessor
 
-from unstall.analysis.tracks import sections
-from unstall.model.codes import Call, Seen, Weight
-from unstall.model.graph import Operation
-from unstall.model.run import EMULATED, Card, Frame, Launch, Link
+from unstall.analysis.timeline.tracks import sections
 from unstall.report import trace
+from unstall.runfile.codes import Call, Seen, Weight
+from unstall.runfile.graph import Operation
 from unstall.runfile.reader import read_run
+from unstall.runfile.run import EMULATED, Card, Frame, Launch, Link
 
 pytestmark = pytest.mark.skipif(NODE is None, reason="Perfetto's trace processor needs Node.js, which is not on PATH")
 

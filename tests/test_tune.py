@@ -7,9 +7,8 @@ from noise import despite_noise
 from support import cli, profile, write
 
 import unstall
-from unstall.analysis.tuning import data_change
-from unstall.benchmarking import tuning
-from unstall.model.trial import Prints
+from unstall.runfile.trial import Prints
+from unstall.tuning import data_change, tuner
 
 SOURCE = """
 import time, torch
@@ -66,7 +65,7 @@ def test_another_kind_of_loader_within_a_cap_on_memory(tmp_path):
 @despite_noise
 def test_the_step_of_a_recorded_run(tmp_path):
     script = write(tmp_path / "a.py", "import time, unstall\nfor _ in unstall.watch([[0]] * 20): time.sleep(0.02)")
-    seconds, on_cpu = tuning.step_of(profile(tmp_path / "run", script).folder)
+    seconds, on_cpu = tuner.step_of(profile(tmp_path / "run", script).folder)
     assert 0.02 <= seconds < 0.03 and on_cpu < 0.2
 
 
@@ -99,7 +98,7 @@ def test_the_step_is_no_hang_and_the_trials_have_no_total(tmp_path, monkeypatch,
     def make(num_workers=0):
         return [[1]] * 2
 
-    monkeypatch.setattr(tuning, "_CONFIRMATIONS", 1)
+    monkeypatch.setattr(tuner, "_CONFIRMATIONS", 1)
     monkeypatch.setattr("unstall.benchmarking.process._POLL_SECONDS", 0.02)
     tuned = unstall.tune(make, step_time=0.8, timeout=0.6, trial_time=0.01, folder=tmp_path)
     assert tuned.fed and "[1] make" in capsys.readouterr().err

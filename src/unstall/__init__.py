@@ -3,6 +3,7 @@
 # Every process of a profiled program imports this package as it starts, so the names are loaded on first use.
 TYPE_CHECKING = False
 if TYPE_CHECKING:
+    from unstall.analysis.result import Loader, Report, Stage
     from unstall.api.benchmarks import bench, memory_advice, tune
     from unstall.api.comparisons import History, check, compare
     from unstall.api.following import follow
@@ -10,10 +11,9 @@ if TYPE_CHECKING:
     from unstall.api.rendering import render
     from unstall.api.runs import Recording, load, record, stage, watch
     from unstall.api.throughput import Throughput, measure_flops
-    from unstall.model.comparison import Metric
-    from unstall.model.errors import UnstallError
-    from unstall.model.live import Alert
-    from unstall.model.report import Loader, Report, Stage
+    from unstall.common.errors import UnstallError
+    from unstall.comparison.result import Metric
+    from unstall.live.status import Alert
     from unstall.throughput.peaks import peak_flops
 
 __all__ = [
@@ -45,16 +45,16 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(("bench", "memory_advice", "tune"), "api.benchmarks"),
     **dict.fromkeys(("History", "check", "compare"), "api.comparisons"),
-    "Alert": "model.live",
+    "Alert": "live.status",
     "follow": "api.following",
     "gpu_memory": "api.gpu",
     "Throughput": "api.throughput",
     "measure_flops": "api.throughput",
     "peak_flops": "throughput.peaks",
-    **dict.fromkeys(("Loader", "Report", "Stage"), "model.report"),
+    **dict.fromkeys(("Loader", "Report", "Stage"), "analysis.result"),
     "render": "api.rendering",
-    "Metric": "model.comparison",
-    "UnstallError": "model.errors",
+    "Metric": "comparison.result",
+    "UnstallError": "common.errors",
 }
 
 
@@ -68,7 +68,7 @@ if not TYPE_CHECKING:
         from importlib import import_module
 
         if name == "__version__":
-            return import_module("unstall.model.version").VERSION
+            return import_module("unstall.common.version").VERSION
         if name not in __all__:
             raise AttributeError(f"module 'unstall' has no attribute {name!r}")
         globals()[name] = value = getattr(import_module(f"unstall.{_HOMES.get(name, 'api.runs')}"), name)

@@ -3,7 +3,7 @@ import urllib.request
 
 import pytest
 
-from unstall.model.workload import Storage, StorageOptions
+from unstall.emulate.config.workload import Storage, StorageOptions
 
 
 @pytest.fixture(scope="session")

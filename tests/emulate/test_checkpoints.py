@@ -13,13 +13,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.checkpoints import archive, folders, sizes
 from unstall.emulate.checkpoints.checkpointer import Checkpointer, check
 from unstall.emulate.checkpoints.content import PIECE_BYTES, Content
 from unstall.emulate.checkpoints.sizes import File, Tensor
+from unstall.emulate.config.workload import Checkpoint, Model, Parallelism, Transformer, Workload
 from unstall.emulate.stores import LocalStore, store_of
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Checkpoint, Model, Parallelism, Transformer, Workload
 
 FIRST, STEP = (1, 1), "global_epoch1_step1"
 BLOB = "model_states-0.pt"

@@ -9,11 +9,11 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from unstall.common.errors import UsageError
 from unstall.emulate.config import keys, presets, writing
 from unstall.emulate.config.compose import compose
+from unstall.emulate.config.workload import Column, Time, Workload
 from unstall.emulate.config.writing import masked_tree
-from unstall.model.errors import UsageError
-from unstall.model.workload import Column, Time, Workload
 
 NOW = datetime(2031, 2, 3, 4, 5, 6)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from unstall.common.errors import UsageError
 from unstall.emulate.config.overrides import parse
-from unstall.model import masking
-from unstall.model.errors import UsageError
+from unstall.runfile import masking
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 NAMES = st.text("abXY_", min_size=1, max_size=4)

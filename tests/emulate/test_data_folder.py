@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import pytest
 
+from unstall.common.errors import UnstallError
+from unstall.emulate.config.workload import Dataset, Reader, Workload
 from unstall.emulate.data import formats, generation, listing, marker, writers
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.stores import LocalStore
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Dataset, Reader, Workload
 
 
 def workload_in(folder, **keys):

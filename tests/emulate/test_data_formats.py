@@ -21,12 +21,22 @@ import pytest
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from PIL import Image
 
+from unstall.common.errors import UnstallError, UsageError
+from unstall.emulate.config.workload import (
+    Column,
+    Dataset,
+    Hdf5,
+    Parquet,
+    Reader,
+    Storage,
+    StorageOptions,
+    Workflow,
+    Workload,
+)
 from unstall.emulate.data import formats, generation, listing, needs, reading, sizes
 from unstall.emulate.data.access import Access
 from unstall.emulate.data.formats.base import Context
 from unstall.emulate.ranks import Ranks
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Column, Dataset, Hdf5, Parquet, Reader, Storage, StorageOptions, Workflow, Workload
 
 FORMATS = ["npz", "npy", "hdf5", "jpeg", "png", "csv", "tfrecord", "indexed_binary", "mmap_indexed_binary", "parquet"]
 both_ways = pytest.mark.parametrize("decode", [False, True])

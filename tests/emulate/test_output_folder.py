@@ -7,9 +7,9 @@ from datetime import datetime
 import pytest
 from support import TESTS
 
+from unstall.common.errors import UsageError
 from unstall.emulate import folder
 from unstall.emulate.config.compose import compose
-from unstall.model.errors import UsageError
 
 STORED = TESTS / "fixtures" / "emulation-1"
 

@@ -13,15 +13,15 @@ from datetime import datetime
 
 import pytest
 
+from unstall.common.errors import RunFileError, UnstallError, UsageError
+from unstall.emulate.config.workload import Dataset, Excluded, Model, Output, Reader, Workflow, Workload
 from unstall.emulate.outputs import figures, host, iostat, iostat_file, json_file, names, stored, summary, trace
 from unstall.emulate.outputs.figures import GB, MB, Rates
 from unstall.emulate.outputs.log import Log
 from unstall.emulate.outputs.postprocess import is_our_report, write_report
 from unstall.emulate.outputs.results import Results
 from unstall.emulate.ranks import Ranks
-from unstall.model.emulation import Block, Epoch, Transfer
-from unstall.model.errors import RunFileError, UnstallError, UsageError
-from unstall.model.workload import Dataset, Excluded, Model, Output, Reader, Workflow, Workload
+from unstall.runfile.emulation import Block, Epoch, Transfer
 
 START = datetime(2026, 3, 4, 10, 0, 0).timestamp()
 TIMESTAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}"

@@ -11,10 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unstall.emulate import cautions, delays, find_max, needs, schedule
-from unstall.emulate.data import reading, sizes
-from unstall.emulate.order import Order, permuted
-from unstall.emulate.ranks import Ranks
-from unstall.model.workload import (
+from unstall.emulate.config.workload import (
     Checkpoint,
     Column,
     Dataset,
@@ -27,6 +24,9 @@ from unstall.model.workload import (
     Workflow,
     Workload,
 )
+from unstall.emulate.data import reading, sizes
+from unstall.emulate.order import Order, permuted
+from unstall.emulate.ranks import Ranks
 
 SHUFFLES = st.sampled_from(["off", "seed"])
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import pytest
 
+from unstall.common.errors import UnstallError, UsageError
+from unstall.emulate.config.workload import Storage
 from unstall.emulate.stores import store_of
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Storage
 
 
 @pytest.fixture(params=["local", "s3"])

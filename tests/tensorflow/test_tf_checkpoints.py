@@ -5,10 +5,10 @@ import os
 import pytest
 import tensorflow as tf
 
+from unstall.common.errors import UnstallError
 from unstall.emulate.checkpoints.checkpointer import Checkpointer, check
+from unstall.emulate.config.workload import Checkpoint, Model, Transformer, Workload
 from unstall.emulate.ranks import Ranks
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Checkpoint, Model, Transformer, Workload
 
 FIRST, STEP, BLOB = (1, 1), "global_epoch1_step1", "model_states-0.pb-1"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"

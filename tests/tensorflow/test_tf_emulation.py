@@ -8,11 +8,11 @@ import pytest
 from emulating import emulate
 
 import unstall
+from unstall.common.errors import UnstallError
+from unstall.emulate.config.workload import Dataset, Reader, Workload
 from unstall.emulate.data import generation, listing
 from unstall.emulate.loaders.share import Share, loader_for
 from unstall.emulate.ranks import Ranks
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Dataset, Reader, Workload
 
 
 def generated(folder, format, files, **reader):

@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.model.codes import UNKNOWN
-from unstall.model.run import Card, Run, Setup, Stream
-from unstall.model.tasks import began, ranks_of, stopped, system_of_consumers
+from unstall.runfile.codes import UNKNOWN
+from unstall.runfile.run import Card, Run, Setup, Stream
+from unstall.runfile.tasks import began, ranks_of, stopped, system_of_consumers
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 
 @dataclass(eq=False)

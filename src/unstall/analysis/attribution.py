@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis.naming import Function, Stack, function_of
-from unstall.model.codes import Weight
-from unstall.model.run import Stream
+from unstall.runfile.codes import Weight
+from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 Shares = dict[Stack, float]
 

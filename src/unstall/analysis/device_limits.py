@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from unstall.analysis import verdicts
+from unstall.analysis.batch_times import Timeline
 from unstall.analysis.findings.subject import NOTABLE_SHARE
-from unstall.analysis.timeline import Timeline
+from unstall.analysis.result import Finding, Loader
 from unstall.analysis.what_if.predictor import Outcome
-from unstall.model.report import Finding, Loader
 
 # These cost time in the step, or spoil its work, so the wait is no bound on them.
 _BEYOND_THE_WAIT = ("duplicate-samples", "padding-waste", "gil-contention", "gc-pauses", "cpu-quota")

@@ -8,12 +8,12 @@ import numpy as np
 
 from unstall.analysis import attempts
 from unstall.analysis.groups import Group
-from unstall.model.codes import Call, Device, Seen
-from unstall.model.report import DeviceTimes, Gpu, Span
-from unstall.model.run import Card, Run, Stream
+from unstall.analysis.result import DeviceTimes, Gpu, Span
+from unstall.runfile.codes import Call, Device, Seen
+from unstall.runfile.run import Card, Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _MIN_MEASURED = 4
 

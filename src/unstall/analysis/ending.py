@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from unstall.analysis import attempts
-from unstall.model import units
-from unstall.model.codes import Call
-from unstall.model.run import Run, Stream
+from unstall.common import units
+from unstall.runfile.codes import Call
+from unstall.runfile.run import Run, Stream
 
 
 def exit_status(run: Run) -> int | None:

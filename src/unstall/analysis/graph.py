@@ -8,9 +8,9 @@ import numpy as np
 
 from unstall.analysis import blame
 from unstall.analysis.groups import Group
-from unstall.model.graph import Operation
-from unstall.model.report import Node
-from unstall.model.run import Stream
+from unstall.analysis.result import Node
+from unstall.runfile.graph import Operation
+from unstall.runfile.run import Stream
 
 Path = tuple[str, ...]
 _SUMS = ("elements", "timed", "nanoseconds", "busy", "waiting", "sized", "bytes")

@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from unstall.analysis import series
-from unstall.model.codes import Call, Seen
-from unstall.model.run import Launch, Run, Source, Stream
+from unstall.runfile.codes import Call, Seen
+from unstall.runfile.run import Launch, Run, Source, Stream
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _PROBES_TO_TELL = 3
 

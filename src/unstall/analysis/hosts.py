@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 
 from unstall.analysis import attempts
 from unstall.analysis.resources import cores_of, gain_of
-from unstall.model.run import Run, Stream
+from unstall.runfile.run import Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _BUSY_SHARE = 0.25
 _IDLE_LOAD = 0.1  # unstall's own monitor, and the error of reading two counters at two moments

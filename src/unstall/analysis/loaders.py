@@ -11,14 +11,14 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis import devices, graph, verdicts
+from unstall.analysis.batch_times import Timeline
 from unstall.analysis.groups import Group
-from unstall.analysis.timeline import Timeline
-from unstall.model.codes import Call
-from unstall.model.report import Loader, Percentiles, Span, Stage, WorkerTimes
-from unstall.model.run import Role
+from unstall.analysis.result import Loader, Percentiles, Span, Stage, WorkerTimes
+from unstall.runfile.codes import Call
+from unstall.runfile.run import Role
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 MAX_LISTED_EPOCHS = 10_000
 

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from unstall.analysis.groups import Group
-from unstall.model.codes import Call
+from unstall.runfile.codes import Call
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 
 class Starts(NamedTuple):

@@ -10,14 +10,14 @@ import numpy as np
 
 from unstall.analysis import naming
 from unstall.analysis.observed import Observed
-from unstall.model.codes import Weight
-from unstall.model.report import Stage
-from unstall.model.run import Frame, Stream
+from unstall.analysis.result import Stage
+from unstall.runfile.codes import Weight
+from unstall.runfile.run import Frame, Stream
 
 if TYPE_CHECKING:
+    from unstall.analysis.batch_times import Intervals
     from unstall.analysis.groups import Part
-    from unstall.analysis.timeline import Intervals
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _LONG_PAUSE_NS = 20_000_000  # a full collection, with a framework loaded
 _SAMPLED = (Weight.CPU, Weight.BLOCKED, Weight.HELPER_CPU, Weight.HELPER_BLOCKED)

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from unstall.model.run import Frame
+from unstall.runfile.run import Frame
 
 Stack = tuple[Frame, ...]
 Function = tuple[str, str]  # file, qualified name

@@ -11,20 +11,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from unstall.analysis.batch_times import Timeline
 from unstall.analysis.groups import Group
 from unstall.analysis.hosts import Host
 from unstall.analysis.making import Starts, split_making
+from unstall.analysis.result import Loader, Stage
 from unstall.analysis.stages import Traits
-from unstall.analysis.timeline import Timeline
 from unstall.analysis.verdicts import ORDINARY_RECEIVE_SECONDS
-from unstall.model.codes import Call, Weight
-from unstall.model.looks import Batch, Gil, Look
-from unstall.model.report import Loader, Stage
-from unstall.model.run import Source
+from unstall.runfile.codes import Call, Weight
+from unstall.runfile.run import Source
+from unstall.runfile.snapshots import Batch, Gil, Look
 
 if TYPE_CHECKING:
-    from unstall.analysis.timeline import Intervals
-    from unstall.model.run import Rows
+    from unstall.analysis.batch_times import Intervals
+    from unstall.runfile.run import Rows
 
 _ALL_TIMED = 0.9
 _NATIVE_LIBRARIES = ("tensorflow",)

@@ -8,12 +8,12 @@ import numpy as np
 
 from unstall.analysis import moments
 from unstall.analysis.observed import Observed
-from unstall.model.report import Stage
-from unstall.model.run import Stream
+from unstall.analysis.result import Stage
+from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.analysis.timeline import Intervals
-    from unstall.model.run import Rows
+    from unstall.analysis.batch_times import Intervals
+    from unstall.runfile.run import Rows
 
 _FACTOR, _RARE = 4, 0.25
 _LONE_SECONDS = 1  # a single shorter one may be the machine's doing

@@ -9,8 +9,8 @@ import numpy as np
 
 from unstall.analysis import attempts, ranks
 from unstall.analysis.observed import Observed
-from unstall.model.codes import Call
-from unstall.model.run import Run
+from unstall.runfile.codes import Call
+from unstall.runfile.run import Run
 
 _Start = tuple[int, int | None]
 """The number of an attempt, and the job's size: an elastic launcher changes that within one attempt."""

@@ -12,13 +12,12 @@ from itertools import pairwise
 
 import numpy as np
 
-from unstall.analysis import attempts
+from unstall.analysis import attempts, coverage
+from unstall.analysis.batch_times import Timeline
 from unstall.analysis.groups import Group
-from unstall.analysis.timeline import Timeline
-from unstall.model import coverage
-from unstall.model.codes import Call
-from unstall.model.run import Run, Stream
-from unstall.model.tasks import ranks_of
+from unstall.runfile.codes import Call
+from unstall.runfile.run import Run, Stream
+from unstall.runfile.tasks import ranks_of
 
 _ALIKE = 0.1
 

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis import attempts
-from unstall.model.report import Cpu, Io, Memory
-from unstall.model.run import Run, Stream
+from unstall.analysis.result import Cpu, Io, Memory
+from unstall.runfile.run import Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _PARTS = 4
 _STILL_GROWING = 0.1  # of the whole gain, in each later part of the time

@@ -7,8 +7,8 @@ from collections import defaultdict
 import numpy as np
 
 from unstall.analysis.groups import Group
-from unstall.model.codes import Call, Seen
-from unstall.model.run import Role
+from unstall.runfile.codes import Call, Seen
+from unstall.runfile.run import Role
 
 _SHUFFLE_ORDER = {True: 2, None: 1, False: 0}
 

@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from statistics import median
 
-from unstall.model.run import Source
+from unstall.runfile.run import Source
 
 _MOST_SPLITS = 3  # training, validation and test
 _MOST_BATCH_SIZES = 8  # that a program would try out side by side

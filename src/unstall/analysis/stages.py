@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 
 from unstall.analysis import naming
 from unstall.analysis.attribution import Attribution, Evidence, attribute
+from unstall.analysis.batch_times import Timeline
 from unstall.analysis.groups import Group
-from unstall.analysis.timeline import Timeline
-from unstall.model.codes import Weight
-from unstall.model.report import Stage
-from unstall.model.run import Frame
+from unstall.analysis.result import Stage
+from unstall.runfile.codes import Weight
+from unstall.runfile.run import Frame
 
 HAND_OFF = "hand-off to the trainer"
 BOOKKEEPING = "loader bookkeeping"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from unstall.analysis import (
-    advice,
     attempts,
+    batch_times,
     device_limits,
     devices,
     ending,
@@ -16,17 +16,17 @@ from unstall.analysis import (
     ranks,
     resources,
     roles,
-    timeline,
     verdicts,
 )
+from unstall.analysis.batch_times import Timeline
 from unstall.analysis.file_calls import figures as file_calls
+from unstall.analysis.findings import advice
 from unstall.analysis.groups import Group
 from unstall.analysis.observed import Observed
+from unstall.analysis.result import Report
 from unstall.analysis.stages import stages_of
-from unstall.analysis.timeline import Timeline
-from unstall.model.codes import Seen
-from unstall.model.report import Report
-from unstall.model.run import ROLES, Role, Run
+from unstall.runfile.codes import Seen
+from unstall.runfile.run import ROLES, Role, Run
 
 _COUNT_ADVICE = "Give unstall.watch(loader, count_fn=...) a function that counts them."
 _LEAST_SHARE_OF_STEPS = 0.1
@@ -105,7 +105,7 @@ def _observe(run: Run, role_of: dict[Group, Role], warm: int | None) -> dict[Gro
 
     for same in groups.across_ranks(role_of):
         built = [
-            timeline.build(
+            batch_times.build(
                 g,
                 training=on_rank[g.source.rank, True],
                 apart=on_rank[g.source.rank, False],

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from unstall.analysis.observed import Observed
 from unstall.analysis.repeats import Repeats
-from unstall.model.report import Loader
+from unstall.analysis.result import Loader
 
 _MIN_PADDED_SHARE = 0.2  # of the batches; in fewer, what looks like padding is chance
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from unstall.model import coverage
-from unstall.model.report import DeviceTimes, Loader, Span, Verdict
-from unstall.model.run import ROLES, Role, Run
+from unstall.analysis import coverage
+from unstall.analysis.result import DeviceTimes, Loader, Span, Verdict
+from unstall.runfile.run import ROLES, Role, Run
 
 MIN_BATCHES = 8
 INPUT_BOUND_FRACTION = 0.1

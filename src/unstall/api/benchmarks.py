@@ -12,20 +12,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from unstall.api import (
-    checks,
-    rendering,  # noqa: F401 - it lets the results show themselves in a notebook
-)
-from unstall.benchmarking import factories, plan, tuning
+from unstall.benchmarking import factories, plan
 from unstall.benchmarking.job import Named
+from unstall.benchmarking.progress import shown
+from unstall.benchmarking.result import Benchmark, MemoryAdvice, Tuning
 from unstall.benchmarking.sitting import Sitting
 from unstall.capture import session
-from unstall.capture.outside import claim, manifest, preload
-from unstall.model.benchmark import Benchmark, MemoryAdvice, Tuning
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.trial import Limits
+from unstall.capture.launcher import claim, manifest, preload
+from unstall.common import arguments as common_arguments
+from unstall.common.errors import UnstallError, UsageError
 from unstall.report import breakdown
-from unstall.report.progress import shown
+from unstall.runfile.trial import Limits
+from unstall.tuning import tuner
 
 Folder = str | os.PathLike[str] | None
 _CALLS_FOR_ADVICE = 12
@@ -86,9 +84,9 @@ def bench(
         variables=preload.variables() if io else {},
         timeout=timeout,
     )
-    jobs = plan.jobs(factories, checks.mapping("sweep", sweep, '{"num_workers": [0, 2]}'), data, common)
+    jobs = plan.jobs(factories, common_arguments.mapping("sweep", sweep, '{"num_workers": [0, 2]}'), data, common)
     if csv is not None:
-        checks.path("csv", csv)
+        common_arguments.path("csv", csv)
         breakdown.append(csv, None)
     with _sitting(folder, force, scenario, tags) as sitting:
         try:
@@ -120,14 +118,14 @@ def tune(
     step_time = plan.optional_number("step-time", step_time, 0, _MAX_STEP_SECONDS)
     max_memory = plan.optional_number("max-memory", max_memory, 1)
     trial_time = plan.number("trial-time", trial_time, 0.01)
-    seconds, on_cpu = (step_time or 0, 0.0) if run is None else tuning.step_of(checks.path("run", run))
+    seconds, on_cpu = (step_time or 0, 0.0) if run is None else tuner.step_of(common_arguments.path("run", run))
     limits = Limits(epochs=plan.MAX_EPOCHS, total_time=trial_time, step_time=seconds, step_on_cpu=on_cpu)
     common = plan.common(limits, dataset=dataset, arguments=_arguments(arguments), timeout=timeout)
     job, *others = plan.jobs([factory], {}, None, common)
     if job.live or others:
         raise UsageError("tune needs one function that builds the loader, so that it can try other settings.")
     with _sitting(folder, force) as sitting, shown(progress) as sitting.show:
-        return tuning.Tuner(sitting, job, max_memory).run()
+        return tuner.Tuner(sitting, job, max_memory).run()
 
 
 def memory_advice(pipeline: plan.Source, *batch: object) -> MemoryAdvice:
@@ -154,7 +152,7 @@ def memory_advice(pipeline: plan.Source, *batch: object) -> MemoryAdvice:
 
 
 def _arguments(given: object) -> Mapping[str, Any]:
-    return checks.mapping("arguments", given, '{"batch_size": 64}')
+    return common_arguments.mapping("arguments", given, '{"batch_size": 64}')
 
 
 @contextlib.contextmanager
@@ -168,9 +166,12 @@ def _sitting(
         raise UsageError('The file starts a benchmark as it is imported. Put that under `if __name__ == "__main__":`.')
     program = Path(sys.argv[0] if sys.argv else "")
     command = [program.parent.name if program.name == "__main__.py" else program.name, *sys.argv[1:]]
-    labels = {str(key): str(value) for key, value in factories.as_plain(checks.tags(tags)).items()}
+    labels = {str(key): str(value) for key, value in factories.as_plain(common_arguments.tags(tags)).items()}
     described = manifest.describe(command, (), None if scenario is None else str(scenario), labels)
-    path, whole = None if folder is None else checks.path("folder", folder), replace(described, kind="benchmark")
+    path, whole = (
+        None if folder is None else common_arguments.path("folder", folder),
+        replace(described, kind="benchmark"),
+    )
     with claim.claimed(path, whole, force=force, force_name="--force, or force=True") as held:
         yield Sitting(described, held.folder)
 

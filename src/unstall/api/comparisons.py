@@ -8,17 +8,13 @@ import time
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
-from unstall.analysis.comparing import choosing, gating, ranking, trends
-from unstall.api import (
-    checks,
-    rendering,  # noqa: F401 - it lets the results show themselves in a notebook
-)
-from unstall.benchmarking import plan, sources
-from unstall.benchmarking.sources import Found, Given
-from unstall.model import masking
-from unstall.model.comparison import Check, Comparison, Metric, Result, Trends
-from unstall.model.errors import RunFileError, UsageError
-from unstall.runfile import history
+from unstall.benchmarking import plan
+from unstall.common import arguments
+from unstall.common.errors import RunFileError, UsageError
+from unstall.comparison import choosing, gating, ranking, sources, trends
+from unstall.comparison.result import Check, Comparison, Metric, Result, Trends
+from unstall.comparison.sources import Found, Given
+from unstall.runfile import history, masking
 
 Metrics = str | Metric | Iterable[str | Metric] | None
 Tags = Mapping[str, object] | None
@@ -38,7 +34,7 @@ def compare(
     if not runs:
         raise UsageError("Nothing to compare. Give a benchmark, several runs, or records.")
     if not isinstance(by, str | None):
-        raise checks.wrong("by", "the name of one tag or setting", by)
+        raise arguments.wrong("by", "the name of one tag or setting", by)
     tags, noise = _tags(tags), None if noise is None else _fraction("noise", noise)
     found = [sources.find(run, [*tags, *filter(None, [by])]) for run in runs]
     return ranking.compare(_chosen(sources.apart(found), scenario, tags), _metrics(metric), by, noise)
@@ -81,7 +77,7 @@ class History:
     """A folder of results over time. It stands for that folder wherever a path is taken."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.path = checks.path("folder", folder)
+        self.path = arguments.path("folder", folder)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -106,7 +102,7 @@ class History:
 
 def _tags(given: Tags) -> dict[str, str]:
     """Masked as stored ones are. One that is masked whole would match any value."""
-    typed = checks.tags(given)
+    typed = arguments.tags(given)
     for key, value in typed.items():
         if str(value) != masking.MASK and masking.value(key, str(value), lenient=True) == masking.MASK:
             raise choosing.masked_error(masking.title(key))
@@ -165,7 +161,7 @@ def _metrics(asked: Metrics) -> list[Metric]:
                 else Metric(one)
             )
         if not isinstance(one, Metric) or not isinstance(one.name, str) or not isinstance(one.unit, str):
-            raise checks.wrong("metric", 'a name as in "top1:higher", a Metric, or a list of those', one)
+            raise arguments.wrong("metric", 'a name as in "top1:higher", a Metric, or a list of those', one)
         if one.better not in (None, "higher", "lower"):
             raise UsageError(f"better must be 'higher' or 'lower', not {one.better!r}.")
         metrics.append(one)

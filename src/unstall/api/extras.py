@@ -8,16 +8,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from unstall.analysis import summary
-from unstall.analysis.benchmarks import measured
-from unstall.analysis.views import view
-from unstall.model import units
-from unstall.model.benchmark import Benchmark
-from unstall.model.errors import RunFileError
-from unstall.model.report import Report
-from unstall.model.run import Manifest
-from unstall.model.views import Extras
+from unstall.analysis.result import Report
+from unstall.analysis.timeline.views import view
+from unstall.analysis.timeline.views.records import Extras
+from unstall.benchmarking import measured
+from unstall.benchmarking.result import Benchmark
+from unstall.common import units
+from unstall.common.errors import RunFileError
 from unstall.report.html import choosing
 from unstall.runfile import documents, reader, source_lines
+from unstall.runfile.run import Manifest
 
 
 @dataclass(frozen=True)

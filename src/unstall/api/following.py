@@ -6,10 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from unstall.analysis.live import thresholds
-from unstall.model.errors import UsageError
-from unstall.model.live import Alert
-from unstall.monitor import alert_outlets, loop
+from unstall.common.errors import UsageError
+from unstall.live import alert_outlets, loop, thresholds
+from unstall.live.status import Alert
 
 
 def follow(

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Literal, get_args
 
-from unstall.api import checks
-from unstall.model.errors import UsageError
-from unstall.model.report import Report
-from unstall.report import formats
+from unstall.analysis.result import Report
+from unstall.api import formats
+from unstall.common import arguments
+from unstall.common.errors import UsageError
 
 if TYPE_CHECKING:
     from unstall.api.runs import Recording
@@ -23,7 +23,7 @@ def render(result: formats.Result | Recording, format: Literal["text", "json", "
         raise UsageError(f"format must be 'text', 'json', 'markdown' or 'html', not {format!r}.")
     result = result.report() if isinstance(result, Recording) else result
     if not isinstance(result, formats.Result):
-        raise checks.wrong("result", "what load, bench, tune, compare, check or History.trends returns", result)
+        raise arguments.wrong("result", "what load, bench, tune, compare, check or History.trends returns", result)
     if format == "html" and isinstance(result, Report):
         from unstall.api import extras
 

@@ -8,12 +8,12 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from unstall.api import checks
-from unstall.capture.stages.labels import Labelled
-from unstall.model import masking
+from unstall.capture.sampler.labels import Labelled
+from unstall.common import arguments
+from unstall.runfile import masking
 
 if TYPE_CHECKING:
-    from unstall.model.report import Report
+    from unstall.analysis.result import Report
 
 T = TypeVar("T")
 
@@ -25,7 +25,7 @@ def load(folder: str | os.PathLike[str]) -> Report:
     from unstall.benchmarking import loading
     from unstall.runfile import documents, reader
 
-    path = checks.path("folder", folder)
+    path = arguments.path("folder", folder)
     if documents.is_benchmark(path):
         return loading.load(path)
     run = reader.read_run(path)
@@ -72,7 +72,7 @@ def record(folder: str | os.PathLike[str] | None = None, *, force: bool = False)
     """
     from unstall.capture.recording import recorded
 
-    with recorded(None if folder is None else checks.path("folder", folder), force=force) as path:
+    with recorded(None if folder is None else arguments.path("folder", folder), force=force) as path:
         yield Recording(path)
 
 

@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unstall.capture.looks import arrays, prints
 from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
-from unstall.model import masking
-from unstall.model.trial import Narrowing
+from unstall.capture.snapshots import arrays, prints
+from unstall.runfile import masking
+from unstall.runfile.trial import Narrowing
 
 _MAX_VISITS = 4096
 _MAX_NARROWINGS = 16

@@ -11,7 +11,7 @@ import stat
 import sys
 from collections.abc import Iterator
 
-from unstall.model.errors import UsageError
+from unstall.common.errors import UsageError
 
 # Residency is estimated from a part of a large dataset.
 _CHECKED_FILES, _WINDOWS, _WINDOW_BYTES = 256, 64, 4 << 20

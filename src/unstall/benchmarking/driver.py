@@ -19,8 +19,8 @@ from unstall.benchmarking.loop import Loop, Synced
 from unstall.capture import session, watching
 from unstall.capture.monitored import Line
 from unstall.capture.recording import recorded_into
-from unstall.model.errors import UsageError
-from unstall.model.trial import Mark, Trial
+from unstall.common.errors import UsageError
+from unstall.runfile.trial import Mark, Trial
 
 _ENDLESS = 10**15  # as a repeated dataset says of itself
 

@@ -15,10 +15,10 @@ from typing import Any
 from zlib import crc32
 
 from unstall.benchmarking.job import Named
-from unstall.model import words
-from unstall.model.errors import UsageError
-from unstall.model.trial import Setting
+from unstall.common import words
+from unstall.common.errors import UsageError
 from unstall.runfile import masked
+from unstall.runfile.trial import Setting
 
 _MAX_SETTING_LENGTH = 1000
 _BY_NAME = (inspect.Parameter.POSITIONAL_OR_KEYWORD, inspect.Parameter.KEYWORD_ONLY)

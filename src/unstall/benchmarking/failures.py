@@ -9,10 +9,10 @@ import traceback
 from collections.abc import Mapping
 
 from unstall.capture import places
-from unstall.capture.outside import signals
-from unstall.model import allow_list, units
-from unstall.model.errors import UnstallError
-from unstall.runfile import masked
+from unstall.capture.launcher import signals
+from unstall.common import units
+from unstall.common.errors import UnstallError
+from unstall.runfile import allow_list, masked
 
 _MAX_MESSAGE = 400
 # As tracebacks and faulthandler write a frame.

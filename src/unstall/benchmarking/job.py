@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from unstall.model.trial import Trial
+from unstall.runfile.trial import Trial
 
 Named = Callable[..., Any] | str
 """A function, or where to find one: `FILE.py:NAME` or `module:NAME`."""

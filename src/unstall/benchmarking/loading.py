@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from unstall.analysis.benchmarks import measured, summary
-from unstall.analysis.benchmarks.measured import Measured
 from unstall.analysis.observed import Observed
-from unstall.model.benchmark import Benchmark
-from unstall.model.comparison import Result
-from unstall.model.run import Manifest
-from unstall.model.trial import Trial
+from unstall.benchmarking import measured, summary
+from unstall.benchmarking.measured import Measured
+from unstall.benchmarking.result import Benchmark
+from unstall.comparison.result import Result
 from unstall.runfile import documents, layout
 from unstall.runfile.reader import read_manifest
+from unstall.runfile.run import Manifest
+from unstall.runfile.trial import Trial
 
 
 def load(folder: Path) -> Benchmark:

@@ -9,9 +9,9 @@ from typing import Any
 
 from unstall.benchmarking import batches
 from unstall.capture import session
-from unstall.capture.stages.labels import Labelled
-from unstall.capture.stages.lanes import GAUGE_EVERY_NS
-from unstall.model.trial import Limits, Prints
+from unstall.capture.sampler.labels import Labelled
+from unstall.capture.sampler.lanes import GAUGE_EVERY_NS
+from unstall.runfile.trial import Limits, Prints
 
 # An epoch with no limit of its own may be endless. With a `len()` that is less likely.
 SECONDS_IF_SIZED, SECONDS_IF_UNSIZED, BATCHES_IF_UNLIMITED = 60, 10, 1_000_000

@@ -14,10 +14,9 @@ from typing import Any, TypeGuard
 
 from unstall.benchmarking import data_files, factories
 from unstall.benchmarking.job import Job, Named
-from unstall.model import masking
-from unstall.model.errors import UsageError
-from unstall.model.trial import Limits, Trial
-from unstall.runfile import masked
+from unstall.common.errors import UsageError
+from unstall.runfile import masked, masking
+from unstall.runfile.trial import Limits, Trial
 
 MAX_CONFIGURATIONS, MAX_REPEATS, MAX_EPOCHS = 1000, 1000, 10_000
 _MAX_STORED = 1e18

@@ -7,16 +7,15 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from unstall.analysis.benchmarks import summary
-from unstall.analysis.benchmarks.measured import Measured
-from unstall.analysis.comparing import gating
 from unstall.analysis.observed import Observed
-from unstall.benchmarking import driver, loading, process
+from unstall.benchmarking import driver, loading, process, summary
 from unstall.benchmarking.job import Job
-from unstall.model.benchmark import Benchmark
-from unstall.model.run import Manifest
+from unstall.benchmarking.measured import Measured
+from unstall.benchmarking.result import Benchmark
+from unstall.comparison import gating
 from unstall.runfile import documents, layout
 from unstall.runfile import folder as folders
+from unstall.runfile.run import Manifest
 
 # Unless told how often: so many rounds, and then more while some comparison is open and there is time.
 MIN_ROUNDS, MAX_ROUNDS, MORE_ROUNDS_SECONDS = 3, 40, 120

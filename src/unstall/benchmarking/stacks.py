@@ -17,7 +17,7 @@ from collections.abc import Callable
 import psutil
 
 from unstall.capture import places
-from unstall.capture.stages.watcher import current_frames
+from unstall.capture.sampler.watcher import current_frames
 
 # The first is answered in Python. A main thread that is stuck in native code answers only the second.
 _ALL_THREADS, _MAIN_THREAD = signal.SIGUSR2, signal.SIGVTALRM

@@ -13,9 +13,9 @@ from typing import Any
 from unstall.capture import hooks, iterators, session, tasks
 from unstall.capture.epochs import Epoch
 from unstall.capture.graph.beside import Beside
-from unstall.capture.stages.meter import Times
-from unstall.capture.stages.stacks import MAX_DEPTH
-from unstall.model.codes import UNKNOWN, Call, Seen, Weight
+from unstall.capture.sampler.meter import Times
+from unstall.capture.sampler.stacks import MAX_DEPTH
+from unstall.runfile.codes import UNKNOWN, Call, Seen, Weight
 
 _TRACED = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))
 

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from types import CodeType
 
 from unstall.capture import monitoring, session
-from unstall.capture.stages import kernel, threads
+from unstall.capture.sampler import kernel, threads
 
 _END_TIMEOUT_SECONDS = 2  # it may be writing to a file system that hangs
 _POLL_SECONDS = 0.00005

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from unstall.capture import session
-from unstall.capture.stages.account import Account
+from unstall.capture.sampler.account import Account
 from unstall.runfile.writer import StreamWriter
 
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from unstall.capture import peeking, versions
 from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
-from unstall.model.codes import UNKNOWN, Seen
+from unstall.runfile.codes import UNKNOWN, Seen
 
 Step = tuple[type, Callable[[Any], Any]]
 """The class of a part of the batch, and the way on from an object of exactly that class."""

@@ -16,12 +16,12 @@ from unstall.capture.device import clock
 from unstall.capture.feeds import Feed
 from unstall.capture.graph import nodes
 from unstall.capture.graph.nodes import Node, budget
-from unstall.capture.stages import kernel
-from unstall.capture.stages.account import Account
-from unstall.capture.stages.lanes import Lane
-from unstall.capture.stages.stacks import root
-from unstall.model.codes import UNKNOWN, Call, Seen
+from unstall.capture.sampler import kernel
+from unstall.capture.sampler.account import Account
+from unstall.capture.sampler.lanes import Lane
+from unstall.capture.sampler.stacks import root
 from unstall.runfile import layout
+from unstall.runfile.codes import UNKNOWN, Call, Seen
 
 _MAX_SAMPLES = 2**31 - 1
 # The backlog is drained at each probe. Once it has grown this long, probes stop thinning out, to keep memory flat.

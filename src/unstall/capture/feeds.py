@@ -15,10 +15,10 @@ from unstall.capture.counting import SampleCounter
 from unstall.capture.device.clock import Clock
 from unstall.capture.freeing import Freeing
 from unstall.capture.graph.beside import Beside
-from unstall.capture.looks.inspector import Inspector
 from unstall.capture.recorder import Recorder
-from unstall.capture.stages.account import Account
-from unstall.model.codes import UNKNOWN
+from unstall.capture.sampler.account import Account
+from unstall.capture.snapshots.inspector import Inspector
+from unstall.runfile.codes import UNKNOWN
 
 _COUNTS = ("batch_size", "num_workers", "prefetch_factor")  # which a user may give as True, or as one of NumPy's
 # Each launcher's variables for a process's rank and for the number of ranks.

@@ -94,7 +94,7 @@ def monitored(folder: Path, lease: str, root: int | None, *, closely: bool, task
     command = [
         sys.executable,
         "-m",
-        "unstall.capture.outside.monitor",
+        "unstall.capture.launcher.monitor",
         str(folder),
         lease,
         str(root),

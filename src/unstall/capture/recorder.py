@@ -17,11 +17,11 @@ from unstall.capture import exiting, session, versions
 from unstall.capture.background import BackgroundThread
 from unstall.capture.backlog import Backlog
 from unstall.capture.graph.forest import Forest
-from unstall.capture.stages import stuck
-from unstall.capture.stages.collector import Collections
-from unstall.capture.stages.lanes import Lanes
-from unstall.capture.stages.pace import Pace
-from unstall.capture.stages.watcher import Watcher
+from unstall.capture.sampler import stuck
+from unstall.capture.sampler.collector import Collections
+from unstall.capture.sampler.lanes import Lanes
+from unstall.capture.sampler.pace import Pace
+from unstall.capture.sampler.watcher import Watcher
 from unstall.runfile import layout
 from unstall.runfile.writer import StreamWriter
 

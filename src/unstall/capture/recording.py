@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from unstall.capture import attach, session
+from unstall.capture.launcher import claim, jobs, manifest
+from unstall.capture.launcher import lease as leases
 from unstall.capture.monitored import Line, monitored
-from unstall.capture.outside import claim, jobs, manifest
-from unstall.capture.outside import lease as leases
 from unstall.capture.recorder import close_current
-from unstall.model.errors import RunFileError
+from unstall.common.errors import RunFileError
 from unstall.runfile.folder import DEFAULT_PARENT
 from unstall.runfile.writer import streams_of
 

@@ -20,10 +20,10 @@ from typing import Any
 from unstall.capture import hooks, session, tasks
 from unstall.capture.feeds import Feed
 from unstall.capture.freeing import watch_assignment
-from unstall.capture.stages.lanes import Lane
-from unstall.capture.stages.watcher import current_frames
-from unstall.model.codes import UNKNOWN, Call
+from unstall.capture.sampler.lanes import Lane
+from unstall.capture.sampler.watcher import current_frames
 from unstall.runfile import layout
+from unstall.runfile.codes import UNKNOWN, Call
 
 _draining = threading.local()
 _carriers: weakref.WeakKeyDictionary[object, Feed] = weakref.WeakKeyDictionary()

@@ -79,7 +79,7 @@ current: Session | None = None
 def _describe(error: BaseException) -> str:
     """Its type and its masked text, which may quote the program's data."""
     try:
-        from unstall.model import masking
+        from unstall.runfile import masking
     except (ImportError, OSError):  # the interpreter is shutting down, or has no descriptor left
         return type(error).__name__
     return f"{type(error).__name__}: {masking.text(str(error))}"

@@ -14,15 +14,15 @@ from time import monotonic_ns
 from typing import Any
 
 from unstall.capture import attach, concealing, functions, hooks, session
-from unstall.capture.looks.inspector import Inspector
 from unstall.capture.recorder import Recorder, close_current
-from unstall.capture.stages import kernel, threads
-from unstall.capture.stages.account import Account
-from unstall.capture.stages.pace import Pace
-from unstall.capture.stages.stacks import root
-from unstall.capture.stages.watcher import current_frames
-from unstall.model.codes import UNKNOWN
+from unstall.capture.sampler import kernel, threads
+from unstall.capture.sampler.account import Account
+from unstall.capture.sampler.pace import Pace
+from unstall.capture.sampler.stacks import root
+from unstall.capture.sampler.watcher import current_frames
+from unstall.capture.snapshots.inspector import Inspector
 from unstall.runfile import layout
+from unstall.runfile.codes import UNKNOWN
 
 Plan = Callable[[Any], "tuple[Account, dict[str, Any]] | None"]
 """For a process that is a worker: its loader's account, and what the worker needs to know.

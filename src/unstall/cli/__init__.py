@@ -18,8 +18,8 @@ from unstall.cli.report import report
 from unstall.cli.run import run
 from unstall.cli.top import top
 from unstall.cli.tune import tune
-from unstall.model.errors import UnstallError
-from unstall.model.version import VERSION
+from unstall.common.errors import UnstallError
+from unstall.common.version import VERSION
 
 
 class _Commands(click.Group):

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, outputs, screen, values
-from unstall.model.errors import UnstallError, UsageError
+from unstall.common.errors import UnstallError, UsageError
 
 _REGRESSED = 3
 

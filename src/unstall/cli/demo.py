@@ -11,7 +11,7 @@ import click
 from unstall.cli import flags, screen
 
 if TYPE_CHECKING:
-    from unstall.model.report import Report
+    from unstall.analysis.result import Report
 
 
 @click.command(short_help="Profile a slow training script, and then its fix.")
@@ -34,7 +34,7 @@ def demo(output: Path | None, force: bool) -> None:
 
 
 def _gain(slow: Report, fixed: Report) -> str:
-    from unstall.model import units
+    from unstall.common import units
     from unstall.report.terminal_advice import describe
 
     before, after = (report.loaders[0] if report.loaders else None for report in (slow, fixed))

@@ -11,7 +11,7 @@ import click
 
 from unstall.cli import flags, outputs, screen
 from unstall.cli.postprocess import postprocess
-from unstall.model.errors import UsageError
+from unstall.common.errors import UsageError
 
 if TYPE_CHECKING:
     from unstall.emulate.ranks import Ranks
@@ -79,7 +79,7 @@ def emulate(lists: bool, profiled: Path | None, launchers: Path | None, **given:
 
         screen.write("\n".join(map(str, write(launchers))), sys.stdout)
     else:
-        from unstall.capture.outside import preload
+        from unstall.capture.launcher import preload
         from unstall.emulate import ranks
 
         if given["io"] and not chosen:
@@ -111,11 +111,11 @@ def _list() -> None:
 
 
 def _imitate(folder: Path, output: Path | None, *, force: bool) -> None:
-    from unstall.analysis import imitation
+    from unstall.emulate import workload_from_run
     from unstall.emulate.config import writing
     from unstall.runfile import reader
 
-    made = imitation.of(reader.read_run(folder))
+    made = workload_from_run.of(reader.read_run(folder))
     text = "".join(f"# {line}\n" for line in made.remarks) + writing.dump(
         writing.tree_of(made.workload, with_defaults=False)
     )

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, outputs, screen, values
-from unstall.model import units
+from unstall.common import units
 
 
 @click.group()
@@ -59,7 +59,7 @@ def _show(
     folder: str, tags: tuple[str, ...], format: str | None, html: str | None, *, force: bool, plot: bool, **options: Any
 ) -> None:
     from unstall.api.comparisons import History
-    from unstall.report.comparison_pages import of_trends
+    from unstall.comparison.pages import of_trends
 
     page = outputs.claim("--html", html, force=force)
     trends = History(folder).trends(tags=values.pairs("--tag", tags), **options)

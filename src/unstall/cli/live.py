@@ -10,13 +10,14 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from unstall.cli import flags, panel, screen, values
-from unstall.model import masking
-from unstall.model.errors import UnstallError, UsageError
+from unstall.cli import flags, screen, values
+from unstall.common.errors import UnstallError, UsageError
+from unstall.live import panel
+from unstall.runfile import masking
 
 if TYPE_CHECKING:
-    from unstall.model.live import Thresholds
-    from unstall.monitor.loop import Outlet
+    from unstall.live.loop import Outlet
+    from unstall.live.status import Thresholds
 
 _LOG_SECONDS = 10
 
@@ -60,7 +61,7 @@ class Monitor:
     """Checks the options and opens their files and ports. `is_alone` says that no program shares the screen."""
 
     def __init__(self, given: Options, *, shows: bool, is_alone: bool) -> None:
-        from unstall.analysis.live import thresholds
+        from unstall.live import thresholds
 
         if given.every is not None and given.every < thresholds.MIN_WINDOW:
             raise UsageError(f"--every {given.every:g} is too often: a run is written once a second. Give 1 or more.")
@@ -73,7 +74,7 @@ class Monitor:
 
     def follow(self, folder: Path, wait: Callable[[float], bool] | None = None) -> None:
         """Until the run ends; see `loop.follow`."""
-        from unstall.monitor import loop
+        from unstall.live import loop
 
         loop.follow(
             folder, self._outlets, self._thresholds, window=self._window, memory_limit=self._memory_limit, wait=wait
@@ -81,7 +82,7 @@ class Monitor:
 
 
 def _thresholds(words: tuple[str, ...]) -> Thresholds:
-    from unstall.analysis.live import thresholds
+    from unstall.live import thresholds
 
     given: dict[str, float | None] = {}
     for key, text in values.pairs("--alert", words).items():
@@ -98,7 +99,7 @@ def _thresholds(words: tuple[str, ...]) -> Thresholds:
 
 
 def _screens(every: float | None, shows: bool, is_alone: bool) -> Iterator[Outlet]:
-    from unstall.cli.live_screen import AlertLog, StatusLog, StatusPanel
+    from unstall.live.screen import AlertLog, StatusLog, StatusPanel
 
     stream: TextIO = sys.stdout if is_alone else sys.stderr
     yield AlertLog()
@@ -112,7 +113,7 @@ def _screens(every: float | None, shows: bool, is_alone: bool) -> Iterator[Outle
 def _outlets(given: Options) -> Iterator[Outlet]:
     """What leaves a file behind is made last, so that a refusal leaves none."""
     from unstall.benchmarking import factories
-    from unstall.monitor import alert_outlets, prometheus, tensorboard
+    from unstall.live import alert_outlets, prometheus, tensorboard
 
     callback = None
     if given.on_alert is not None:

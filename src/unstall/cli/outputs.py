@@ -10,12 +10,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, TextIO
 
 from unstall.cli import screen
-from unstall.model import units
-from unstall.model.errors import RunFileError, UsageError
+from unstall.common import units
+from unstall.common.errors import RunFileError, UsageError
 from unstall.runfile import ownership
 
 if TYPE_CHECKING:
-    from unstall.report.formats import Result
+    from unstall.api.formats import Result
 
 # How our own files begin.
 _MARKS = {

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING
 import click
 
 from unstall.cli import flags, outputs, screen
-from unstall.model.errors import UsageError
+from unstall.common.errors import UsageError
 
 if TYPE_CHECKING:
-    from unstall.model.report import Report
+    from unstall.analysis.result import Report
 
 _SCREEN = "-"
 _MAX_TRIALS = 12
@@ -100,7 +100,8 @@ def _report_history(folder: Path, format: str | None, page: Path | None, of_runs
 
 
 def _show_graph(result: Report) -> None:
-    from unstall.report import formats, graph_text
+    from unstall.api import formats
+    from unstall.report import graph_text
 
     if sys.stdout.isatty() or os.environ.get("COLUMNS"):
         screen.show(graph_text.of_report(result), sys.stdout)

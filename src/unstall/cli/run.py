@@ -16,7 +16,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, live, screen
-from unstall.model.errors import RunFileError, UnstallError, UsageError
+from unstall.common.errors import RunFileError, UnstallError, UsageError
 
 _FUNCTION = re.compile(r"([^:\n]+:)?[^\W\d]\w*(\.[^\W\d]\w*)*")
 
@@ -58,8 +58,8 @@ def run(
     unstall run --source get_batch -m package.train
     unstall run -- torchrun --nproc-per-node 2 train.py
     """
-    from unstall.capture.outside import claim, launch, manifest, preload, signals
-    from unstall.cli import live_process
+    from unstall.capture.launcher import claim, launch, manifest, preload, signals
+    from unstall.live import process
 
     signals.die_of_interrupts()
     _stand_in_for_closed_streams()
@@ -75,7 +75,7 @@ def run(
             variables = preload.variables() if io else {}
         if shows or options.are_given:
             with _optional_in_a_job("The program runs without the live options."):
-                follow = stack.enter_context(live_process.beside(options, shows=shows))
+                follow = stack.enter_context(process.beside(options, shows=shows))
         with _optional_in_a_job("The program runs without being recorded."):
             described = manifest.describe(shown, sources, io=bool(variables))
             held = stack.enter_context(claim.claimed(output, described, force=force, shared=True))
@@ -98,7 +98,7 @@ def run(
 
 def _stand_in_for_closed_streams() -> None:
     """Our own files must not get their numbers. The stand-ins are not inherited, so the program finds them closed."""
-    from unstall.capture.outside import descriptors
+    from unstall.capture.launcher import descriptors
 
     descriptors.fill_standard()
     sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
@@ -111,7 +111,7 @@ def _optional_in_a_job(consequence: str) -> Iterator[None]:
 
     So does any program if the block fails for lack of room.
     """
-    from unstall.capture.outside import claim, jobs, launch
+    from unstall.capture.launcher import claim, jobs, launch
 
     try:
         yield
@@ -143,7 +143,7 @@ def _command(words: list[str]) -> list[str]:
 
 def _summarise(folder: Path) -> None:
     from unstall.api.runs import load
-    from unstall.capture.outside import liveness
+    from unstall.capture.launcher import liveness
 
     if liveness.recorder_of(folder):
         screen.write(f"unstall: the job is still recording into {folder}. Its last task prints the report.", sys.stderr)

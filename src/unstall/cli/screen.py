@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from unstall.model import masking
-from unstall.model.errors import UnstallError, UsageError
+from unstall.common.errors import UnstallError, UsageError
+from unstall.runfile import masking
 
 if TYPE_CHECKING:
-    from unstall.report.formats import Shown
+    from unstall.api.formats import Shown
 
 _PIPE_WIDTH, _MAX_WIDTH = 100, 120
 _PLAIN = str.maketrans("µ█│─┌├┘", "u#|-+++")
@@ -22,7 +22,7 @@ _PLAIN = str.maketrans("µ█│─┌├┘", "u#|-+++")
 
 def show(result: Shown, stream: TextIO, format: str | None = None) -> None:
     """Text is in colour on a terminal unless NO_COLOR is set, and as wide as the terminal or COLUMNS."""
-    from unstall.report import formats
+    from unstall.api import formats
 
     if format:
         click.echo(formats.render(result, format).encode(errors="replace"), stream)

@@ -9,7 +9,7 @@ from typing import Any
 
 import click
 
-from unstall.model.errors import UsageError
+from unstall.common.errors import UsageError
 
 _WORDS = {"true": True, "false": False, "none": None, "null": None}
 _MAX_LITERAL = 100_000

@@ -13,8 +13,8 @@ from pathlib import Path
 
 import numpy as np
 
-from unstall.capture.outside import claim, launch, manifest
-from unstall.model.errors import RunFileError, UnstallError, UsageError
+from unstall.capture.launcher import claim, launch, manifest
+from unstall.common.errors import RunFileError, UnstallError, UsageError
 from unstall.runfile import folder as folders
 
 FIX = """The script blurs each photo at full size, and then keeps 64 by 64 pixels of it. The fix:

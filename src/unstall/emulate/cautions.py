@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from unstall.capture.outside import limits
+from unstall.capture.launcher import limits
+from unstall.common import units
 from unstall.emulate import schedule
+from unstall.emulate.config.workload import Workload
 from unstall.emulate.data import reading, sizes
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.stores import store_of
-from unstall.model import units
-from unstall.model.workload import Workload
 
 _AMPLIFIED, _INFLATED = 2, 1.5
 

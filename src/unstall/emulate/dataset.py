@@ -5,11 +5,11 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 
+from unstall.common import units
+from unstall.emulate.config.workload import Split, Workload
 from unstall.emulate.data import generation, listing
 from unstall.emulate.data.listing import Files
 from unstall.emulate.ranks import Ranks
-from unstall.model import units
-from unstall.model.workload import Split, Workload
 
 _PROGRESS_SECONDS = 2, 30  # the first gap between two lines, and the longest
 

@@ -12,7 +12,7 @@ from time import perf_counter
 
 import numpy as np
 
-from unstall.model.workload import Time
+from unstall.emulate.config.workload import Time
 
 _DRAWS = 1024
 _BUSYWORK = bytes(16 << 10)  # enough for zlib to give up the GIL

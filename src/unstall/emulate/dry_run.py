@@ -5,16 +5,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from unstall.capture.outside import limits
+from unstall.capture.launcher import limits
+from unstall.common import units, words
+from unstall.common.errors import UsageError
 from unstall.emulate import cautions, needs, schedule
 from unstall.emulate.checkpoints import sizes as checkpoint_sizes
 from unstall.emulate.config import writing
 from unstall.emulate.config.compose import Composed
+from unstall.emulate.config.workload import Workload
 from unstall.emulate.data import limits as data_limits
 from unstall.emulate.data import reading, sizes
-from unstall.model import units, words
-from unstall.model.errors import UsageError
-from unstall.model.workload import Workload
 
 _MLPERF_STEPS, _MLPERF_MEMORIES = 500, 5
 

@@ -14,17 +14,17 @@ from typing import NamedTuple
 import psutil
 
 from unstall.benchmarking import data_files
-from unstall.capture.outside import limits
+from unstall.capture.launcher import limits
+from unstall.common.errors import UsageError
 from unstall.emulate import cautions, dataset, forked, job
+from unstall.emulate.config.workload import Excluded, Workload
 from unstall.emulate.data import generation
 from unstall.emulate.data.listing import Files
 from unstall.emulate.loaders.share import Share, loader_for
 from unstall.emulate.outputs import figures
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.steps import Stepper
-from unstall.model.emulation import Attempt, Capacity, Limit
-from unstall.model.errors import UsageError
-from unstall.model.workload import Excluded, Workload
+from unstall.runfile.emulation import Attempt, Capacity, Limit
 
 _SECONDS = 4
 _RANKS_PER_CORE = 8

@@ -12,15 +12,14 @@ from pathlib import Path
 import yaml
 
 from unstall.capture import session
-from unstall.capture.outside import claim, manifest
+from unstall.capture.launcher import claim, manifest
+from unstall.common.errors import RunFileError, UsageError
+from unstall.common.version import VERSION
 from unstall.emulate.config import writing
 from unstall.emulate.config.compose import Composed
 from unstall.emulate.outputs import names, postprocess
-from unstall.model import masking
-from unstall.model.errors import RunFileError, UsageError
-from unstall.model.version import VERSION
 from unstall.runfile import folder as folders
-from unstall.runfile import layout, ownership
+from unstall.runfile import layout, masking, ownership
 
 _SAVED = ("config.yaml", "overrides.yaml", "hydra.yaml")
 _SIGNATURE = "# Written by unstall"

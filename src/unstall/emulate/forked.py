@@ -10,8 +10,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.synchronize import Barrier
 from typing import Any, TypeVar
 
+from unstall.common.errors import UnstallError
 from unstall.emulate.ranks import Ranks
-from unstall.model.errors import UnstallError
 
 T = TypeVar("T")
 

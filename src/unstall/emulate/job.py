@@ -11,10 +11,12 @@ from datetime import datetime
 from pathlib import Path
 
 from unstall.capture.recording import recorded_into
+from unstall.common.errors import UnstallError
 from unstall.emulate import cautions, dataset, folder, needs, schedule
 from unstall.emulate.checkpoints import checkpointer
 from unstall.emulate.checkpoints import sizes as checkpoint_sizes
 from unstall.emulate.config.compose import Composed
+from unstall.emulate.config.workload import Split, Workload
 from unstall.emulate.data import generation, sizes
 from unstall.emulate.data.listing import Files
 from unstall.emulate.loaders.recording import Recorded
@@ -25,8 +27,6 @@ from unstall.emulate.outputs.log import Log
 from unstall.emulate.outputs.results import Results
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.steps import Stepper
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Split, Workload
 from unstall.runfile import layout
 from unstall.runfile.folder import write_whole
 

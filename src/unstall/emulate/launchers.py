@@ -8,7 +8,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from unstall.model.errors import UnstallError, UsageError
+from unstall.common.errors import UnstallError, UsageError
 from unstall.runfile import ownership
 from unstall.runfile.folder import write_whole
 

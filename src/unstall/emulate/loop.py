@@ -8,11 +8,11 @@ from typing import Literal
 
 from unstall.emulate import schedule
 from unstall.emulate.checkpoints.checkpointer import Checkpointer
+from unstall.emulate.config.workload import Split, Workload
 from unstall.emulate.outputs.results import Results
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.steps import Stepper
-from unstall.model.emulation import Block, Epoch, Transfer
-from unstall.model.workload import Split, Workload
+from unstall.runfile.emulation import Block, Epoch, Transfer
 
 
 class Loop:

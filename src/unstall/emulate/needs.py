@@ -6,12 +6,12 @@ import importlib.util
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from unstall.common import units
+from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate import data
 from unstall.emulate.checkpoints import sizes as checkpoint_sizes
+from unstall.emulate.config.workload import Workload
 from unstall.emulate.outputs import iostat
-from unstall.model import units
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Workload
 
 _FRAMEWORKS = {"pytorch": "torch", "tensorflow": "tensorflow"}
 _OTHER_LOADERS = {"dali": "NVIDIA DALI", "native_dali": "NVIDIA DALI", "custom": "a plug-in for DLIO's own classes"}

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.model.workload import Split, Workload
+from unstall.emulate.config.workload import Split, Workload
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _ROUNDS = 6
 _MIX = np.uint64(0x9E3779B97F4A7C15)

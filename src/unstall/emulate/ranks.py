@@ -11,8 +11,8 @@ import traceback
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
-from unstall.model import extras
-from unstall.model.errors import UnstallError
+from unstall.common import extras
+from unstall.common.errors import UnstallError
 
 T = TypeVar("T")
 

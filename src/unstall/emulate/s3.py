@@ -9,11 +9,12 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import Any, BinaryIO, ClassVar, cast
 
+from unstall.common import extras
+from unstall.common.errors import UnstallError
+from unstall.emulate.config.workload import StorageOptions
 from unstall.emulate.stores import Store
-from unstall.model import extras, masking
-from unstall.model.allow_list import is_secret
-from unstall.model.errors import UnstallError
-from unstall.model.workload import StorageOptions
+from unstall.runfile import masking
+from unstall.runfile.allow_list import is_secret
 
 _CONNECT_SECONDS, _FIRST_ANSWER_SECONDS, _ANSWER_SECONDS = 5, 10, 60
 _CONNECTIONS = 64

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 
-from unstall.model.errors import UsageError
-from unstall.model.workload import Workload
+from unstall.common.errors import UsageError
+from unstall.emulate.config.workload import Workload
 
 _MAX_SAVES = 10**6
 

@@ -8,11 +8,11 @@ from array import array
 from collections.abc import Iterator
 from time import perf_counter
 
+from unstall.common.errors import UnstallError
 from unstall.emulate import delays
 from unstall.emulate.loaders.share import Loader, Share
 from unstall.emulate.ranks import Ranks
-from unstall.model.emulation import Block
-from unstall.model.errors import UnstallError
+from unstall.runfile.emulation import Block
 
 
 class Stepper:

@@ -11,8 +11,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Storage
+from unstall.common.errors import UnstallError, UsageError
+from unstall.emulate.config.workload import Storage
 
 PART = ".unstall-part"
 """Ends the name of a local file until it is whole."""

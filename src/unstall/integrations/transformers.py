@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from unstall.model import masking
+from unstall.runfile import masking
 from unstall.throughput.meter import Meter, check_settings, samples_in
 from unstall.throughput.peaks import peak_flops
 

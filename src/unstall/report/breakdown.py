@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from unstall.model.benchmark import Configuration, Repeat, Stretch
-from unstall.model.errors import UsageError
-from unstall.model.report import Loader, Report, Span
-from unstall.runfile import sheets
+from unstall.analysis.result import Loader, Report, Span
+from unstall.benchmarking.result import Configuration, Repeat, Stretch
+from unstall.common import sheets
+from unstall.common.errors import UsageError
 
 SUFFIX = "_detailed_breakdown.csv"
 COLUMNS = (

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from unstall.model import units
-from unstall.model.emulation import Attempt, Capacity, Emulation
+from unstall.common import units
 from unstall.report.page import Grid, Heading, Page
+from unstall.runfile.emulation import Attempt, Capacity, Emulation
 
 _CPU_BOUND = 0.85
 _LIMITS = {

@@ -5,9 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator
 
-from unstall.model import units
-from unstall.model.report import Loader, Node, Report
-from unstall.model.words import printable
+from unstall.analysis.result import Loader, Node, Report
+from unstall.common import units
+from unstall.common.words import printable
 from unstall.report import graph_text
 
 SUFFIXES = (".mmd", ".mermaid", ".md", ".dot", ".gv")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from unstall.model import units
-from unstall.model.report import Loader, Node, Report
+from unstall.analysis.result import Loader, Node, Report
+from unstall.common import units
 from unstall.report.page import Block, Drawing, Grid, Heading, Page
 
 _MAX_LOADERS = 8

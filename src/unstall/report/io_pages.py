@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from unstall.model import units
-from unstall.model.report import FileCalls, Loader, Report
+from unstall.analysis.result import FileCalls, Loader, Report
+from unstall.common import units
 from unstall.report.page import Grid, Heading, Page
 
 _MAX_NAME = 44

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from unstall.model import words
+from unstall.common import words
 from unstall.report.page import Drawing, Grid, Heading, Page
 
 _MARKUP = re.compile(

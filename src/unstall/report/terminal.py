@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from unstall.model import units
-from unstall.model.report import Gpu, Report
+from unstall.analysis.result import Gpu, Report
+from unstall.common import units
 from unstall.report import emulation_pages, io_pages, terminal_advice, terminal_page
 from unstall.report.terminal_loaders import first_of_each_rank, first_place, in_brief, in_full, leading, rank_table
 from unstall.report.terminal_parts import indented, printed, text

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 from rich.text import Text
 
-from unstall.model import units
-from unstall.model.report import NEARLY_BEST, Loader, Prediction, Report
+from unstall.analysis.result import NEARLY_BEST, Loader, Prediction, Report
+from unstall.common import units
 from unstall.report.terminal_parts import indented, new_table, text
 
 _MAX_FINDINGS = 4

@@ -9,8 +9,8 @@ from rich.console import RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from unstall.model import units
-from unstall.model.report import DeviceTimes, Loader, Report, Span, Stage
+from unstall.analysis.result import DeviceTimes, Loader, Report, Span, Stage
+from unstall.common import units
 from unstall.report.terminal_parts import indented, new_table, text
 
 _ROLES = {"train": "Training loader", "eval": "Evaluation loader", "unknown": "Other loader"}

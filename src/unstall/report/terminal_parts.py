@@ -10,7 +10,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from unstall.model import words
+from unstall.common import words
 
 
 def printed(parts: Iterable[RenderableType], width: int, colour: bool) -> str:

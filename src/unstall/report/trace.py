@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, TextIO
 
 import numpy as np
 
-from unstall.analysis.tracks import lanes, sections
-from unstall.analysis.tracks.records import Counter, Section, Slices
-from unstall.model.run import Run
+from unstall.analysis.timeline.tracks import lanes, sections
+from unstall.analysis.timeline.tracks.records import Counter, Section, Slices
+from unstall.runfile.run import Run
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 # Times are microseconds as floats. Eighths are exact there, so slices that touch do not come to overlap by rounding.
 _TICK_NS, _TICKS_A_MICROSECOND = 125, 8

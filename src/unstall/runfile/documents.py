@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from unstall.model.run import Run
-from unstall.model.trial import Trial
 from unstall.runfile import layout, masked, ownership
 from unstall.runfile.json_document import read_document
 from unstall.runfile.reader import read_manifest, read_run
+from unstall.runfile.run import Run
+from unstall.runfile.trial import Trial
 
 
 def is_benchmark(folder: Path) -> bool:

@@ -1,4 +1,4 @@
-"""Make the folders of runs, and write their documents. `capture.outside.claim` decides whether a folder is free."""
+"""Make the folders of runs, and write their documents. `capture.launcher.claim` decides whether a folder is free."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ import os
 import time
 from pathlib import Path
 
-from unstall.model.errors import RunFileError
-from unstall.model.run import Manifest
-from unstall.model.trial import Trial
+from unstall.common.errors import RunFileError
 from unstall.runfile import layout
+from unstall.runfile.run import Manifest
+from unstall.runfile.trial import Trial
 
 DEFAULT_PARENT = "unstall-runs"
 

@@ -14,8 +14,8 @@ from zlib import crc32
 
 import msgspec
 
-from unstall.model.comparison import BATCHES, Result
-from unstall.model.errors import RunFileError, UsageError
+from unstall.common.errors import RunFileError, UsageError
+from unstall.comparison.result import BATCHES, Result
 from unstall.runfile import layout, masked, ownership
 from unstall.runfile.folder import write_whole
 from unstall.runfile.json_document import read_document

@@ -6,9 +6,8 @@ from collections import defaultdict
 from dataclasses import replace
 from itertools import pairwise
 
-from unstall.model import tasks
-from unstall.model.run import Process, Run, Stream
-from unstall.runfile import layout
+from unstall.runfile import layout, tasks
+from unstall.runfile.run import Process, Run, Stream
 
 
 def joined(runs: list[Run]) -> Run | None:

@@ -7,10 +7,9 @@ from pathlib import Path
 
 import numpy as np
 
-from unstall.model import masking
-from unstall.model.errors import RunFileError
-from unstall.model.io_log import OPERATIONS, IoLog
-from unstall.runfile import layout
+from unstall.common.errors import RunFileError
+from unstall.runfile import layout, masking
+from unstall.runfile.io_log import OPERATIONS, IoLog
 from unstall.runfile.stream_file import check_version
 
 _ROW = np.dtype(

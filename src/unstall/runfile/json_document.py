@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from unstall.model.errors import RunFileError
+from unstall.common.errors import RunFileError
 from unstall.runfile import layout
 
 T = TypeVar("T")

@@ -6,12 +6,12 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
-from unstall.model import allow_list, masking
-from unstall.model.comparison import Cost, Result
-from unstall.model.graph import Operation
-from unstall.model.looks import Look
-from unstall.model.run import Frame, Manifest, Stream
-from unstall.model.trial import Setting, Trial
+from unstall.comparison.result import Cost, Result
+from unstall.runfile import allow_list, masking
+from unstall.runfile.graph import Operation
+from unstall.runfile.run import Frame, Manifest, Stream
+from unstall.runfile.snapshots import Look
+from unstall.runfile.trial import Setting, Trial
 
 _PARAMETER = re.compile(r"\b(\w+)=([-\d.]+)")
 

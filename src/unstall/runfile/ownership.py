@@ -12,7 +12,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from unstall.model.errors import UsageError
+from unstall.common.errors import UsageError
 from unstall.runfile import layout
 
 _HEAD_BYTES = 4096

@@ -11,11 +11,11 @@ from pathlib import Path
 
 import msgspec
 
-from unstall.model.emulation import Emulation
-from unstall.model.errors import RunFileError
-from unstall.model.run import Manifest, Process, Run, Stream
+from unstall.common.errors import RunFileError
 from unstall.runfile import host_runs, io_file, layout, masked, ownership
+from unstall.runfile.emulation import Emulation
 from unstall.runfile.json_document import read_document
+from unstall.runfile.run import Manifest, Process, Run, Stream
 from unstall.runfile.stream_file import StreamFile, check_version
 
 _STREAM_NAME = re.compile(layout.STREAM_NAME)

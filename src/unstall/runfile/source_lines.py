@@ -7,7 +7,7 @@ import os
 import stat
 import tokenize
 
-from unstall.model.views import Excerpt
+from unstall.analysis.timeline.views.records import Excerpt
 from unstall.runfile import source_literals
 
 _MAX_BYTES, _MAX_COLUMNS = 2 << 20, 200

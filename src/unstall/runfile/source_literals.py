@@ -8,7 +8,7 @@ import tokenize
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from unstall.model import allow_list, masking
+from unstall.runfile import allow_list, masking
 
 _STRING = re.compile(r"""(?s)([A-Za-z]*("{3}|'{3}|"|'))(.*)\2""")
 _LOOK_UPS = ("get", "getenv", "pop", "setdefault", "add_argument", "option")  # their first argument is a name

@@ -11,12 +11,12 @@ from zlib import crc32
 import msgspec
 import numpy as np
 
-from unstall.model.codes import UNKNOWN, Call
-from unstall.model.errors import RunFileError
-from unstall.model.graph import Operation
-from unstall.model.looks import Look
-from unstall.model.run import Card, End, Frame, Launch, Link, Process, Setup, Source, Stream, Task
+from unstall.common.errors import RunFileError
 from unstall.runfile import layout, masked
+from unstall.runfile.codes import UNKNOWN, Call
+from unstall.runfile.graph import Operation
+from unstall.runfile.run import Card, End, Frame, Launch, Link, Process, Setup, Source, Stream, Task
+from unstall.runfile.snapshots import Look
 
 _DTYPES = {
     table.block: np.dtype([(name, "<" + code) for name, code in table.columns.items()]) for table in layout.TABLES

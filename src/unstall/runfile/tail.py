@@ -7,9 +7,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-from unstall.model.errors import RunFileError, UsageError
-from unstall.model.run import Stream
+from unstall.common.errors import RunFileError, UsageError
 from unstall.runfile import reader
+from unstall.runfile.run import Stream
 from unstall.runfile.stream_file import StreamFile
 
 _PIECE_BYTES = 2 << 20

@@ -10,8 +10,8 @@ from time import perf_counter
 from typing import Any
 
 from unstall.capture.counting import SampleCounter
-from unstall.model.codes import UNKNOWN
-from unstall.model.errors import UsageError
+from unstall.common.errors import UsageError
+from unstall.runfile.codes import UNKNOWN
 from unstall.throughput.window import Window
 
 

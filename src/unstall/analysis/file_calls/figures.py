@@ -10,11 +10,11 @@ import numpy as np
 from unstall.analysis.file_calls import owners
 from unstall.analysis.file_calls.table import Table
 from unstall.analysis.observed import Observed, Reopenings
-from unstall.model.report import Io, LoaderIo
-from unstall.model.run import Run
+from unstall.analysis.result import Io, LoaderIo
+from unstall.runfile.run import Run
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _MAX_FILES, _MAX_KINDS = 1000, 100
 _OPENS_AT_ONCE = 2  # a library may look into a file before it opens it for good

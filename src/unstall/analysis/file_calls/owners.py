@@ -11,11 +11,11 @@ from unstall.analysis import naming
 from unstall.analysis.file_calls.table import Table
 from unstall.analysis.groups import Part
 from unstall.analysis.observed import Observed
-from unstall.model.io_log import IoLog
-from unstall.model.run import Frame
+from unstall.runfile.io_log import IoLog
+from unstall.runfile.run import Frame
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 Named = tuple[str, str | None]  # a stage's name and line
 

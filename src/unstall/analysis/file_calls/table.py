@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.model.io_log import MAPS, OPENS, OPERATIONS, READS, WRITES, IoLog
-from unstall.model.report import FileCalls, Percentiles
+from unstall.analysis.result import FileCalls, Percentiles
+from unstall.runfile.io_log import MAPS, OPENS, OPERATIONS, READS, WRITES, IoLog
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _UNNAMED = "(a file whose name was lost)"
 _MAX_FOLDERS = 4  # of one parent and kind; more are shown as one

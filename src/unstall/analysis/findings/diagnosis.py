@@ -20,7 +20,7 @@ from unstall.analysis.findings import (
     workers,
 )
 from unstall.analysis.findings.subject import NOTABLE_SHARE, Fault, Rule, Subject
-from unstall.model.report import Finding
+from unstall.analysis.result import Finding
 
 RULES: dict[str, Rule] = {
     rule.__name__.replace("_", "-"): rule

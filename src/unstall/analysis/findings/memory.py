@@ -9,9 +9,9 @@ import numpy as np
 from unstall.analysis import moments, resources
 from unstall.analysis.findings.subject import Fault, Subject
 from unstall.analysis.observed import Observed
-from unstall.model.codes import Call
-from unstall.model.looks import Look
-from unstall.model.run import Stream
+from unstall.runfile.codes import Call
+from unstall.runfile.run import Stream
+from unstall.runfile.snapshots import Look
 
 _NOTABLE_BYTES = 40 << 20
 _NOTABLE_COPY_BYTES = 45 << 20  # a worker copies some 20 MB just by running

@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from unstall.analysis.findings.subject import Fault, Subject
+from unstall.analysis.result import Stage
 from unstall.analysis.stages import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import without_peaks
-from unstall.model.report import Stage
 
 _DOMINANT = 0.3
 _SURE_GAIN = 1.1  # workers that just keep up show a few percent, which is within the replay's error

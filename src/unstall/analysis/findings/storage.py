@@ -9,8 +9,8 @@ import numpy as np
 
 from unstall.analysis.findings.subject import Fault, Subject
 from unstall.analysis.observed import Observed
-from unstall.model.looks import Files
-from unstall.model.report import FileCalls, Stage
+from unstall.analysis.result import FileCalls, Stage
+from unstall.runfile.snapshots import Files
 
 _MOSTLY_BLOCKED = 0.5
 _CONCURRENT_COST = 0.25

@@ -8,10 +8,10 @@ from functools import cached_property
 
 from unstall.analysis.observed import Observed
 from unstall.analysis.repeats import Repeats
+from unstall.analysis.result import Stage
 from unstall.analysis.stages import HAND_OFF, Traits
 from unstall.analysis.what_if.predictor import Predictor
-from unstall.model.report import Stage
-from unstall.model.run import Frame
+from unstall.runfile.run import Frame
 
 NOTABLE_SHARE = 0.05
 _STARVED_SHARE = 0.1

@@ -8,8 +8,8 @@ from types import SimpleNamespace as Facts
 
 from unstall.analysis.findings.subject import Fault
 from unstall.analysis.naming import display_name
-from unstall.model.report import Loader
-from unstall.model.units import count, duration, number, percent, ratio, size
+from unstall.analysis.result import Loader
+from unstall.common.units import count, duration, number, percent, ratio, size
 
 Words = tuple[str, str]
 _WORDS: dict[str, Callable[[Facts], Words]] = {}

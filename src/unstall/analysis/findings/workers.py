@@ -9,9 +9,9 @@ import numpy as np
 
 from unstall.analysis import moments
 from unstall.analysis.findings.subject import ORDINARY_START_SECONDS, Fault, Subject
+from unstall.analysis.result import NEARLY_BEST
 from unstall.analysis.what_if import costs
-from unstall.model.codes import Call
-from unstall.model.report import NEARLY_BEST
+from unstall.runfile.codes import Call
 
 _WORTH_MORE_WORKERS = 1.15  # below this, the gain is within the prediction's own error
 _LARGE_DATASET_BYTES = 8 << 20

@@ -11,10 +11,10 @@ from unstall.analysis import stages
 from unstall.analysis.observed import Observed
 from unstall.analysis.what_if.pipeline import Pipeline
 from unstall.analysis.what_if.replay import MAX_BATCHES
-from unstall.model.codes import Call
+from unstall.runfile.codes import Call
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 # What a loader without workers cannot show, in seconds. From torch 2.13 on the machine of docs/performance.md.
 _LAUNCH, _START_UP, _SHUTDOWN = 0.011, 0.012, 0.008

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 
 @dataclass(frozen=True, kw_only=True)

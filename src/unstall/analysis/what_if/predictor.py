@@ -11,12 +11,12 @@ import numpy as np
 
 from unstall.analysis import outliers, stages
 from unstall.analysis.observed import Observed
+from unstall.analysis.result import Loader, Prediction, Stage
 from unstall.analysis.what_if import costs, replay
 from unstall.analysis.what_if.pipeline import Pipeline
-from unstall.model.report import Loader, Prediction, Stage
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _WORKER_COUNTS = (0, 1, 2, 4, 8)
 _MORE_WORKER_COUNTS = (12, 16, 24, 32, 48, 64, 96, 128)

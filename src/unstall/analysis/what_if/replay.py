@@ -14,7 +14,7 @@ import numpy as np
 from unstall.analysis.what_if.pipeline import Pipeline
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 MAX_BATCHES = 500
 _MAX_EPOCHS = 20

@@ -15,7 +15,7 @@ from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
 from unstall.capture.recorder import Recorder
-from unstall.capture.stages.account import Account
+from unstall.capture.sampler.account import Account
 
 
 class _Opening(threading.local):

@@ -19,9 +19,9 @@ from unstall.capture.graph import nodes
 from unstall.capture.graph.nodes import Node
 from unstall.capture.peeking import members, package_of
 from unstall.capture.recorder import Recorder
-from unstall.capture.stages.account import Account
-from unstall.capture.stages.stacks import collator
-from unstall.model.codes import UNKNOWN
+from unstall.capture.sampler.account import Account
+from unstall.capture.sampler.stacks import collator
+from unstall.runfile.codes import UNKNOWN
 
 _RANDOM_SAMPLERS = frozenset({"RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"})
 _SAMPLER_DEPTH = 4

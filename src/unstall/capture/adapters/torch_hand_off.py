@@ -21,9 +21,9 @@ from typing import Any
 from unstall.capture import session
 from unstall.capture.peeking import members
 from unstall.capture.recorder import Recorder
-from unstall.capture.stages.account import Account
-from unstall.model.codes import UNKNOWN
+from unstall.capture.sampler.account import Account
 from unstall.runfile import layout
+from unstall.runfile.codes import UNKNOWN
 
 _MAGIC = b"\0unstall"
 _TRAILER = struct.Struct("<qii8s")  # inbox, ticket, items, magic

@@ -13,12 +13,12 @@ from typing import Any
 from unstall.capture import hooks, session, workers
 from unstall.capture.adapters import torch_graph, torch_hand_off
 from unstall.capture.graph.nodes import Node
-from unstall.capture.looks.generators import Generators
-from unstall.capture.looks.inspector import CLOSELY_WATCHED_EPOCHS
 from unstall.capture.recorder import Recorder
-from unstall.capture.stages.account import Account
-from unstall.capture.stages.stacks import collator
-from unstall.model.codes import UNKNOWN
+from unstall.capture.sampler.account import Account
+from unstall.capture.sampler.stacks import collator
+from unstall.capture.snapshots.generators import Generators
+from unstall.capture.snapshots.inspector import CLOSELY_WATCHED_EPOCHS
+from unstall.runfile.codes import UNKNOWN
 
 # torch's and torchdata's `_worker_loop` take these at the same places.
 _QUEUE_ARGUMENT, _WORKER_ID_ARGUMENT, _WORKER_COUNT_ARGUMENT = 3, 10, 11

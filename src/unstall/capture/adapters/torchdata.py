@@ -14,7 +14,7 @@ from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
 from unstall.capture.peeking import members
 from unstall.capture.recorder import Recorder
-from unstall.capture.stages.account import Account
+from unstall.capture.sampler.account import Account
 
 _FUNCTION_ARGUMENT = 3  # of `_apply_udf`
 _MAX_INPUTS = 64

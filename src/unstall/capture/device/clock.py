@@ -15,8 +15,8 @@ from typing import Any
 from unstall.capture import session
 from unstall.capture.device import copies, memory
 from unstall.capture.device.events import Spans
-from unstall.model.codes import Device
 from unstall.runfile import layout
+from unstall.runfile.codes import Device
 from unstall.runfile.writer import StreamWriter
 
 # A pair of events costs some tens of microseconds. Of batches that come more quickly, a random part gets one.

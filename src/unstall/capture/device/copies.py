@@ -14,8 +14,8 @@ from typing import Any
 from unstall.capture import session
 from unstall.capture.device import memory
 from unstall.capture.device.events import Spans
-from unstall.capture.stages import tracer
-from unstall.model.codes import Device
+from unstall.capture.sampler import tracer
+from unstall.runfile.codes import Device
 
 _SKIPPED_BATCHES, _FIRST_BATCHES, _LATER_EVERY_NS = 3, 6, 30_000_000_000
 _MAX_EVENTS = 4000  # Lightning makes some thousand calls between the loader and the copy

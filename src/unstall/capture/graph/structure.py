@@ -11,7 +11,7 @@ from typing import Any
 
 from unstall.capture import peeking
 from unstall.capture.peeking import members
-from unstall.model import masking
+from unstall.runfile import masking
 
 _MAX_DEPTH, _MAX_FIELDS, _MAX_VISITS, _MAX_KEY, _MAX_TEXT = 5, 12, 200, 32, 400
 _MAX_LISTED = 4  # a longer list is a sequence of like things, and its first few stand for it

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from unstall.emulate.checkpoints.sizes import File, Tensor
-from unstall.model.workload import Datatype
+from unstall.emulate.config.workload import Datatype
 
 _ROOT = "unstall"
 _STORAGES: dict[Datatype, str] = {

@@ -8,10 +8,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from unstall.common.errors import UnstallError
 from unstall.emulate.checkpoints.sizes import File
+from unstall.emulate.config.workload import Checkpoint
 from unstall.emulate.stores import Store, explained
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Checkpoint
 
 _TO_READ = "Read with the model, parallelism, framework and number of ranks that wrote it, or write it again."
 

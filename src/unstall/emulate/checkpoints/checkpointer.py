@@ -8,14 +8,14 @@ from collections.abc import Sequence
 
 import psutil
 
+from unstall.common import units
+from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.checkpoints import folders, sizes, tensorflow_files
 from unstall.emulate.checkpoints.backend import Backend, most_overhead, sync
 from unstall.emulate.checkpoints.torch_files import TorchFiles
+from unstall.emulate.config.workload import Workload
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.stores import Store, explained, store_of
-from unstall.model import units
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Workload
 
 
 def check(workload: Workload, ranks: int, saves: Sequence[tuple[int, int]], loads: Sequence[tuple[int, int]]) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from unstall.emulate.checkpoints.sizes import Tensor
-from unstall.model.workload import Datatype
+from unstall.emulate.config.workload import Datatype
 
 PIECE_BYTES = 1 << 20  # stays in a core's cache, where XOR is several times as fast
 

@@ -7,9 +7,9 @@ import os
 import re
 from collections.abc import Callable
 
+from unstall.common.errors import UnstallError
 from unstall.emulate.checkpoints import archive
 from unstall.emulate.stores import Store, explained
-from unstall.model.errors import UnstallError
 
 MARKER = ".unstall-checkpoint"
 _NOTE = b"unstall emulate wrote this checkpoint, and may replace it.\n"

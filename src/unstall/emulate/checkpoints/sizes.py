@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from unstall.model import units
-from unstall.model.errors import UsageError
-from unstall.model.workload import Datatype, Model, Workload
+from unstall.common import units
+from unstall.common.errors import UsageError
+from unstall.emulate.config.workload import Datatype, Model, Workload
 
 ELEMENT_BYTES: dict[Datatype, int] = {"int8": 1, "uint8": 1, "fp16": 2, "bf16": 2, "fp32": 4, "fp64": 8}
 MAX_LAYERS, MAX_TENSORS = 10_000, 100_000

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
+from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.checkpoints.backend import Backend, sync, tensor_bytes
 from unstall.emulate.checkpoints.sizes import File, Tensor
+from unstall.emulate.config.workload import Checkpoint
 from unstall.emulate.stores import Store
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Checkpoint
 
 _INDEX, _DATA = ".index", ".data-00000-of-00001"
 _DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32", "fp64": "float64"}

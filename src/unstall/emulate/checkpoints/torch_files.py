@@ -7,13 +7,13 @@ import os
 from collections.abc import Sequence
 from typing import cast
 
+from unstall.common.errors import UnstallError
 from unstall.emulate.checkpoints import archive
 from unstall.emulate.checkpoints.backend import Backend, tensor_bytes
 from unstall.emulate.checkpoints.content import PIECE_BYTES, Content
 from unstall.emulate.checkpoints.sizes import File
+from unstall.emulate.config.workload import Checkpoint
 from unstall.emulate.stores import Store, explained
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Checkpoint
 
 _REQUEST_BYTES = 64 << 20
 

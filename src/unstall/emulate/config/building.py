@@ -7,8 +7,8 @@ from typing import Any
 
 from unstall.emulate.config import keys, values
 from unstall.emulate.config.nodes import Key, Node, refusal
-from unstall.model import allow_list, masking
-from unstall.model.workload import Time, Workload
+from unstall.emulate.config.workload import Time, Workload
+from unstall.runfile import allow_list, masking
 
 
 @dataclass

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from unstall.emulate.config import keys
 from unstall.emulate.config.nodes import refusal
 from unstall.emulate.config.values import MAX_SAMPLE_BYTES
-from unstall.model.workload import Dataset, Workload
+from unstall.emulate.config.workload import Dataset, Workload
 
 _MAX_DIMENSIONS = 30
 

@@ -9,12 +9,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from unstall.common.errors import UsageError
 from unstall.emulate.config import building, checking, editing, hydra, keys, sources, values
 from unstall.emulate.config.interpolating import Resolver
 from unstall.emulate.config.nodes import Node, refusal
 from unstall.emulate.config.overrides import Override, parse
-from unstall.model.errors import UsageError
-from unstall.model.workload import Workload
+from unstall.emulate.config.workload import Workload
 
 
 @dataclass(frozen=True, kw_only=True)

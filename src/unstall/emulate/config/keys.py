@@ -9,10 +9,10 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, get_type_hints
 
+from unstall.common import words
+from unstall.common.errors import UsageError
 from unstall.emulate.config.nodes import Key, refusal, shortened
-from unstall.model import words
-from unstall.model.errors import UsageError
-from unstall.model.workload import Column, Time, Workload
+from unstall.emulate.config.workload import Column, Time, Workload
 
 ALIASES = {
     "model.model_size": "model.model_size_bytes",

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from unstall.model.errors import UsageError
+from unstall.common.errors import UsageError
 
 MAX_DEPTH, MAX_VALUES, MAX_CHARACTERS = 20, 20_000, 1 << 20
 MAX_NUMBER_LENGTH = 100

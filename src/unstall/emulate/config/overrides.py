@@ -6,9 +6,9 @@ import os
 import re
 from dataclasses import dataclass
 
+from unstall.common.errors import UsageError
 from unstall.emulate.config.nodes import MAX_DEPTH, MAX_NUMBER_LENGTH, Key, Node, refusal, shortened
-from unstall.model import masking
-from unstall.model.errors import UsageError
+from unstall.runfile import masking
 
 MAX_LENGTH = 65_536
 

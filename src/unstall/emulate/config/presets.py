@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from unstall.model import units
+from unstall.common import units
 
 Tree = dict[str, Any]
 _Preset = tuple[str, str, Tree]

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from unstall.common.errors import UsageError
 from unstall.emulate.config import editing, keys, loading, presets, values
 from unstall.emulate.config.nodes import Node, node_of, refusal
-from unstall.model.errors import UsageError
 
 MAX_FILES = 16
 

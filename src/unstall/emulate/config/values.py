@@ -5,11 +5,11 @@ from __future__ import annotations
 import re
 from typing import Any, Literal, get_args, get_origin
 
+from unstall.common.errors import UsageError
 from unstall.emulate.config import keys
 from unstall.emulate.config.nodes import Node, refusal
 from unstall.emulate.config.overrides import scalar_of
-from unstall.model.errors import UsageError
-from unstall.model.workload import Column, Shuffle, Time
+from unstall.emulate.config.workload import Column, Shuffle, Time
 
 PARAMETERS = {
     "normal": ("mean", "stdev"),

@@ -11,8 +11,8 @@ from unstall.emulate.config import keys
 from unstall.emulate.config.interpolating import escaped
 from unstall.emulate.config.overrides import scalar_of
 from unstall.emulate.config.values import PARAMETERS
-from unstall.model import allow_list, masking
-from unstall.model.workload import Time, Workload
+from unstall.emulate.config.workload import Time, Workload
+from unstall.runfile import allow_list, masking
 
 __all__ = ["dump", "masked_tree", "query", "tree_of"]
 

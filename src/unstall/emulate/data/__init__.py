@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from unstall.model.workload import Workload
+from unstall.emulate.config.workload import Workload
 
 _LIBRARIES = {"hdf5": "h5py", "jpeg": "PIL", "png": "PIL", "parquet": "pyarrow", "tfrecord": "google_crc32c"}
 

@@ -10,10 +10,10 @@ from abc import ABC, abstractmethod
 from functools import cached_property
 from typing import Any
 
+from unstall.common.errors import UnstallError, UsageError
+from unstall.emulate.config.workload import Reader
 from unstall.emulate.s3 import S3Store
 from unstall.emulate.stores import Store, failure
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Reader
 
 ALIGNMENT = 4096
 _LONGEST_READ = 1 << 30

@@ -9,8 +9,8 @@ from typing import Any, BinaryIO
 import numpy as np
 from numpy.typing import NDArray
 
+from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data.sizes import Shape
-from unstall.model.workload import Dataset
 
 PIECE = 1 << 20
 """Bytes made at a time: few enough to stay in the processor's cache until they are written."""

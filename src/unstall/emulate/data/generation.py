@@ -9,11 +9,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
+from unstall.emulate.config.workload import Dataset, Workload
 from unstall.emulate.data import marker, planning, sizes, survey, writers
 from unstall.emulate.data.names import folders_of
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.stores import Store, store_of
-from unstall.model.workload import Dataset, Workload
 
 
 def _store(workload: Workload) -> Store:

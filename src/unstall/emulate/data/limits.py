@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from unstall.common import units
+from unstall.common.errors import UsageError
+from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data import sizes
-from unstall.model import units
-from unstall.model.errors import UsageError
-from unstall.model.workload import Dataset
 
 MAX_FILES, MAX_SUBFOLDERS = 500_000_000, 1_000_000
 _MAX_SIDE = 65_500

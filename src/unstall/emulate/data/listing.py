@@ -8,12 +8,12 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from unstall.common import units
+from unstall.common.errors import UnstallError
+from unstall.emulate.config.workload import Dataset, Split, Workload
 from unstall.emulate.data import limits, marker
 from unstall.emulate.data.names import CSV_ENDINGS, Series
 from unstall.emulate.stores import Store, store_of
-from unstall.model import units
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Dataset, Split, Workload
 
 _GENERATE = "run with ++workload.workflow.generate_data=true"
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass, fields, replace
 
 import msgspec
 
+from unstall.common.errors import UnstallError, UsageError
+from unstall.emulate.config.workload import Dataset, Hdf5, Parquet
 from unstall.emulate.data import limits, sizes
 from unstall.emulate.stores import Store, explained
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Dataset, Hdf5, Parquet
 
 NAME = "unstall-dataset.json"
 _VERSION = 1

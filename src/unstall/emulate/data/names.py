@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+from unstall.emulate.config.workload import Dataset, Split
 from unstall.emulate.data import sizes
-from unstall.model.workload import Dataset, Split
 
 SPLITS: tuple[Split, ...] = ("train", "valid")
 CSV_ENDINGS = {"none": "", "gzip": ".gz", "bz2": ".bz2", "zip": ".zip", "xz": ".xz"}

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from unstall.common import units
+from unstall.common.errors import UnstallError
+from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data import limits, marker, sizes, survey
 from unstall.emulate.data.names import SPLITS, series_of
 from unstall.emulate.stores import Store
-from unstall.model import units
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Dataset
 
 _BLOCK = 4096
 

@@ -12,13 +12,13 @@ import zipfile
 import zlib
 from collections.abc import Iterable
 
+from unstall.common.errors import UnstallError, UsageError
+from unstall.emulate.config.workload import Workload
 from unstall.emulate.data import formats, sizes
 from unstall.emulate.data.access import REGENERATE, Access, LocalHandle
 from unstall.emulate.data.formats import hdf5, parquet
 from unstall.emulate.data.formats.base import CUT_SHORT, Context, OpenFile
 from unstall.emulate.data.listing import Files
-from unstall.model.errors import UnstallError, UsageError
-from unstall.model.workload import Workload
 
 # What the formats' libraries raise for bytes that they cannot make sense of.
 _DAMAGE = (

@@ -8,8 +8,8 @@ from statistics import NormalDist
 
 import numpy as np
 
-from unstall.model.errors import UsageError
-from unstall.model.workload import Column, Dataset, Split
+from unstall.common.errors import UsageError
+from unstall.emulate.config.workload import Column, Dataset, Split
 
 Shape = tuple[int, ...]
 

@@ -9,10 +9,10 @@ from itertools import chain
 import numpy as np
 from numpy.typing import NDArray
 
+from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data import marker
 from unstall.emulate.data.names import SPLITS, Series, folders_of, series_of
 from unstall.emulate.stores import PART, Store
-from unstall.model.workload import Dataset
 
 
 def present(store: Store, series: Series) -> NDArray[np.bool_]:

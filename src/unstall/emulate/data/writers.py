@@ -15,15 +15,15 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from unstall.capture.outside.limits import cores
+from unstall.capture.launcher.limits import cores
+from unstall.common.errors import UnstallError
 from unstall.emulate import forked
+from unstall.emulate.config.workload import Dataset, Workload
 from unstall.emulate.data import formats, sizes
 from unstall.emulate.data.content import Content, Draft
 from unstall.emulate.data.names import SPLITS, series_of
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.stores import Store
-from unstall.model.errors import UnstallError
-from unstall.model.workload import Dataset, Workload
 
 Progress = Callable[[int, int, int], None]
 """Takes the rank's files done, its files to write and its bytes so far, a few times a second."""

@@ -17,10 +17,10 @@ from time import perf_counter
 from typing import BinaryIO
 
 from unstall.capture import workers
+from unstall.common.errors import UnstallError
 from unstall.emulate.loaders import recording
 from unstall.emulate.loaders.fetching import Fetcher
 from unstall.emulate.loaders.share import Share
-from unstall.model.errors import UnstallError
 
 _NUMBER = struct.Struct("q")
 _FAILED = -1  # the rest of what the worker sends is the message

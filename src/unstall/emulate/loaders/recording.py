@@ -10,9 +10,9 @@ from typing import Any
 from unstall.capture import session, workers
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed
-from unstall.capture.stages.account import Account
+from unstall.capture.sampler.account import Account
 from unstall.emulate.loaders.share import Loader, Share
-from unstall.model.run import EMULATED
+from unstall.runfile.run import EMULATED
 
 
 class Recorded:

@@ -10,14 +10,14 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
+from unstall.emulate.config.workload import Split, Workload
 from unstall.emulate.data import sizes
 from unstall.emulate.data.listing import Files
 from unstall.emulate.order import Order
 from unstall.emulate.outputs.trace import ItemTrace
-from unstall.model.workload import Split, Workload
 
 if TYPE_CHECKING:
-    from unstall.model.run import Rows
+    from unstall.runfile.run import Rows
 
 _MODULES = {"pytorch": "through_torch", "tensorflow": "through_tf", "builtin": "builtin", "synthetic": "builtin"}
 

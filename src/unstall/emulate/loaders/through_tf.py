@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from unstall.common.errors import UnstallError
 from unstall.emulate import order
 from unstall.emulate.loaders.fetching import Fetcher
 from unstall.emulate.loaders.share import Share
-from unstall.model.errors import UnstallError
 
 _FRAMING_BYTES = 16
 

@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, default_collate, get_worker_info
 
+from unstall.common.errors import UnstallError
 from unstall.emulate.loaders.fetching import Fetcher
 from unstall.emulate.loaders.share import Share
-from unstall.model.errors import UnstallError
 
 
 class Samples:

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unstall.model.emulation import Block, Epoch, Transfer
-from unstall.model.workload import Excluded, Workload
+from unstall.emulate.config.workload import Excluded, Workload
+from unstall.runfile.emulation import Block, Epoch, Transfer
 
 MB, GB = 2**20, 2**30
 

@@ -13,8 +13,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.outputs import json_file, names
-from unstall.model.errors import UnstallError, UsageError
 
 _PATIENCE_SECONDS = 10
 _HEADER_END, _CLOSING = b'"statistics"', b"]}]}}\n"

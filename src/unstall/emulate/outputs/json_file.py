@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 import numpy as np
 
-from unstall.model.errors import RunFileError
+from unstall.common.errors import RunFileError
 
 _PIECE = 2048
 

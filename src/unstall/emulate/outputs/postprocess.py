@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
 
+from unstall.common.errors import UsageError
 from unstall.emulate.outputs import iostat_file, names, report_text, settings, stored
-from unstall.model.errors import UsageError
 from unstall.runfile.folder import write_whole
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from unstall.emulate.config.workload import Workload
 from unstall.emulate.outputs import figures, names
 from unstall.emulate.outputs.json_file import Series
 from unstall.emulate.outputs.log import timestamp
-from unstall.model.emulation import Block, Epoch, Transfer
-from unstall.model.workload import Workload
+from unstall.runfile.emulation import Block, Epoch, Transfer
 
 
 def stats(epochs: Sequence[Epoch], job: figures.Figures, save_key: str = "save_ckpt") -> dict[str, Any]:

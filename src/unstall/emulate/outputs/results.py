@@ -6,12 +6,12 @@ import time
 from pathlib import Path
 from typing import Any, Literal
 
+from unstall.common.units import NOT_MEASURED
+from unstall.emulate.config.workload import Dataset, Workload
 from unstall.emulate.outputs import figures, host, json_file, names, rank_files, summary, trace
 from unstall.emulate.outputs.log import Log, timestamp
 from unstall.emulate.ranks import Ranks
-from unstall.model.emulation import Block, Emulation, Epoch, Transfer
-from unstall.model.units import NOT_MEASURED
-from unstall.model.workload import Dataset, Workload
+from unstall.runfile.emulation import Block, Emulation, Epoch, Transfer
 
 Kind = Literal["save", "load"]
 _DOING = {"save": "saving", "load": "loading"}

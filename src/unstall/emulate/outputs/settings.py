@@ -9,10 +9,10 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from unstall.common.errors import UsageError
 from unstall.emulate.config import editing, loading, values
 from unstall.emulate.config.interpolating import Resolver
 from unstall.emulate.config.nodes import Node, refusal
-from unstall.model.errors import UsageError
 
 _CONFIG, _USUAL_FOLDER = "config.yaml", ".hydra"
 

@@ -13,8 +13,8 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from unstall.common.errors import RunFileError
 from unstall.emulate.outputs import names
-from unstall.model.errors import RunFileError
 
 T = TypeVar("T")
 

@@ -6,11 +6,11 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from unstall.common.units import NOT_MEASURED
+from unstall.emulate.config.workload import Workload
 from unstall.emulate.outputs.figures import GB, MB, Figures, Moved, Rates, mean, spread
 from unstall.emulate.outputs.host import Host
-from unstall.model.emulation import Emulation
-from unstall.model.units import NOT_MEASURED
-from unstall.model.workload import Workload
+from unstall.runfile.emulation import Emulation
 
 _RULE = "=" * 58
 # A key with {} has a mean and a standard deviation.

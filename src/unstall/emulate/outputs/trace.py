@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import Literal
 
 from unstall.emulate.outputs import json_file, names
-from unstall.model.emulation import Block, Epoch
+from unstall.runfile.emulation import Block, Epoch
 
 _LINES_PER_WRITE = 1024
 _ids = itertools.count(1)  # DFTracer's are unique within a process

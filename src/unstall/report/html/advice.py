@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 
-from unstall.model import units
-from unstall.model.report import Finding, Loader, Prediction, Report, Stage
-from unstall.model.views import Excerpt, Extras
+from unstall.analysis.result import Finding, Loader, Prediction, Report, Stage
+from unstall.analysis.timeline.views.records import Excerpt, Extras
+from unstall.common import units
 from unstall.report.html import blocks, charts, choosing
 from unstall.report.html.markup import Html, joined, tag
 from unstall.report.terminal_advice import describe

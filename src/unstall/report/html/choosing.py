@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from unstall.model.benchmark import Benchmark, Configuration, Repeat
-from unstall.model.report import Loader, Report, Stage
+from unstall.analysis.result import Loader, Report, Stage
+from unstall.benchmarking.result import Benchmark, Configuration, Repeat
 
 _MAX_LOADERS, _MAX_CONFIGURATIONS, _MAX_STAGES = 4, 8, 6
 _NOTABLE_SHARE = 0.05

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from unstall.analysis.views import thinning
-from unstall.model import units
-from unstall.model.comparison import Check, Comparison, Gate, Ranking, Series, Trends
-from unstall.report import comparison_pages
+from unstall.analysis.timeline.views import thinning
+from unstall.common import units
+from unstall.comparison import pages
+from unstall.comparison.result import Check, Comparison, Gate, Ranking, Series, Trends
 from unstall.report.html import blocks, charts
 from unstall.report.html.markup import Html, Section, joined
 from unstall.report.page import Grid, Heading, Page
@@ -19,7 +19,7 @@ _MAX_POINTS, _MAX_ROWS, _MAX_NAMED = 600, 200, 3
 
 def of_comparison(comparison: Comparison) -> tuple[Html, list[Section]]:
     """It opens on the first ranking's winner."""
-    notes = comparison_pages.of_comparison(Comparison(rankings=(), notes=comparison.notes))
+    notes = pages.of_comparison(Comparison(rankings=(), notes=comparison.notes))
     top = blocks.verdict(Heading("Comparison", _winner(comparison.rankings)))
     rankings = joined(map(_ranking, comparison.rankings))
     return top, [Section("Rankings", rankings), Section("Notes", blocks.render(notes))]
@@ -56,7 +56,7 @@ def _winner(rankings: Sequence[Ranking]) -> str:
 
 
 def _ranking(ranking: Ranking) -> Html:
-    heading, *rest = comparison_pages.of_comparison(Comparison(rankings=(ranking,), notes=()))
+    heading, *rest = pages.of_comparison(Comparison(rankings=(ranking,), notes=()))
     marks = [
         charts.Mark(e.name, e.value, e.low, e.high, units.quantity(e.value, ranking.unit)) for e in ranking.entries
     ]
@@ -70,7 +70,7 @@ def _change(gate: Gate) -> charts.Mark:
 
 
 def _series(series: Series) -> Html:
-    heading, table, *steps = comparison_pages.of_trends(Trends(series=(series,)), plot=False)
+    heading, table, *steps = pages.of_trends(Trends(series=(series,)), plot=False)
     assert isinstance(table, Grid)
     flags = {step.index: units.change(step.change) for step in series.steps}
     kept = thinning.extremes(np.array([point.value for point in series.points]), _MAX_POINTS).tolist()

@@ -8,11 +8,11 @@ import html
 import shlex
 from importlib import resources
 
-from unstall.model.benchmark import Benchmark
-from unstall.model.comparison import Check, Comparison, Trends
-from unstall.model.report import Report
-from unstall.model.version import VERSION
-from unstall.model.views import Extras
+from unstall.analysis.result import Report
+from unstall.analysis.timeline.views.records import Extras
+from unstall.benchmarking.result import Benchmark
+from unstall.common.version import VERSION
+from unstall.comparison.result import Check, Comparison, Trends
 from unstall.report.html import blocks, comparisons, runs
 from unstall.report.html.markup import Html, Section, joined, tag
 from unstall.report.page import Heading, Page

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from unstall.model import units
-from unstall.model.report import Node
+from unstall.analysis.result import Node
+from unstall.common import units
 from unstall.report import graph_text
 from unstall.report.html import blocks
 from unstall.report.html.markup import Html, joined, tag

@@ -7,7 +7,7 @@ import json
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from unstall.model import words
+from unstall.common import words
 
 
 class Html(str):

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from unstall.model import units
-from unstall.model.benchmark import Benchmark, Configuration
-from unstall.model.emulation import Emulation
-from unstall.model.report import Loader, Report
-from unstall.model.views import Extras
+from unstall.analysis.result import Loader, Report
+from unstall.analysis.timeline.views.records import Extras
+from unstall.benchmarking.result import Benchmark, Configuration
+from unstall.common import units
 from unstall.report import emulation_pages, graph_text, io_pages, terminal_loaders
 from unstall.report.html import advice, blocks, charts, choosing, graph, screen, widgets
 from unstall.report.html.markup import Content, Html, Section, joined, tag
 from unstall.report.page import Heading, Page, Tone
+from unstall.runfile.emulation import Emulation
 
 _TONES: dict[str, Tone] = {"input-bound": "bad", "compute-bound": "good", "inconclusive": "unsure"}
 _IO_ROWS = 15

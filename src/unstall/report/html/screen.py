@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.padding import Padding
 from rich.table import Table
 
-from unstall.model.report import Loader, Report
+from unstall.analysis.result import Loader, Report
 from unstall.report import terminal, terminal_loaders
 from unstall.report.page import Grid, Heading, Page
 

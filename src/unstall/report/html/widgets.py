@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from unstall.model import units
-from unstall.model.views import Flame, View
+from unstall.analysis.timeline.views.records import Flame, View
+from unstall.common import units
 from unstall.report.html import blocks
 from unstall.report.html.markup import Html, data, joined, tag
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
+from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data.access import Handle
 from unstall.emulate.data.content import Draft
 from unstall.emulate.data.formats import arrays, hdf5, images, indexed, parquet, text, tfrecord
 from unstall.emulate.data.formats.base import Context, OpenFile, Whole, WholeFile
-from unstall.model.workload import Dataset
 
 WRITERS: dict[str, Callable[[Draft], None]] = {
     "npz": arrays.write_npz,

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from unstall.emulate.config.workload import Workload
 from unstall.emulate.data.access import Access, Handle
 from unstall.emulate.data.listing import Files
-from unstall.model.workload import Workload
 
 CUT_SHORT = "it is cut short, or of another format"
 Index = tuple[NDArray[np.uint64], NDArray[np.uint64]]

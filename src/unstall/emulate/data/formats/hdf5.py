@@ -13,13 +13,13 @@ from typing import IO, Any
 
 import numpy as np
 
+from unstall.common import extras
+from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data import sizes
 from unstall.emulate.data.access import Stream
 from unstall.emulate.data.content import PIECE, Draft
 from unstall.emulate.data.formats.base import OpenFile, too_few
 from unstall.emulate.stores import explained
-from unstall.model import extras
-from unstall.model.workload import Dataset
 
 
 @cache

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from unstall.common import extras
+from unstall.common.errors import UsageError
+from unstall.emulate.config.workload import Column, Workload
 from unstall.emulate.data import sizes
 from unstall.emulate.data.access import Stream
 from unstall.emulate.data.content import Content, Draft
 from unstall.emulate.data.formats.base import OpenFile, too_few
-from unstall.model import extras
-from unstall.model.errors import UsageError
-from unstall.model.workload import Column, Workload
 
 _LETTERS = np.frombuffer(b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_" * 4, np.uint8)
 _NARROW = ("int8", "uint8", "int16", "uint16")

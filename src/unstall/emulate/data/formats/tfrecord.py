@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from unstall.common import extras
 from unstall.emulate.data import sizes
 from unstall.emulate.data.content import Draft
 from unstall.emulate.data.formats.base import Index, OpenFile
-from unstall.model import extras
 
 _HEAD, _LENGTH, _CRC = struct.Struct("<QI"), struct.Struct("<Q"), struct.Struct("<I")
 _FRAMING = _HEAD.size + _CRC.size

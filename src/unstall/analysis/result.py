@@ -1,0 +1,256 @@
+"""The report on a run. Seconds, bytes and fractions of 1 throughout; None is "not measured".
+
+These classes are public, and their fields are the keys of `unstall report --json`.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+from unstall.runfile.emulation import Emulation
+from unstall.runfile.run import Role
+
+Verdict = Literal["input-bound", "compute-bound", "inconclusive"]
+# A larger setting is not worth its memory for a gain within the predictions' error.
+NEARLY_BEST = 0.95
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One function of the input pipeline, and its part of the time spent producing batches."""
+
+    name: str
+    function: str | None
+    location: str | None
+    file: str | None
+    line: int | None
+    detail: str | None
+    share: float
+    seconds: float
+    cpu_seconds: float
+    blocked_seconds: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Node:
+    """One operation of the pipeline. Its times are its own, without its inputs', and summed over threads."""
+
+    id: int
+    name: str
+    parameters: str
+    location: str | None
+    inputs: tuple[int, ...]
+    structure: str | None
+    threads: int | None
+    processes: int | None
+    share: float | None
+    total_seconds: float | None
+    normalised_seconds: float | None
+    min_seconds: float | None
+    max_seconds: float | None
+    mean_seconds: float | None
+    elements: int | None
+    bytes: int | None
+    estimated: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeviceTimes:
+    """What a loader costs the GPU that it feeds, in the steady state."""
+
+    name: str | None
+    lost_seconds: float | None
+    lost_fraction: float | None
+    copy_seconds: float | None
+    copy_bytes: int | None
+    pinned_fraction: float | None
+    pinned_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Gpu:
+    """One GPU as NVML saw it, with other programs' use of it."""
+
+    host: str
+    index: int
+    name: str
+    utilisation: float | None
+    peak_bytes: int | None
+    total_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Span:
+    """A stretch of a loader's batches: an epoch, the warm-up or the steady state."""
+
+    batches: int
+    samples: int | None
+    seconds: float
+    wait_seconds: float | None
+    wait_fraction: float | None
+    peer_wait_seconds: float | None
+    samples_per_second: float | None
+    batches_per_second: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Percentiles:
+    """Of seconds per batch in the steady state, unless the field says otherwise."""
+
+    p50: float
+    p90: float
+    p99: float
+    max: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerTimes:
+    """Mean seconds per batch on its way from a worker process to the training loop."""
+
+    fetch_seconds: float
+    collate_seconds: float
+    hand_off_seconds: float
+    receive_seconds: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class FileCalls:
+    """What `--io` saw of one file, one kind of file, one stage or one loader."""
+
+    name: str
+    location: str | None = None
+    files: int
+    operations: dict[str, int]
+    seconds: float
+    read_bytes: int
+    written_bytes: int
+    mapped_bytes: int
+    request_bytes: Percentiles | None
+    latency: Percentiles | None
+    sequential_fraction: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoaderIo(FileCalls):
+    """The file calls that made a loader's batches."""
+
+    delivered_bytes: int | None
+    stages: tuple[FileCalls, ...]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prediction:
+    """What a loader's `samples_per_second` would be after one change."""
+
+    change: dict[str, object]
+    speedup: float
+    samples_per_second: float | None
+    low: float | None
+    high: float | None
+    caveat: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    """One cause of lost time, growing memory or damaged data."""
+
+    code: str
+    message: str
+    evidence: dict[str, object]
+    remedy: str
+    function: str | None
+    location: str | None
+    loader: str
+    rank: int
+    saved_seconds: float | None
+    speedup: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Loader(Span):
+    """One loader on one rank, over all its epochs and with warm-up included."""
+
+    name: str
+    role: Role
+    rank: int
+    host: str
+    location: str | None
+    num_workers: int | None
+    batch_size: int | None
+    verdict: Verdict
+    max_speedup: float | None
+    background_seconds: float | None
+    freeing_seconds: float | None
+    first_batch_seconds: float | None
+    warmup: Span | None
+    steady: Span | None
+    wait_percentiles: Percentiles | None
+    step_percentiles: Percentiles | None
+    epoch_count: int
+    epochs: tuple[Span, ...]
+    worker_times: WorkerTimes | None
+    stages: tuple[Stage, ...]
+    duplicate_fraction: float | None = None
+    unique_samples_per_second: float | None = None
+    padding_fraction: float | None = None
+    tokens_per_second: float | None = None
+    what_if: tuple[Prediction, ...] = ()
+    graph: tuple[Node, ...] = ()
+    device: DeviceTimes | None = None
+    io: LoaderIo | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Memory:
+    """Memory of the whole process tree, with shared pages counted once."""
+
+    peak_bytes: int | None
+    average_bytes: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cpu:
+    """CPU use of the whole process tree."""
+
+    seconds: float | None
+    cores_used: float | None
+    cores_available: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Io:
+    """What the process tree read: through `read` calls, and from storage past the page cache."""
+
+    read_bytes: int | None
+    storage_read_bytes: int | None
+    calls: FileCalls | None = None
+    kinds: tuple[FileCalls, ...] = ()
+    files: tuple[FileCalls, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    """All that unstall found out about one run."""
+
+    schema: int = 1
+    complete: bool
+    verdict: Verdict
+    reason: str
+    wait_fraction: float | None
+    max_speedup: float | None
+    command: tuple[str, ...]
+    exit_status: int | None
+    seconds: float | None
+    loaders: tuple[Loader, ...]
+    findings: tuple[Finding, ...]
+    unchecked: tuple[str, ...]
+    memory: Memory
+    cpu: Cpu
+    io: Io
+    gpus: tuple[Gpu, ...] = ()
+    emulation: Emulation | None = None
+    world_size: int | None = None
+    missing_ranks: tuple[int, ...] = ()
+    """Those of the job that recorded no loader here, and so are in none of the figures."""
+    notes: tuple[str, ...]

@@ -1,0 +1,1 @@
+"""Lay a run out over time, for the trace and the HTML report."""

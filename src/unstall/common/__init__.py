@@ -1,0 +1,1 @@
+"""Errors, units and wording that every other package uses. It needs only the standard library."""

@@ -1,1 +1,0 @@
-"""Plain frozen records that the layers pass to each other."""
