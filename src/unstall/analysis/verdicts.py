@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from unstall.analysis import coverage
 from unstall.analysis.result import DeviceTimes, Loader, Span, Verdict
+from unstall.analysis.system.ranks import format_ranks
 from unstall.runfile.run import ROLES, Role, Run
 
 MIN_BATCHES = 8
+NOTABLE_SHARE = 0.05
 INPUT_BOUND_FRACTION = 0.1
 # Taking a ready batch from a worker costs about 2 ms, and twice that on a busy machine. Beside a short step that
 # alone would pass the limit, so it is allowed for, up to a point.
@@ -21,7 +24,7 @@ _USE_WATCH = "unstall.watch(...)"
 
 
 @dataclass(frozen=True)
-class Decision:
+class RunVerdict:
     """The verdict on a whole run. The figures are those of the steady state on the rank that waits most."""
 
     verdict: Verdict
@@ -29,7 +32,7 @@ class Decision:
     wait_fraction: float | None = None
 
 
-def of_loader(batches: int, steady: Span | None, device: DeviceTimes | None, num_workers: int | None) -> Verdict:
+def judge_loader(batches: int, steady: Span | None, device: DeviceTimes | None, num_workers: int | None) -> Verdict:
     """The verdict on one loader."""
     if batches < MIN_BATCHES or steady is None or (fraction := lost_fraction(steady, device)) is None:
         return "inconclusive"
@@ -61,10 +64,10 @@ def max_speedup(wait_fraction: float | None) -> float | None:
     return None if wait_fraction is None or wait_fraction >= 1 else 1 / (1 - wait_fraction)
 
 
-def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
+def judge_run(run: Run, loaders: list[Loader], beside: list[bool]) -> RunVerdict:
     """`beside` marks the loaders that feed the same steps as an earlier one, so that their seconds count once."""
     if not loaders:
-        return Decision("inconclusive", _why_no_loader(run))
+        return RunVerdict("inconclusive", _why_no_loader(run))
     role = next(role for role in ROLES if any(loader.role == role for loader in loaders))
     judged = [(loader, twin) for loader, twin in zip(loaders, beside, strict=True) if loader.role == role]
     waits: dict[int, float] = defaultdict(float)
@@ -79,8 +82,8 @@ def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
         ordinary[loader.rank] += _ordinary_wait(span, loader.num_workers)
         seconds[loader.rank] += 0 if twin and seconds[loader.rank] else span.seconds
     if not waits:
-        return Decision("inconclusive", _why_undecided(judged[0][0]))
-    rank = max(waits, key=lambda rank: waits[rank] / seconds[rank])
+        return RunVerdict("inconclusive", _why_undecided(judged[0][0]))
+    rank = _leading_rank(loaders)
     fraction = min((waits[rank] + for_peers[rank]) / seconds[rank], 1.0)
     who = {"train": "Training", "eval": "Evaluation", "unknown": "The loop"}[role]
     if any(one.rank == rank and one.device and one.device.lost_seconds is not None for one, _ in judged):
@@ -89,8 +92,63 @@ def of_run(run: Run, loaders: list[Loader], beside: list[bool]) -> Decision:
     share = f"{fraction:.0%}" if fraction >= 0.01 else "under 1%"
     reason = f"{who}{where} waits for data {share} of the time, once warmed up."
     if left_out := sorted({loader.rank for loader in loaders} - waits.keys()):
-        reason += f" That leaves out {coverage.listed(left_out)}, with too few measured batches."
-    return Decision(_judge(fraction, ordinary[rank] / seconds[rank]), reason, fraction)
+        reason += f" That leaves out {format_ranks(left_out)}, with too few measured batches."
+    return RunVerdict(_judge(fraction, ordinary[rank] / seconds[rank]), reason, fraction)
+
+
+def leading_loader(loaders: Sequence[Loader]) -> Loader | None:
+    """Return the loader that the report is about: the first in the judged role, on the rank that the verdict names.
+
+    Pass `report.loaders`, or any loaders in the report's order. There is none only if there are no loaders.
+    """
+    return min(loaders, key=leading_first(loaders), default=None)
+
+
+def leading_first(loaders: Sequence[Loader]) -> Callable[[Loader], tuple[int, bool, float]]:
+    """Return a sort key that orders loaders by role, then puts the verdict's rank first, then the longest waits."""
+    role, rank = (_judged_role(loaders), _leading_rank(loaders)) if loaders else (None, None)
+
+    def key(loader: Loader) -> tuple[int, bool, float]:
+        is_leading = (loader.role, loader.rank) == (role, rank)
+        wait = _rank_wait(loader)
+        return ROLES.index(loader.role), not is_leading, 0 if is_leading else -wait.wait_seconds / (wait.seconds or 1)
+
+    return key
+
+
+def _judged_role(loaders: Sequence[Loader]) -> Role:
+    return min((loader.role for loader in loaders), key=ROLES.index)
+
+
+def _leading_rank(loaders: Sequence[Loader]) -> int:
+    role = _judged_role(loaders)
+    judged = [loader for loader in loaders if loader.role == role]
+    counted = [loader for loader in judged if loader.verdict != "inconclusive"]
+    counted += [loader for loader, _ in _short_loaders([(loader, False) for loader in loaders], role)]
+    return most_waiting_rank(map(_rank_wait, counted or judged))
+
+
+class RankWait(NamedTuple):
+    """How long a rank waited for one of its own loaders, out of how many seconds."""
+
+    rank: int
+    wait_seconds: float
+    seconds: float
+
+
+def most_waiting_rank(waits: Iterable[RankWait]) -> int:
+    """Return the rank that spends the largest part of its time waiting for its own loaders. It holds up the others."""
+    waited: dict[int, float] = defaultdict(float)
+    seconds: dict[int, float] = defaultdict(float)
+    for wait in waits:
+        waited[wait.rank] += wait.wait_seconds
+        seconds[wait.rank] += wait.seconds
+    return max(waited, key=lambda rank: waited[rank] / (seconds[rank] or 1))
+
+
+def _rank_wait(loader: Loader) -> RankWait:
+    span = loader.steady or loader
+    return RankWait(loader.rank, _own_wait(span, loader.device), span.seconds)
 
 
 def _short_loaders(loaders: list[tuple[Loader, bool]], role: Role) -> list[tuple[Loader, bool]]:

@@ -7,10 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import stages
-from unstall.analysis.observed import Observed
-from unstall.analysis.what_if.pipeline import Pipeline
-from unstall.analysis.what_if.replay import MAX_BATCHES
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.stages.totals import DEFAULT_COLLATE, HAND_OFF
+from unstall.analysis.what_if.replay import MAX_BATCHES, Pipeline
 from unstall.runfile.codes import Call
 
 if TYPE_CHECKING:
@@ -29,22 +28,22 @@ _JOINED_BATCHES = 2000
 _MIN_SEEN = 3
 
 
-def pipeline_of(observed: Observed) -> Pipeline | None:
+def build_pipeline(observed: LoaderProfile) -> Pipeline | None:
     """None if too little was recorded, as when the workers were not."""
-    source, timeline, loader = observed.source, observed.timeline, observed.loader
+    source, timeline, loader = observed.source, observed.batch_times, observed.loader
     workers = source.num_workers or 0
-    if loader.verdict == "inconclusive" or not observed.stages or (workers and not len(observed.work)):
+    if loader.verdict == "inconclusive" or not observed.stages or (workers and not len(observed.worker_batches)):
         return None
-    step_on_cpu, step_cores, step_queued = step_mix(observed)
-    tensors, size = (observed.batch.tensors, observed.batch.bytes) if observed.batch else (1, 0)
-    making = [stage for stage, traits in observed.stages if stage.name != stages.HAND_OFF and not traits.beside]
+    step_on_cpu, step_cores, step_queued = step_cpu_use(observed)
+    tensors, size = (observed.median_batch.tensors, observed.median_batch.bytes) if observed.median_batch else (1, 0)
+    making = [stage for stage, traits in observed.stages if stage.name != HAND_OFF and not traits.at_start_up]
     cpu, blocked = sum(stage.cpu_seconds for stage in making), sum(stage.blocked_seconds for stage in making)
     unqueued = (cpu + blocked) / sum(stage.seconds for stage in making) if cpu + blocked else 1
     gil = observed.gil
     pipeline = Pipeline(
         epochs=tuple(np.diff([*timeline.epoch_starts, loader.batches]).tolist()),
-        work=_typical(observed.making * unqueued),
-        work_cores=(cpu * observed.thread_factor / (cpu + blocked)) if cpu + blocked else 1,
+        work=_typical(observed.fetch_times * unqueued),
+        work_cores=(cpu * observed.native_thread_factor / (cpu + blocked)) if cpu + blocked else 1,
         step=_typical(timeline.step * (1 - step_queued)),
         step_on_cpu=step_on_cpu,
         step_cores=step_cores,
@@ -80,15 +79,15 @@ def with_worker_count(pipeline: Pipeline, count: int) -> Pipeline:
     return replace(pipeline, workers=0, work=work, start_up=max(pipeline.start_up - _START_UP, 0))
 
 
-def _with_workers(pipeline: Pipeline, observed: Observed) -> Pipeline:
-    loader, work, starts = observed.loader, observed.work, observed.starts
+def _with_workers(pipeline: Pipeline, observed: LoaderProfile) -> Pipeline:
+    loader, work, starts = observed.loader, observed.worker_batches, observed.worker_startup
     crowding = max(pipeline.workers / pipeline.cores, 1)
     idle, busy = _receive_times(observed)
     receive = idle if idle is not None else min(pipeline.receive, busy or pipeline.receive)
-    hand_off = sum(stage.cpu_seconds for stage in loader.stages if stage.name == stages.HAND_OFF)
-    stacking = sum(stage.cpu_seconds for stage in loader.stages if stage.function == stages.DEFAULT_COLLATE)
+    hand_off = sum(stage.cpu_seconds for stage in loader.stages if stage.name == HAND_OFF)
+    stacking = sum(stage.cpu_seconds for stage in loader.stages if stage.function == DEFAULT_COLLATE)
     stops = 0 if pipeline.persistent else loader.epoch_count * pipeline.workers
-    launching = starts.launch * starts.started
+    launching = starts.launch_seconds * starts.worker_count
     return replace(
         pipeline,
         sharing=_SHARING_IN_COLLATE * stacking / loader.batches
@@ -99,11 +98,11 @@ def _with_workers(pipeline: Pipeline, observed: Observed) -> Pipeline:
         receive=receive,
         receive_delay=pipeline.receive_delay if busy is None else max(busy - receive, 0),
         freeing=(loader.freeing_seconds or 0) / loader.batches,
-        serial=sum(stage.seconds for stage, traits in observed.stages if traits.serial) / loader.batches,
+        serial=sum(stage.seconds for stage, traits in observed.stages if traits.in_trainer) / loader.batches,
         opening=max(pipeline.opening - launching / loader.epoch_count, 0),
-        refill=starts.refill / crowding,
-        launch=starts.launch,
-        start_up=starts.start_up / crowding,
+        refill=starts.refill_seconds / crowding,
+        launch=starts.launch_seconds,
+        start_up=starts.start_up_seconds / crowding,
         shutdown=observed.seconds_in(Call.EXHAUSTED) / stops if stops else _SHUTDOWN,
     )
 
@@ -118,10 +117,10 @@ def _typical(costs: Rows) -> Rows:
     return taken * (costs.mean() / taken.mean()) if taken.any() else taken + costs.mean()  # type: ignore[no-any-return]
 
 
-def step_mix(observed: Observed) -> tuple[float, float, float]:
+def step_cpu_use(observed: LoaderProfile) -> tuple[float, float, float]:
     """The part of a step that is on the CPU, the cores that it uses then, and the part spent waiting for one."""
     elapsed = own = others = queued = 0.0
-    for before, after in observed.trainer_intervals:
+    for before, after in observed.trainer_snapshot_pairs:
         elapsed += after.time - before.time - (after.loading - before.loading)
         own += after.own_cpu - before.own_cpu - (after.loading_cpu - before.loading_cpu)
         others += after.cpu - before.cpu - (after.own_cpu - before.own_cpu)
@@ -129,23 +128,23 @@ def step_mix(observed: Observed) -> tuple[float, float, float]:
             queued += after.queued - before.queued - (after.loading_queued - before.loading_queued)
     if elapsed <= 0:
         return 0, 1, 0
-    if observed.timeline.background_seconds is not None:  # the looks were not the trainer's own
+    if observed.batch_times.background_seconds is not None:  # the looks were not the trainer's own
         return min(others / elapsed, 1), 1, 0
     queued = min(max(queued / elapsed, 0), 0.9)
     on_cpu = min(max(own / elapsed / (1 - queued), 0), 1)
     return on_cpu, min(1 + others / own, observed.host.cores) if on_cpu > 0.1 else 1, queued
 
 
-def _receive_times(observed: Observed) -> tuple[float | None, float | None]:
+def _receive_times(observed: LoaderProfile) -> tuple[float | None, float | None]:
     """The mean seconds to receive a batch from a worker that is idle by then, and from one that is busy."""
-    part = observed.group.parts[0]
+    part = observed.recording.consumers[0]
     calls = part.calls[:_JOINED_BATCHES]
     calls = calls[(calls["kind"] == Call.BATCH) & (calls["receive"] >= 0)]
     by_ticket: dict[int, list[tuple[int, int]]] = {}
     for ticket, end, receive in calls[["ticket", "end", "receive"]].tolist():
         by_ticket.setdefault(ticket, []).append((end, receive))
     times: tuple[list[float], list[float]] = ([], [])
-    for worker in observed.group.workers:
+    for worker in observed.recording.workers:
         rows = worker.work[:_JOINED_BATCHES] if worker.process.consumer == part.stream.name else worker.work[:0]
         for ticket, sent in rows[["ticket", "sent"]].tolist():
             if taken := next((call for call in by_ticket.get(ticket, ()) if call[0] >= sent), None):

@@ -9,11 +9,13 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from unstall.analysis import outliers, stages
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.instant_events import find_slow_batches
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Loader, Prediction, Stage
-from unstall.analysis.what_if import costs, replay
-from unstall.analysis.what_if.pipeline import Pipeline
+from unstall.analysis.stages.totals import HAND_OFF, NOT_SAMPLED
+from unstall.analysis.what_if import costs
+from unstall.analysis.what_if.costs import build_pipeline
+from unstall.analysis.what_if.replay import Pipeline, replay_seconds
 
 if TYPE_CHECKING:
     from unstall.runfile.run import Rows
@@ -45,32 +47,32 @@ class Outcome(NamedTuple):
 class Predictor:
     """`pipeline` is the recorded one, with its work scaled so that the replay takes as long as the run did."""
 
-    def __init__(self, observed: Observed, pipeline: Pipeline) -> None:
+    def __init__(self, observed: LoaderProfile, pipeline: Pipeline) -> None:
         self._observed = observed
         self._measured = observed.loader.seconds - (observed.loader.peer_wait_seconds or 0)
         self._floor = float(pipeline.step.mean()) * observed.loader.batches
-        first = replayed = replay.seconds(pipeline)
+        first = replayed = replay_seconds(pipeline)
         self.pipeline, scale = pipeline, 1.0
         for _ in range(_FIT_ROUNDS):
             scale = min(max(scale * self._measured / replayed, _FIT_LIMITS[0]), _FIT_LIMITS[1])
             fitted = replace(pipeline, work=pipeline.work * scale)
-            after = replay.seconds(fitted)
+            after = replay_seconds(fitted)
             if abs(after - self._measured) > 0.7 * abs(replayed - self._measured):
                 break  # the work is not what limits this run
             self.pipeline, replayed = fitted, after
         self._replayed = replayed
-        self.outliers = outliers.find(observed)
+        self.slow_batches = find_slow_batches(observed)
         self._misfit = abs(math.log(first / self._measured))
 
     @classmethod
-    def of(cls, observed: Observed) -> Predictor | None:
+    def fit(cls, observed: LoaderProfile) -> Predictor | None:
         """None if too little was recorded."""
-        pipeline = costs.pipeline_of(observed)
+        pipeline = build_pipeline(observed)
         return cls(observed, pipeline) if pipeline is not None and pipeline.work.any() else None
 
     def speedup(self, changed: Pipeline) -> float:
         """How many times as fast the loop would be."""
-        seconds = replay.seconds(changed)
+        seconds = replay_seconds(changed)
         # What the replay leaves unexplained shrinks along with the run, but no change of the loader shortens the steps.
         floor = min(seconds, self._floor) if changed.step is self.pipeline.step else 0
         if (
@@ -82,27 +84,27 @@ class Predictor:
             floor = max(floor, (self._measured - (warmup.seconds if warmup else 0)) * (1 - device.lost_fraction))
         return self._measured / max(seconds * self._measured / self._replayed, floor, self._measured / 1e6)
 
-    def saved(self, changed: Pipeline) -> float:
+    def saved_seconds(self, changed: Pipeline) -> float:
         """The seconds that the change would take off the run."""
         return self._measured * (1 - 1 / self.speedup(changed))
 
     def with_stage(self, stage: Stage, kept: float) -> Pipeline:
         """The pipeline if the stage took only the part `kept` of its time."""
         pipeline, traits = self.pipeline, dict(self._observed.stages)[stage]
-        if stage.name == stages.HAND_OFF:
+        if stage.name == HAND_OFF:
             return with_hand_off(pipeline, kept)
-        if traits.serial:
+        if traits.in_trainer:
             serial = stage.seconds * (1 - kept) / self._observed.loader.batches
             return replace(pipeline, serial=max(pipeline.serial - serial, 0))
         peers = [
             other
             for other, theirs in self._observed.stages
-            if theirs.beside == traits.beside and not theirs.serial and other.name != stages.HAND_OFF
+            if theirs.at_start_up == traits.at_start_up and not theirs.in_trainer and other.name != HAND_OFF
         ]
         cpu, whole = sum(s.cpu_seconds for s in peers), sum(s.cpu_seconds + s.blocked_seconds for s in peers)
         share = (stage.cpu_seconds + stage.blocked_seconds) / whole
         left = 1 - (1 - kept) * share
-        if traits.beside:
+        if traits.at_start_up:
             return replace(pipeline, start_up=pipeline.start_up * left)
         cpu_left = 1 - (1 - kept) * stage.cpu_seconds / cpu if cpu else 1
         cores = min(pipeline.work_cores * cpu_left / left, max(pipeline.work_cores, 1)) if left > 0 else 1
@@ -111,7 +113,7 @@ class Predictor:
 
     def _work_with(self, stage: Stage, share: float, kept: float) -> Rows:
         """A stage that every batch has does not shorten the outliers, which may be all that the loop waits for."""
-        work, found = self.pipeline.work, self.outliers
+        work, found = self.pipeline.work, self.slow_batches
         if found is None or found.stage is None:
             return work * (1 - (1 - kept) * share)
         usual = without_peaks(work, found.share)
@@ -142,7 +144,7 @@ class Predictor:
             if pipeline.in_order and not observed.source.is_emulated:
                 yield {"in_order": False}, replace(pipeline, in_order=False)
         top = observed.loader.stages[0]
-        if top.name != stages.NOT_SAMPLED:
+        if top.name != NOT_SAMPLED:
             yield {"stage": top.name, "speedup": 2}, self.with_stage(top, 0.5)
             yield {"stage": top.name, "removed": True}, self.with_stage(top, 0)
         cores = max(round(2 * observed.host.cores), 1)
@@ -163,7 +165,7 @@ class Predictor:
         return Outcome(change, speedup, low, high)
 
 
-def for_loader(outcomes: list[Outcome], loader: Loader) -> tuple[Prediction, ...]:
+def to_predictions(outcomes: list[Outcome], loader: Loader) -> tuple[Prediction, ...]:
     """The outcomes in the loader's samples per second."""
 
     def rate(speedup: float) -> float | None:
@@ -195,7 +197,7 @@ def with_hand_off(pipeline: Pipeline, kept: float) -> Pipeline:
     return replace(pipeline, **times)
 
 
-def rescaled(predictions: tuple[Prediction, ...], scale: float) -> tuple[Prediction, ...]:
+def rescale_predictions(predictions: tuple[Prediction, ...], scale: float) -> tuple[Prediction, ...]:
     """The same gains for a loader that is `scale` times as fast."""
     rates = ("samples_per_second", "low", "high")
     return tuple(replace(p, **{k: v * scale for k in rates if (v := getattr(p, k)) is not None}) for p in predictions)

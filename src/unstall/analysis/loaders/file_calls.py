@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import naming
-from unstall.analysis.file_calls.table import Table
-from unstall.analysis.groups import Part
-from unstall.analysis.observed import Observed
+from unstall.analysis.batches.grouping import ConsumerRecording
+from unstall.analysis.loaders.file_table import FileCallTable
+from unstall.analysis.loaders.profile import LoaderProfile, ReopenedFiles
+from unstall.analysis.result import Io, LoaderIo
+from unstall.analysis.stages import naming
+from unstall.analysis.stages.naming import function_key
 from unstall.runfile.io_log import IoLog
-from unstall.runfile.run import Frame
+from unstall.runfile.run import Frame, Run
 
 if TYPE_CHECKING:
     from unstall.runfile.run import Rows
@@ -25,18 +28,18 @@ _NOT_THE_USERS = ("-packages/", "/lib/python", "<frozen ", "/unstall/")
 _MAX_STAGES = 50
 
 
-def rows_of(observed: Observed, table: Table, by_process: dict[tuple[str, int], list[int]]) -> Rows:
+def rows_of(observed: LoaderProfile, table: FileCallTable, by_process: dict[tuple[str, int], list[int]]) -> Rows:
     """The loader's calls. `by_process` has the positions of the logs of each host and process id."""
     found = [np.zeros(0, np.int64)]
-    for place in {(worker.process.host, worker.process.pid) for worker in observed.group.workers}:
+    for place in {(worker.process.host, worker.process.pid) for worker in observed.recording.workers}:
         found += [np.arange(table.firsts[at], table.firsts[at + 1]) for at in by_process.get(place, ())]
-    for part in observed.group.parts:
+    for part in observed.recording.consumers:
         for at in by_process.get((part.stream.process.host, part.stream.process.pid), ()):
             found.append(table.firsts[at] + np.flatnonzero(_made_for(part, table.logs[at])))
     return np.sort(np.concatenate(found))
 
 
-def _made_for(part: Part, log: IoLog) -> Rows:
+def _made_for(part: ConsumerRecording, log: IoLog) -> Rows:
     """In the trainer: those during the loader's calls, and those of other threads during its epochs."""
     calls, times = part.calls, log.calls["start"]
     if not len(calls):
@@ -55,7 +58,7 @@ def _within(times: Rows, starts: Rows, ends: Rows) -> Rows:
     return inside
 
 
-def by_stage(observed: Observed, table: Table, rows: Rows) -> Iterator[tuple[Named, Rows]]:
+def by_stage(observed: LoaderProfile, table: FileCallTable, rows: Rows) -> Iterator[tuple[Named, Rows]]:
     """Few calls have a stack. Each other goes with the nearest of those that are most like it."""
     namer, stages = _Namer(observed), {UNSEEN: 0}
     sampled = {
@@ -94,8 +97,8 @@ def _nearest(likeness: Rows, places: Rows, seen: Rows) -> Rows:
 class _Namer:
     """These stacks have bare function names, so the run's own samples supply the rest."""
 
-    def __init__(self, observed: Observed) -> None:
-        streams = [*(part.stream for part in observed.group.parts), *observed.group.workers]
+    def __init__(self, observed: LoaderProfile) -> None:
+        streams = [*(part.stream for part in observed.recording.consumers), *observed.recording.workers]
         frames = {frame for stream in streams for stack in stream.stacks.values() for frame in stack}
         self._frames: dict[tuple[str, str], list[Frame]] = {}
         for frame in frames:
@@ -113,7 +116,7 @@ class _Namer:
         """Innermost first: a stage of the report, or a function of the user's that was too quick to be one."""
         for file, line, function in stack:
             frame = self._frame_near(file, line, function)
-            if frame and (stage := self._stages.get(naming.function_of(frame))):
+            if frame and (stage := self._stages.get(function_key(frame))):
                 yield stage.name, stage.location
             elif not function.endswith(("comp>", "<genexpr>")) and not any(word in file for word in _NOT_THE_USERS):
                 yield self._named(file, line, naming.display_name(frame) if frame else function)
@@ -127,3 +130,82 @@ class _Namer:
     def _named(self, file: str, line: int, name: str) -> Named:
         """At the line where it was first seen."""
         return self._names.setdefault((file, name), (name, f"{file.rpartition('/')[2]}:{line}"))
+
+
+if TYPE_CHECKING:
+    from unstall.runfile.run import Rows
+
+_MAX_FILES, _MAX_KINDS = 1000, 100
+_OPENS_AT_ONCE = 2  # a library may look into a file before it opens it for good
+
+
+@dataclass(frozen=True)
+class Calls:
+    """`loaders` are the same as were given, with their `io`."""
+
+    io: Io
+    loaders: list[LoaderProfile]
+    notes: list[str]
+
+
+def add_file_calls(run: Run, io: Io, loaders: list[LoaderProfile]) -> Calls:
+    """Nothing changes for a run without `--io`."""
+    if not run.io:
+        unseen = (
+            "--io saw no call on a data file. It sees none in a static program, or where a launcher or container "
+            "drops LD_PRELOAD."
+        )
+        return Calls(io, loaders, [unseen] * run.manifest.io)
+    table = FileCallTable(run.io)
+    rows = np.arange(len(table.file))
+    io = replace(
+        io,
+        calls=table.figures(rows, "all files"),
+        kinds=tuple(
+            table.figures(some, table.kinds[at])
+            for at, some in table.slowest(rows, table.kind_of[table.file], _MAX_KINDS)
+        ),
+        files=tuple(table.figures(some, table.paths[at]) for at, some in table.slowest(rows, table.file, _MAX_FILES)),
+    )
+    by_process: dict[tuple[str, int], list[int]] = {}
+    for at, log in enumerate(run.io):
+        by_process.setdefault((log.host, log.pid), []).append(at)
+    cut = (
+        "A process made more file calls than are kept, or had no disk space or descriptor left, so the figures on "
+        "them are too low."
+    )
+    notes = [cut] * any(log.is_cut_short for log in run.io)
+    return Calls(io, [_with_calls(one, table, by_process) for one in loaders], notes)
+
+
+def _with_calls(
+    observed: LoaderProfile, table: FileCallTable, by_process: dict[tuple[str, int], list[int]]
+) -> LoaderProfile:
+    loader, rows = observed.loader, rows_of(observed, table, by_process)
+    seen = [batch for batch in observed.sampled_batches if batch.samples > 0 and batch.bytes and not batch.opaque]
+    delivered = None
+    if seen and loader.samples is not None and not observed.source.is_emulated:
+        delivered = round(loader.samples * sum(b.bytes for b in seen) / sum(b.samples for b in seen))
+    stages = dict(by_stage(observed, table, rows))
+    io = LoaderIo(
+        **vars(table.figures(rows, loader.name, loader.location)),
+        delivered_bytes=delivered,
+        stages=tuple(table.figures(some, *named) for named, some in stages.items()),
+    )
+    reopenings = {named: found for named, some in stages.items() if (found := _reopenings(observed, table, some))}
+    return replace(observed, loader=replace(loader, io=io), reopenings=reopenings)
+
+
+def _reopenings(observed: LoaderProfile, table: FileCallTable, rows: Rows) -> ReopenedFiles | None:
+    opens = rows[table.opens(rows)]
+    counts = np.bincount(table.file[opens], minlength=len(table.paths))
+    again = counts > _OPENS_AT_ONCE * observed.loader.epoch_count * max(observed.source.num_workers or 0, 1)
+    if not again.any():
+        return None
+    return ReopenedFiles(
+        name=table.paths[counts.argmax()].rpartition("/")[2],
+        files=int(again.sum()),
+        times=int(counts[again].sum()),
+        seconds=float(table.nanoseconds[opens[again[table.file[opens]]]].sum()) / 1e9,
+        open_seconds=table.seconds_open(rows[again[table.file[rows]]]),
+    )

@@ -1,17 +1,78 @@
-"""Gather a run's rows by loader: one group for each loader and rank, however often it was rebuilt or wrapped."""
+"""Recognise loaders that one place made as a series, such as one for each shard or fold, so that they count as one.
+
+The recorder gives the loaders that are made before any is used a slot each, which is the second field of their keys.
+Two or three of those are a program's splits. More of one kind are the parts of one dataset. Loaders with names of their
+own stay apart, unless they are too short to be judged singly or too many to be read.
+"""
 
 from __future__ import annotations
 
+import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from unstall.analysis import series
 from unstall.runfile.codes import Call, Seen
 from unstall.runfile.run import Launch, Run, Source, Stream
+
+_MOST_SPLITS = 3  # training, validation and test
+_MOST_BATCH_SIZES = 8  # that a program would try out side by side
+_MOST_NAMES = 16
+_SHORT_LIFE = 8  # batches; fewer get no verdict
+_TALLIED_SLOTS = 64
+_SLOT = re.compile(r"(?<![^/])([0-9a-f]{8})\.(\d{1,9})\b")  # a wrapper's key is followed by / and its inner one
+
+LoaderKey = tuple[int, str, bool]
+"""A loader's rank, its key, and whether it evaluates."""
+
+
+def series_keys(loaders: Iterable[tuple[Source, bool, int]]) -> dict[LoaderKey, str]:
+    """Return the key of the series for each loader in one, given each source, whether it evaluates, and its batches."""
+    loaders = list(loaders)
+    keys = _shared_keys(loaders, by_name=True)
+    others = [one for one in loaders if (one[0].rank, one[0].key, one[1]) not in keys and _SLOT.match(one[0].key)]
+    return keys | _shared_keys(others, by_name=False)
+
+
+def series_name(names: Collection[str]) -> str:
+    """Return the name of a series, such as `shard-*`, which does not depend on the order of its loaders."""
+    if len(distinct := set(names)) == 1:
+        return distinct.pop()
+    patterns = {re.sub(r"[0-9]+", "*", name) for name in distinct}
+    return patterns.pop() if len(patterns) == 1 else "series of loaders"
+
+
+def _shared_keys(loaders: Iterable[tuple[Source, bool, int]], *, by_name: bool) -> dict[LoaderKey, str]:
+    alike: dict[LoaderKey, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    sizes: dict[LoaderKey, set[int | None]] = defaultdict(set)
+    for source, evaluates, batches in loaders:
+        workers = f"{source.num_workers}.{source.prefetch_factor}.{source.persistent_workers}.{source.pin_memory}"
+        place = source.key.partition(".")[0]
+        kind = _SLOT.sub(r"\1.*", source.key) if by_name else f"{place}.*.*.{source.role}.{source.shuffled}"
+        series = source.rank, f"{kind}.{workers}", evaluates
+        alike[series][source.key] += batches
+        sizes[series].add(source.batch_size)
+    keys = {}
+    for series, batches_of in alike.items():
+        rank, shared, evaluates = series
+        members, counts = list(batches_of), batches_of.values()
+        if min(counts) > 0 and 2 * max(counts) > sum(counts):
+            # One that outweighs all the others is the training split, beside its evaluation sets.
+            members.remove(max(members, key=batches_of.__getitem__))
+        most = _MOST_SPLITS if len(sizes[series]) == 1 else _MOST_BATCH_SIZES
+        if len(members) > (most if by_name or 0 < median(counts) < _SHORT_LIFE else _MOST_NAMES):
+            keys.update({(rank, member, evaluates): shared for member in members})
+    return keys
+
+
+def tally_key(key: str) -> str:
+    """Return the key under which to keep running totals. The later slots share one, so that a long series needs few."""
+    return _SLOT.sub(lambda slot: f"{slot[1]}.{min(int(slot[2]), _TALLIED_SLOTS)}", key)
+
 
 if TYPE_CHECKING:
     from unstall.runfile.run import Rows
@@ -20,7 +81,7 @@ _PROBES_TO_TELL = 3
 
 
 @dataclass(frozen=True)
-class Part:
+class ConsumerRecording:
     """What one consuming process recorded of a loader."""
 
     stream: Stream
@@ -33,7 +94,7 @@ class Part:
 
 
 @dataclass(eq=False)
-class Group:
+class LoaderRecording:
     """One loader on one rank."""
 
     source: Source
@@ -42,20 +103,20 @@ class Group:
     trains: bool = False
     keys: set[str] = field(default_factory=set)
     """Those of its sources. There are several if it is a series of loaders, such as one for each shard."""
-    parts: list[Part] = field(default_factory=list)
+    consumers: list[ConsumerRecording] = field(default_factory=list)
     workers: list[Stream] = field(default_factory=list)
     launches: list[Launch] = field(default_factory=list)
 
-    def count(self, flag: int = 0) -> int:
+    def count_batches(self, flag: int = 0) -> int:
         """How many of its batches have the flag."""
         return sum(
             int(np.count_nonzero((part.calls["kind"] == Call.BATCH) & (part.calls["flags"] & flag == flag)))
-            for part in self.parts
+            for part in self.consumers
         )
 
-    def times_of(self, kind: int) -> tuple[Rows, Rows]:
+    def call_times(self, kind: int) -> tuple[Rows, Rows]:
         """The starts and the ends of its calls of one kind."""
-        chosen = [(part.calls, part.calls["kind"] == kind) for part in self.parts]
+        chosen = [(part.calls, part.calls["kind"] == kind) for part in self.consumers]
         starts, ends = (np.concatenate([calls[name][rows] for calls, rows in chosen]) for name in ("start", "end"))
         return starts, ends
 
@@ -71,28 +132,28 @@ class _Called(NamedTuple):
     evaluates: bool
 
 
-def gather(run: Run, pooled: Mapping[series.Place, str] | None = None) -> list[Group]:
+def group_by_loader(run: Run, pooled: Mapping[LoaderKey, str] | None = None) -> list[LoaderRecording]:
     """The groups, in the order in which they were first used. `pooled` gives more loaders a key to share."""
     workers: dict[tuple[str | None, int | None], list[Stream]] = defaultdict(list)
     for stream in run.streams:
         workers[stream.process.consumer, stream.process.source].append(stream)
-    groups: dict[tuple[int, str, bool], Group] = {}
+    groups: dict[tuple[int, str, bool], LoaderRecording] = {}
     consumers = [stream for stream in run.streams if stream.process.kind == "consumer"]
     consumers.sort(key=lambda stream: stream.process.started + stream.process.unix_offset)
     called = [_outermost(stream) for stream in consumers]
-    keys = series.shared_keys((one.source, one.evaluates, one.batches) for some in called for one in some)
+    keys = series_keys((one.source, one.evaluates, one.batches) for some in called for one in some)
     keys |= pooled or {}
-    names: dict[Group, list[str]] = defaultdict(list)
+    names: dict[LoaderRecording, list[str]] = defaultdict(list)
     for stream, outermost in zip(consumers, called, strict=True):
         launches: dict[int, list[Launch]] = defaultdict(list)
         for launch in stream.launches:
             launches[launch.source].append(launch)
-        members: dict[Group, list[int]] = defaultdict(list)
-        inside: dict[Group, set[int]] = defaultdict(set)
+        members: dict[LoaderRecording, list[int]] = defaultdict(list)
+        inside: dict[LoaderRecording, set[int]] = defaultdict(set)
         for position, source, inners, _, trains, evaluates in outermost:
             key = keys.get((source.rank, source.key, evaluates), source.key)
             if (group := groups.get((source.rank, key, evaluates))) is None:
-                group = groups[source.rank, key, evaluates] = Group(replace(source, key=key), evaluates)
+                group = groups[source.rank, key, evaluates] = LoaderRecording(replace(source, key=key), evaluates)
             group.keys.add(source.key)
             names[group].append(source.name)
             group.trains |= trains
@@ -102,13 +163,13 @@ def gather(run: Run, pooled: Mapping[series.Place, str] | None = None) -> list[G
             inside[group].update(inners)
         _split(stream, members, inside)
     for group in (group for group in groups.values() if len(group.keys) > 1):
-        group.source = replace(group.source, name=series.shared_name(names[group]))
+        group.source = replace(group.source, name=series_name(names[group]))
     return list(groups.values())
 
 
-def across_ranks(groups: Iterable[Group]) -> list[list[Group]]:
+def match_across_ranks(groups: Iterable[LoaderRecording]) -> list[list[LoaderRecording]]:
     """The groups that are one loader of the program, each on another rank."""
-    same: dict[tuple[str, bool], list[Group]] = defaultdict(list)
+    same: dict[tuple[str, bool], list[LoaderRecording]] = defaultdict(list)
     for group in groups:
         same[group.source.key, group.evaluates].append(group)
     return list(same.values())
@@ -165,7 +226,7 @@ def _describe(outer: Source, inner: Source | None) -> Source:
     return replace(outer, key=f"{outer.key}/{inner.key}", **unset)
 
 
-def _split(stream: Stream, members: dict[Group, list[int]], inside: dict[Group, set[int]]) -> None:
+def _split(stream: Stream, members: dict[LoaderRecording, list[int]], inside: dict[LoaderRecording, set[int]]) -> None:
     ids, index = _source_index(stream)
     number = np.full(len(ids) + 1, len(members), dtype=np.int32)
     for at, positions in enumerate(members.values()):
@@ -179,4 +240,6 @@ def _split(stream: Stream, members: dict[Group, list[int]], inside: dict[Group, 
     for at, (group, positions) in enumerate(members.items()):
         first, middle, last = np.searchsorted(keys, [at << 32, at << 32 | 1, at + 1 << 32])
         sources = frozenset(ids[positions].tolist())
-        group.parts.append(Part(stream, sources, frozenset(inside[group]), calls[middle:last], calls[first:middle]))
+        group.consumers.append(
+            ConsumerRecording(stream, sources, frozenset(inside[group]), calls[middle:last], calls[first:middle])
+        )

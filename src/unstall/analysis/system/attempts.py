@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.runfile.codes import UNKNOWN
+from unstall.common import units
+from unstall.runfile.codes import UNKNOWN, Call
 from unstall.runfile.run import Card, Run, Setup, Stream
 from unstall.runfile.tasks import began, ranks_of, stopped, system_of_consumers
 
@@ -37,7 +38,7 @@ class Attempt:
         return {host: _merged(tasks) for host, tasks in on_host.items()}
 
 
-def of_run(run: Run) -> list[Attempt]:
+def split_attempts(run: Run) -> list[Attempt]:
     """In order; at least one.
 
     A task opens the next if it starts after all others have stopped, with their rank or another count of restarts.
@@ -62,16 +63,16 @@ def of_run(run: Run) -> list[Attempt]:
     return attempts
 
 
-def longest_on_hosts(run: Run) -> dict[str, Attempt]:
+def longest_attempt_by_host(run: Run) -> dict[str, Attempt]:
     """For each host with a system stream, the attempt that ran there for the longest time."""
-    found = [(_duration(system), host, one) for one in of_run(run) for host, system in one.systems.items()]
+    found = [(_duration(system), host, one) for one in split_attempts(run) for host, system in one.systems.items()]
     longest = {host: attempt for _, host, attempt in sorted(found, key=lambda entry: entry[0])}
     return dict(sorted(longest.items()))
 
 
-def systems(run: Run) -> dict[str, Stream]:
+def system_streams_by_host(run: Run) -> dict[str, Stream]:
     """For each host, the system stream of its longest attempt."""
-    return {host: attempt.systems[host] for host, attempt in longest_on_hosts(run).items()}
+    return {host: attempt.systems[host] for host, attempt in longest_attempt_by_host(run).items()}
 
 
 def _duration(system: Stream) -> int:
@@ -138,3 +139,63 @@ def _gpus(tasks: list[Stream]) -> tuple[dict[int, Card], Rows]:
                 tables.append(task.gpu[task.gpu["gpu"] == card.index])
                 tables[-1]["gpu"] = index
     return cards, np.concatenate(tables)
+
+
+def exit_status(run: Run) -> int | None:
+    """The program's exit code, or minus its signal; None if it is still running or was recorded from within."""
+    streams = split_attempts(run)[-1].streams
+    statuses = [s.end.status for s in streams if s.end is not None and s.end.status is not None]
+    return max(statuses, key=abs, default=None)
+
+
+def incomplete_reason(run: Run) -> str | None:
+    """Why the run is not complete, or None if it is. Of a job that was restarted, the last attempt decides."""
+    # Workers have no say: torch ends persistent ones with SIGTERM, and a killed one fails its trainer.
+    *earlier, last = split_attempts(run)
+    streams = last.streams
+    ends = [stream.end for stream in streams if stream.end is not None]
+    if errors := [end.error for end in ends if end.error]:
+        return f"The program was stopped by {errors[0]}."
+    if any(stream.end and stream.end.recording_failed for stream in run.streams):
+        return "Recording stopped before the program did."
+    if len(ends) < len(streams) or not streams:
+        return "A process was killed, is still running, or could not write its record to the end."
+    killed = {stream.name for attempt in earlier for stream in attempt.streams}
+    killed |= {stream.name for stream in run.streams if stream.process.consumer in killed}
+    if torn := [name for name in run.torn if name.rpartition(".")[0] not in killed]:
+        return f"The end of {torn[0]} is missing."
+    if (status := exit_status(run)) and any(map(_stopped_mid_epoch, streams)):
+        return f"The program exited with status {status} in the middle of an epoch."
+    return None
+
+
+def restart_notes(run: Run) -> list[str]:
+    """On restarts, and on a manifest that was lost."""
+    found = []
+    if (count := len(split_attempts(run))) > 1:
+        found.append(
+            f"The job was started {count} times. The figures cover all of them, without the time in between, and "
+            "batches that were trained on again count again."
+        )
+    if changed := changed_command_note(run):
+        found.append(changed)
+    if not run.manifest.created:
+        found.append(
+            "The run's manifest is empty, damaged or missing, so its command and the machine's limits are not known."
+        )
+    return found
+
+
+def changed_command_note(run: Run) -> str | None:
+    """Return a sentence that names the commands which a restart ran, and the job's first start did not."""
+    starts = [sorted({s.task.command for s in attempt.streams if s.task}) for attempt in split_attempts(run)]
+    first, *later = list(filter(None, starts)) or [[]]
+    if not (changed := [command for commands in later for command in commands if command not in first]):
+        return None
+    others = f" and {units.count(count, 'other')}" if (count := len(set(changed)) - 1) else ""
+    return f"The command changed at a restart: the figures mix `{first[0]}` with `{changed[-1]}`{others}."
+
+
+def _stopped_mid_epoch(stream: Stream) -> bool:
+    kinds = stream.calls["kind"][stream.calls["epoch"] != 0]
+    return bool(np.any(kinds[-1:] != Call.EXHAUSTED))

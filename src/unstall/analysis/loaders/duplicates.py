@@ -8,9 +8,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.result import Loader
 
 _MAX_EPOCHS = 3
 _MAX_PRINTS = 500_000
@@ -25,7 +26,7 @@ Prints = list[tuple[Producer, Place, int]]
 
 
 @dataclass(frozen=True)
-class Repeats:
+class Duplicates:
     """`fraction` of the samples are second or later copies."""
 
     fraction: float
@@ -33,7 +34,7 @@ class Repeats:
     compared: int
 
 
-def among(ranks: list[Observed]) -> Repeats | None:
+def estimate_duplicates(ranks: list[LoaderProfile]) -> Duplicates | None:
     """Of one loader on one or more ranks; None if no sample was fingerprinted."""
     contents: dict[int, Prints] = defaultdict(list)
     keys: dict[int, Prints] = defaultdict(list)
@@ -47,11 +48,11 @@ def among(ranks: list[Observed]) -> Repeats | None:
     return max(found, key=lambda repeats: (repeats.fraction, repeats.compared), default=None)
 
 
-def _collect(observed: Observed, contents: dict[int, Prints], keys: dict[int, Prints], limit: int) -> None:
-    source, group = observed.source, observed.group
+def _collect(observed: LoaderProfile, contents: dict[int, Prints], keys: dict[int, Prints], limit: int) -> None:
+    source, group = observed.source, observed.recording
     dealt = source.iterable is False
     series = [(worker.process.worker or 0, worker.looks) for worker in group.workers]
-    series = series or [(0, tuple(looks)) for looks in observed.trainer_looks]
+    series = series or [(0, tuple(looks)) for looks in observed.trainer_snapshots]
     for worker, looks in series:
         left = limit // len(series)
         for look in looks:
@@ -70,7 +71,7 @@ def _collect(observed: Observed, contents: dict[int, Prints], keys: dict[int, Pr
             left -= len(places)
 
 
-def _estimate(prints: Prints, samples: int, *, of_keys: bool) -> Repeats:
+def _estimate(prints: Prints, samples: int, *, of_keys: bool) -> Duplicates:
     sizes = Counter(producer for producer, _, _ in prints)
     own = Counter((producer, value) for producer, _, value in prints)
     within, could_within = _pairs(own.values()), _pairs(sizes.values())
@@ -90,8 +91,29 @@ def _estimate(prints: Prints, samples: int, *, of_keys: bool) -> Repeats:
             overlap += (between - matches - chance * could_between) * samples / len(sizes) / could_between
             matches = between
     copies = 1 + min(overlap, 1) * (len(sizes) - 1)
-    return Repeats(1 - 1 / copies, matches, len(prints))
+    return Duplicates(1 - 1 / copies, matches, len(prints))
 
 
 def _pairs(counts: Iterable[int]) -> int:
     return sum(count * (count - 1) // 2 for count in counts)
+
+
+_MIN_PADDED_SHARE = 0.2  # of the batches; in fewer, what looks like padding is chance
+
+
+def with_useful_rates(observed: LoaderProfile, repeats: Duplicates | None) -> Loader:
+    """The loader, with the figures that the looks at its batches allow."""
+    loader, rate = observed.loader, observed.loader.samples_per_second
+    if repeats is not None:
+        unique = None if rate is None else rate * (1 - repeats.fraction)
+        loader = replace(loader, duplicate_fraction=repeats.fraction, unique_samples_per_second=unique)
+    counts = [
+        (b.samples, b.slots, b.tokens)
+        for b in observed.sampled_batches
+        if b.samples and b.slots and b.tokens is not None
+    ]
+    if sum(tokens < slots for _, slots, tokens in counts) > _MIN_PADDED_SHARE * len(observed.sampled_batches):
+        samples, slots, tokens = map(sum, zip(*counts, strict=True))
+        useful = None if rate is None else rate * tokens / samples
+        loader = replace(loader, padding_fraction=1 - tokens / slots, tokens_per_second=useful)
+    return loader

@@ -9,9 +9,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from unstall.analysis import verdicts
-from unstall.analysis.batch_times import Timeline
-from unstall.analysis.findings.subject import NOTABLE_SHARE
+from unstall.analysis.batches.batch_times import BatchTimes
 from unstall.analysis.result import Finding, Loader
+from unstall.analysis.verdicts import NOTABLE_SHARE
 from unstall.analysis.what_if.predictor import Outcome
 
 # These cost time in the step, or spoil its work, so the wait is no bound on them.
@@ -20,7 +20,7 @@ _BEYOND_THE_WAIT = ("duplicate-samples", "padding-waste", "gil-contention", "gc-
 _OF_THE_START = "dataset-copied"
 
 
-def _recoverable(loader: Loader) -> float | None:
+def recoverable_seconds(loader: Loader) -> float | None:
     """The seconds that a perfect loader would save, at the steady state's rate. None where only the host was timed."""
     if loader.device is None or loader.device.lost_seconds is None:
         return None
@@ -31,9 +31,9 @@ def _speedup(loader: Loader, saved: float) -> float:
     return loader.seconds / (loader.seconds - saved) if saved < loader.seconds else float("inf")
 
 
-def of_outcomes(outcomes: list[Outcome], loader: Loader) -> Iterator[Outcome]:
+def limit_outcomes_to_device(outcomes: list[Outcome], loader: Loader) -> Iterator[Outcome]:
     """The predictions, with no gain beyond the device's own pace. Only an interval may hope for a quicker start."""
-    if (most := _recoverable(loader)) is None:
+    if (most := recoverable_seconds(loader)) is None:
         yield from outcomes
         return
     ceiling, at_best = _speedup(loader, most), _speedup(loader, most + (loader.first_batch_seconds or 0))
@@ -46,7 +46,9 @@ def of_outcomes(outcomes: list[Outcome], loader: Loader) -> Iterator[Outcome]:
             yield outcome
 
 
-def of_findings(findings: tuple[Finding, ...], loaders: list[Loader], seconds: dict[int, float]) -> tuple[Finding, ...]:
+def limit_findings_to_device(
+    findings: tuple[Finding, ...], loaders: list[Loader], seconds: dict[int, float]
+) -> tuple[Finding, ...]:
     """Without those whose wait costs the device too little. `seconds` is the time in all of each rank's loaders."""
     kept = []
     for finding in findings:
@@ -56,7 +58,7 @@ def of_findings(findings: tuple[Finding, ...], loaders: list[Loader], seconds: d
             # Loaders may share a name; the finding's speed-up tells how long its own ran.
             whole = saved * speedup / (speedup - 1) if speedup and speedup > 1 else saved
             loader = min(named, key=lambda loader: abs(loader.seconds - whole))
-            if (most := _recoverable(loader)) is not None and finding.code == _OF_THE_START:
+            if (most := recoverable_seconds(loader)) is not None and finding.code == _OF_THE_START:
                 most += loader.first_batch_seconds or 0
             if most is not None and most < min(saved, loader.seconds):
                 if most < NOTABLE_SHARE * seconds[finding.rank]:
@@ -66,7 +68,7 @@ def of_findings(findings: tuple[Finding, ...], loaders: list[Loader], seconds: d
     return tuple(sorted(kept, key=lambda f: -(float("inf") if f.saved_seconds is None else f.saved_seconds)))
 
 
-def of_peer_waits(timelines: list[Timeline], loaders: list[Loader]) -> list[Timeline]:
+def limit_peer_waits(timelines: list[BatchTimes], loaders: list[Loader]) -> list[BatchTimes]:
     """Of one loader on each rank. A rank is held up by the others only as far as one of their devices lost more."""
     losses = [lost for loader in loaders if loader.device and (lost := loader.device.lost_seconds) is not None]
     if len(losses) < len(loaders):

@@ -19,7 +19,7 @@ _UNNAMED = "(a file whose name was lost)"
 _MAX_FOLDERS = 4  # of one parent and kind; more are shown as one
 
 
-class Table:
+class FileCallTable:
     """One entry for each call, log after log. `file` is a position in `paths`."""
 
     def __init__(self, logs: Sequence[IoLog]) -> None:

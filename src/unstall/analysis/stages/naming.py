@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from unstall.runfile.run import Frame
 
 Stack = tuple[Frame, ...]
-Function = tuple[str, str]  # file, qualified name
+FunctionKey = tuple[str, str]  # file, qualified name
 
 _TRANSFORM_METHODS = frozenset({"__call__", "forward", "transform", "_transform", "apply"})
 _ENTRY_POINTS = frozenset({"__getitem__", "__getitems__", "__iter__", "__next__"})
@@ -45,14 +45,14 @@ _READING_MODULES = ("numpy.lib.npyio", "numpy.lib._npyio", "numpy.lib.format", "
 
 
 @dataclass(frozen=True)
-class Choice:
+class StageFrame:
     """A stack's stage. `frame` is None if the stack holds only a loader's own bookkeeping."""
 
     frame: Frame | None
     detail: str | None = None
 
 
-def function_of(frame: Frame) -> Function:
+def function_key(frame: Frame) -> FunctionKey:
     """The frame's function; a comprehension belongs to the function around it, and a label to no file."""
     if frame.origin == "label":
         return "", frame.function
@@ -66,7 +66,7 @@ def display_name(frame: Frame) -> str:
     """`Blur` for `Blur.__call__`, and `decode` for a function nested in `main`."""
     if frame.origin == "label":
         return frame.function
-    name = function_of(frame)[1].rpartition("<locals>.")[2]
+    name = function_key(frame)[1].rpartition("<locals>.")[2]
     owner, _, method = name.rpartition(".")
     return owner if owner and method in _TRANSFORM_METHODS else name
 
@@ -91,7 +91,7 @@ def starts_worker(stack: Stack) -> bool:
     return any(frame.function in _WORKER_LOOPS for frame in stack[:3])
 
 
-def kinds_of(stack: Stack, stage: Frame | None) -> list[str]:
+def classify_stack(stack: Stack, stage: Frame | None) -> list[str]:
     """Which of the kinds in `stages.Traits` the stack is of."""
     beneath = stack[stack.index(stage) + 1 :] if stage is not None else ()
     calls = [frame for frame in beneath if frame.origin != "user"]
@@ -111,11 +111,11 @@ def _opens(frame: Frame) -> bool:
     return method in _OPENERS or (method in ("__init__", "__new__") and owner.endswith(_HANDLES))
 
 
-def shared_helpers(weighted: Iterable[tuple[Stack, float]]) -> frozenset[Function]:
+def find_shared_helpers(weighted: Iterable[tuple[Stack, float]]) -> frozenset[FunctionKey]:
     """The user's functions that serve several of their stages. It is the callers that tell the stages apart."""
-    callers: dict[Function, Counter[Function | None]] = defaultdict(Counter)
+    callers: dict[FunctionKey, Counter[FunctionKey | None]] = defaultdict(Counter)
     for stack, weight in weighted:
-        own = list(dict.fromkeys(function_of(frame) for frame in stack if frame.origin == "user"))
+        own = list(dict.fromkeys(function_key(frame) for frame in stack if frame.origin == "user"))
         for caller, function in zip([None, *own], own, strict=False):
             callers[function][caller] += round(weight)
     shared = set()
@@ -126,20 +126,20 @@ def shared_helpers(weighted: Iterable[tuple[Stack, float]]) -> frozenset[Functio
     return frozenset(shared)
 
 
-def choose(stack: Stack, helpers: frozenset[Function]) -> Choice:
+def choose_stage_frame(stack: Stack, helpers: frozenset[FunctionKey]) -> StageFrame:
     """A label, or else a library's transform, or else the user's innermost function, or else a library's."""
     if stack and stack[-1].origin == "label":
-        return Choice(stack[-1], display_name(stack[-2]) if len(stack) > 1 else None)
+        return StageFrame(stack[-1], display_name(stack[-2]) if len(stack) > 1 else None)
     own = [at for at, frame in enumerate(stack) if frame.origin == "user"]
     beneath = range(own[-1] + 1 if own else 0, len(stack))
     transforms = [at for at in beneath if _is_transform(stack[at])]
     # Python 3.10 does not say which function a comprehension is in, so its caller stands for it.
     own = [at for at in own if stack[at].function not in _COMPREHENSIONS] or own
-    at = max(transforms or [at for at in own if function_of(stack[at]) not in helpers] or own, default=None)
+    at = max(transforms or [at for at in own if function_key(stack[at]) not in helpers] or own, default=None)
     if at is None and (at := _library_function(stack)) is None:
-        return Choice(None)
+        return StageFrame(None)
     callee = next((frame for frame in stack[at + 1 :] if not frame.function.endswith(_COMPREHENSIONS)), None)
-    return Choice(stack[at], _call_name(callee) if callee else None)
+    return StageFrame(stack[at], _call_name(callee) if callee else None)
 
 
 def _method(frame: Frame) -> str:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis.naming import Function, Stack, function_of
+from unstall.analysis.stages.naming import FunctionKey, Stack, function_key
 from unstall.runfile.codes import Weight
 from unstall.runfile.run import Stream
 
@@ -26,11 +26,11 @@ _HICCUP_FACTOR = 3
 
 
 @dataclass
-class Evidence:
+class StackWeights:
     """The weights of one or more threads that do the same job, in nanoseconds."""
 
     by_kind: dict[int, Shares] = field(default_factory=lambda: defaultdict(lambda: defaultdict(float)))
-    tails: dict[Function | None, Shares] = field(default_factory=lambda: defaultdict(lambda: defaultdict(float)))
+    tails: dict[FunctionKey | None, Shares] = field(default_factory=lambda: defaultdict(lambda: defaultdict(float)))
 
     def add(self, stream: Stream, sources: Collection[int] | None = None) -> None:
         """Take in a stream's weights: those of `sources`, or all."""
@@ -52,7 +52,7 @@ class Evidence:
 
 
 @dataclass(frozen=True)
-class Attribution:
+class StackTimes:
     """Nanoseconds by stack. Time in the run queue is in `queued`; `unsampled` has no stack."""
 
     cpu: Shares
@@ -62,7 +62,7 @@ class Attribution:
     unsampled_blocked: float
 
 
-def attribute(evidence: Evidence, *, awaits_workers: bool) -> Attribution:
+def attribute_time(evidence: StackWeights, *, awaits_workers: bool) -> StackTimes:
     """If the thread `awaits_workers`, blocked time that no sample explains was spent on them, and is left out."""
     cpu_total, queued_total = evidence.total(Weight.TOTAL_CPU), evidence.total(Weight.TOTAL_QUEUED)
     blocked_total = max(evidence.total(Weight.TOTAL_WALL) - cpu_total - queued_total, 0)
@@ -79,7 +79,7 @@ def attribute(evidence: Evidence, *, awaits_workers: bool) -> Attribution:
     fallback = on_cpu or blocked
     blocked = _spread(scale * sum(blocked.values()), blocked)
     waking = min(evidence.total(Weight.TOTAL_WAKING), queued_total) if blocked else 0
-    return Attribution(
+    return StackTimes(
         cpu=_sum(_spread(cpu_total, on_cpu), _spread(scale * sum(helper_cpu.values()), helper_cpu)),
         blocked=_sum(blocked, unseen, _spread(rest, fallback)),
         queued=_sum(_spread(queued_total - waking, on_cpu or blocked), _spread(waking, blocked)),
@@ -99,8 +99,8 @@ def _without_hiccups(rows: Rows) -> Rows:
     return nanoseconds
 
 
-def _leaf(stack: Stack) -> Function | None:
-    return function_of(stack[-1]) if stack else None
+def _leaf(stack: Stack) -> FunctionKey | None:
+    return function_key(stack[-1]) if stack else None
 
 
 def _sum(*parts: Shares) -> Shares:
@@ -112,9 +112,9 @@ def _spread(total: float, shares: Shares) -> Shares:
     return {stack: total * weight / whole for stack, weight in shares.items()} if whole and total else {}
 
 
-def _move_tails(evidence: Evidence) -> Shares:
+def _move_tails(evidence: StackWeights) -> Shares:
     """Give back to a function the CPU samples that landed in its caller, by the proportions of the trace."""
-    own: dict[Function | None, float] = defaultdict(float)
+    own: dict[FunctionKey | None, float] = defaultdict(float)
     for stack, nanoseconds in evidence.by_kind[Weight.TRACED_OWN].items():
         own[_leaf(stack)] += nanoseconds
     moved: Shares = defaultdict(float)
@@ -127,7 +127,7 @@ def _move_tails(evidence: Evidence) -> Shares:
     return moved
 
 
-def _in_helpers(evidence: Evidence) -> tuple[Shares, Shares]:
+def _in_helpers(evidence: StackWeights) -> tuple[Shares, Shares]:
     """The waits for other threads, moved to where those ran and to where they were blocked."""
     cpu, blocked = evidence.total(Weight.HELPER_CPU), evidence.total(Weight.HELPER_BLOCKED)
     if not cpu + blocked:
@@ -139,9 +139,9 @@ def _in_helpers(evidence: Evidence) -> tuple[Shares, Shares]:
     )
 
 
-def _unseen(evidence: Evidence, blocked_total: float) -> Shares:
+def _unseen(evidence: StackWeights, blocked_total: float) -> Shares:
     """Where the trace found more blocking than the watcher thread did: calls that block with the GIL held."""
-    seen: dict[Function | None, float] = defaultdict(float)
+    seen: dict[FunctionKey | None, float] = defaultdict(float)
     for stack, weight in evidence.by_kind[Weight.BLOCKED].items():
         seen[_leaf(stack)] += weight
     unseen = {}

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis.groups import Group, Part
+from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
 from unstall.analysis.verdicts import MIN_BATCHES
 from unstall.runfile.codes import Call, Seen
 
@@ -22,7 +22,7 @@ _LARGE_WAIT = 0.3
 
 
 @dataclass(frozen=True)
-class Timeline:
+class BatchTimes:
     """One entry for each batch, in seconds. An epoch's `iter()` goes to its first batch, and its end to the last."""
 
     wait: Rows
@@ -44,22 +44,29 @@ class Timeline:
         return step if self.peer_wait is None else step - self.peer_wait
 
 
-def build(group: Group, *, training: list[Group], apart: list[Group], background: bool, sets_pace: bool) -> Timeline:
+def measure_batch_times(
+    group: LoaderRecording,
+    *,
+    training: list[LoaderRecording],
+    apart: list[LoaderRecording],
+    background: bool,
+    sets_pace: bool,
+) -> BatchTimes:
     """`apart` are the loaders whose time is no part of a training step, such as a validation pass inside one.
 
     Only a loader that `sets_pace` can own the time between its epochs; one that is read now and then does not.
     """
     waits, cycles, samples, firsts = [np.zeros(0)], [np.zeros(0)], [np.zeros(0, np.int32)], [np.zeros(0, bool)]
     in_background = unused_wait = 0.0
-    for part in group.parts:
+    for part in group.consumers:
         calls = part.calls
         wait = np.maximum(calls["end"] - calls["start"], 0)
         if group in apart and training:
-            gap = steps_outside(part, training)
+            gap = evaluation_step_times(part, training)
         else:
             gap = steps_after(calls, between_epochs=sets_pace)
             others = apart if training else []
-            if nested := [_busy(p, training) for other in others for p in other.parts if p.stream is part.stream]:
+            if nested := [_busy(p, training) for other in others for p in other.consumers if p.stream is part.stream]:
                 starts, ends = (np.concatenate(column) for column in zip(*nested, strict=True))
                 gap -= _overlap((calls["end"], calls["end"] + gap), (starts, ends))
         cycle = wait + gap
@@ -77,16 +84,16 @@ def build(group: Group, *, training: list[Group], apart: list[Group], background
         cycles.append(np.bincount(owner, cycle, count) / 1e9)
         samples.append(calls["samples"][is_batch])
         firsts.append(np.diff(calls["epoch"][is_batch], prepend=0) != 0)
-    relays = sum(int(np.count_nonzero(part.relayed["kind"] == Call.RELAYED)) for part in group.parts)
+    relays = sum(int(np.count_nonzero(part.relayed["kind"] == Call.RELAYED)) for part in group.consumers)
     # What was timed is a lower bound, and that settles nothing unless it is large.
     is_large = sum(map(np.sum, waits)) > _LARGE_WAIT * sum(map(np.sum, cycles))
-    misses_waits = 2 * group.count(Seen.UNTIMED) > group.count() and not is_large
-    return Timeline(
+    misses_waits = 2 * group.count_batches(Seen.UNTIMED) > group.count_batches() and not is_large
+    return BatchTimes(
         wait=np.concatenate(waits),
         cycle=np.concatenate(cycles),
         samples=np.concatenate(samples),
         epoch_starts=np.flatnonzero(np.concatenate(firsts)),
-        wait_is_known=(not background or 2 * relays >= group.count()) and not misses_waits,
+        wait_is_known=(not background or 2 * relays >= group.count_batches()) and not misses_waits,
         background_seconds=in_background if background else None,
         unused_wait=unused_wait,
     )
@@ -97,7 +104,7 @@ def steps_after(calls: Rows, *, between_epochs: bool = False) -> Rows:
 
     With `between_epochs`, a loop that takes its steps after short epochs, as with `next(iter(loader))`, gets that time.
     """
-    gap, is_batch = steps_in_epochs(calls), calls["kind"] == Call.BATCH
+    gap, is_batch = step_times_in_epochs(calls), calls["kind"] == Call.BATCH
     if (firsts := np.flatnonzero(np.diff(calls["epoch"], prepend=0))).size < 2:
         return gap
     batches = np.add.reduceat(is_batch, firsts, dtype=np.int64)
@@ -118,7 +125,7 @@ def steps_after(calls: Rows, *, between_epochs: bool = False) -> Rows:
     return _overlap((calls["end"], calls["end"] + pause), (calls["end"], calls["end"] + gap))
 
 
-def steps_in_epochs(calls: Rows) -> Rows:
+def step_times_in_epochs(calls: Rows) -> Rows:
     """The time from each batch to the epoch's next call."""
     gap = np.zeros(len(calls), np.int64)
     kinds = calls["kind"]
@@ -133,19 +140,19 @@ def steps_in_epochs(calls: Rows) -> Rows:
     return gap
 
 
-def steps_outside(part: Part, training: list[Group]) -> Rows:
+def evaluation_step_times(part: ConsumerRecording, training: list[LoaderRecording]) -> Rows:
     """An evaluation step ends, at the latest, when training asks for its next batch."""
     calls, gap = part.calls, steps_after(part.calls)
-    resumed = [p.calls["start"] for group in training for p in group.parts if p.stream is part.stream]
+    resumed = [p.calls["start"] for group in training for p in group.consumers if p.stream is part.stream]
     starts = np.append(np.sort(np.concatenate([np.zeros(0, np.int64), *resumed])), np.iinfo(np.int64).max)
     following = starts[np.minimum(np.searchsorted(starts, calls["end"]), len(starts) - 1)]
     return np.minimum(gap, np.maximum(following - calls["end"], 0))  # type: ignore[no-any-return]
 
 
-def _busy(part: Part, training: list[Group]) -> Intervals:
+def _busy(part: ConsumerRecording, training: list[LoaderRecording]) -> Intervals:
     """When a loader, or the step that it feeds, kept the main thread from training."""
     on_main = part.calls["flags"] & Seen.OFF_MAIN == 0
-    return part.calls["start"][on_main], (part.calls["end"] + steps_outside(part, training))[on_main]
+    return part.calls["start"][on_main], (part.calls["end"] + evaluation_step_times(part, training))[on_main]
 
 
 def _overlap(windows: Intervals, intervals: Intervals) -> Rows:

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import attempts
-from unstall.analysis.groups import Group
+from unstall.analysis.batches.grouping import LoaderRecording
 from unstall.analysis.result import DeviceTimes, Gpu, Span
+from unstall.analysis.system.attempts import system_streams_by_host
 from unstall.runfile.codes import Call, Device, Seen
 from unstall.runfile.run import Card, Run, Stream
 
@@ -18,12 +18,14 @@ if TYPE_CHECKING:
 _MIN_MEASURED = 4
 
 
-def times_of(group: Group, steady: Span | None, warm: int, rewarmed: dict[str, int]) -> DeviceTimes | None:
+def measure_device_times(
+    group: LoaderRecording, steady: Span | None, warm: int, rewarmed: dict[str, int]
+) -> DeviceTimes | None:
     """None if the loader's consumer used no CUDA device.
 
     `warm` is the batches of the warm-up, and `rewarmed` those after a restart, by the stream's name.
     """
-    tables = [part.stream.device[np.isin(part.stream.device["source"], list(part.sources))] for part in group.parts]
+    tables = [part.stream.device[np.isin(part.stream.device["source"], list(part.sources))] for part in group.consumers]
     rows = np.concatenate(tables)
     if not len(rows):
         return None
@@ -32,7 +34,7 @@ def times_of(group: Group, steady: Span | None, warm: int, rewarmed: dict[str, i
     batch_of = np.unique(copies["time"], return_inverse=True)[1]
     batches, copied = int(batch_of.max(initial=-1)) + 1, int(copies["bytes"].sum())
     return DeviceTimes(
-        name=next((card.name for part in group.parts for card in part.stream.cards.values()), None),
+        name=next((card.name for part in group.consumers for card in part.stream.cards.values()), None),
         lost_seconds=lost,
         lost_fraction=lost / steady.seconds if lost is not None and steady and steady.seconds else None,
         # Few batches are timed, and one for which the allocator had to grow would outweigh the rest in a mean.
@@ -43,10 +45,12 @@ def times_of(group: Group, steady: Span | None, warm: int, rewarmed: dict[str, i
     )
 
 
-def _lost_seconds(group: Group, tables: list[Rows], warm: int, rewarmed: dict[str, int], steady: Span) -> float | None:
+def _lost_seconds(
+    group: LoaderRecording, tables: list[Rows], warm: int, rewarmed: dict[str, int], steady: Span
+) -> float | None:
     """The calls with events count as they are. The others are taken to be like those inside an epoch that have some."""
     pieces = []
-    for part, table in zip(group.parts, tables, strict=True):
+    for part, table in zip(group.consumers, tables, strict=True):
         calls = part.calls[~np.isin(part.calls["kind"], (Call.RELEASED, Call.FREED))]
         calls = calls[np.argsort(calls["start"], kind="stable")]
         ends = calls["end"][calls["kind"] == Call.BATCH][: max(warm, rewarmed.get(part.stream.name, 0))]
@@ -71,10 +75,10 @@ def _lost_seconds(group: Group, tables: list[Rows], warm: int, rewarmed: dict[st
     return min(float(lost[timed].sum() + unseen + queued), steady.seconds)
 
 
-def gpus(run: Run) -> tuple[Gpu, ...]:
+def measure_gpus(run: Run) -> tuple[Gpu, ...]:
     """Those that the trainers are known to use, or else all that the program could see."""
     found = []
-    for stream in attempts.systems(run).values():
+    for stream in system_streams_by_host(run).values():
         first, last = _training_time(run, stream)
         for card in _in_use(run, stream):
             rows = stream.gpu[stream.gpu["gpu"] == card.index]
@@ -117,7 +121,7 @@ def _training_time(run: Run, system: Stream) -> tuple[float, float]:
     return (min(t.min() for t in ends), max(t.max() for t in ends)) if ends else (-np.inf, np.inf)
 
 
-def notes(run: Run) -> list[str]:
+def unread_gpu_notes(run: Run) -> list[str]:
     """On what could not be read. NVML's own failures are among the notes of the system stream."""
     systems = [stream for stream in run.streams if stream.process.kind == "system"]
     if not any(stream.cards for stream in run.streams if stream.process.kind == "consumer"):

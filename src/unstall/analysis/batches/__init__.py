@@ -1,0 +1,1 @@
+"""Sort the recorded calls by loader, and time each batch."""

@@ -1,0 +1,1 @@
+"""Build each loader's figures, and the profile that findings and predictions read."""

@@ -1,0 +1,1 @@
+"""Divide a loader's time among the functions and graph nodes that produce its batches."""

@@ -1,0 +1,1 @@
+"""Describe the job as a whole: its restarts, its ranks, its hosts and the resources that it used."""
