@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -169,3 +169,28 @@ def _overlap(windows: Intervals, intervals: Intervals) -> Rows:
         return before[last] + np.clip(times - starts[last], 0, (ends - starts)[last])  # type: ignore[no-any-return]
 
     return covered_until(windows[1]) - covered_until(windows[0])
+
+
+_ALIKE = 0.1
+
+
+def with_peer_waits(timelines: list[BatchTimes]) -> list[BatchTimes]:
+    """Of one loader on each of several ranks."""
+    counts = [len(timeline.wait) for timeline in timelines]
+    count = min(counts)
+    if len(timelines) < 2 or count < (1 - _ALIKE) * max(counts) or not all(t.wait_is_known for t in timelines):
+        return timelines
+    waits = np.array([timeline.wait[:count] for timeline in timelines])
+    steps = np.array([timeline.step[:count] for timeline in timelines])
+    shortest = steps.min(axis=0)
+    by_batch = np.minimum(waits.max(axis=0) - waits, steps - shortest)
+    # With gradient accumulation the ranks meet only now and then, and just the totals tell.
+    wait_totals, step_totals = waits.sum(axis=1), steps.sum(axis=1)
+    in_all = np.minimum(wait_totals.max() - wait_totals, step_totals - step_totals.min())
+    found = []
+    for timeline, own, step, total in zip(timelines, by_batch, steps, in_all, strict=True):
+        spare = step - shortest - own
+        if total > own.sum() and spare.any():
+            own = own + spare * min((total - own.sum()) / spare.sum(), 1)
+        found.append(replace(timeline, peer_wait=np.append(own, np.zeros(len(timeline.wait) - count))))
+    return found

@@ -11,6 +11,7 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from itertools import pairwise
 from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -243,3 +244,19 @@ def _split(stream: Stream, members: dict[LoaderRecording, list[int]], inside: di
         group.consumers.append(
             ConsumerRecording(stream, sources, frozenset(inside[group]), calls[middle:last], calls[first:middle])
         )
+
+
+def shared_rank_note(group: LoaderRecording) -> str | None:
+    """Return a sentence if several processes took batches from the loader at the same time, under one rank."""
+    spans = sorted(
+        (int(times.min()) + part.stream.process.unix_offset, int(times.max()) + part.stream.process.unix_offset)
+        for part in group.consumers
+        if len(group.consumers) > 1 and len(times := part.calls["end"][part.calls["kind"] == Call.BATCH])
+    )
+    if all(later[0] >= earlier[1] for earlier, later in pairwise(spans)):
+        return None
+    return (
+        f"Several processes read {group.source.name} at the same time as rank {group.source.rank}, so its figures mix "
+        "them, and its rates are those of one process. Give separate trainings their own -o, and the processes of one "
+        "training their own RANK."
+    )

@@ -3,15 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import replace
-from itertools import groupby, pairwise
+from itertools import groupby
 
-import numpy as np
-
-from unstall.analysis.batches.batch_times import BatchTimes
-from unstall.analysis.batches.grouping import LoaderRecording
 from unstall.analysis.system.attempts import split_attempts
-from unstall.runfile.codes import Call
 from unstall.runfile.run import Run, Stream
 from unstall.runfile.tasks import ranks_of
 
@@ -45,9 +39,6 @@ def describe_missing_ranks(missing: Sequence[int], world_size: int | None) -> st
     return f"only {world_size - len(missing):,} of {world_size:,} ranks, with {format_ranks(missing)} missing"
 
 
-_ALIKE = 0.1
-
-
 def world_size(run: Run) -> int | None:
     """Return how many ranks the job has, if it is known."""
     return stated_world_size(run.streams)
@@ -74,41 +65,3 @@ def missing_ranks_note(run: Run) -> str | None:
 def _missing_in_starts(run: Run) -> list[tuple[int, ...]]:
     starts = [attempt.streams for attempt in split_attempts(run)]
     return [missing_ranks(seen, stated_world_size(streams)) for streams in starts if (seen := ranks_of(streams))]
-
-
-def shared_rank_note(group: LoaderRecording) -> str | None:
-    """Return a sentence if several processes took batches from the loader at the same time, under one rank."""
-    spans = sorted(
-        (int(times.min()) + part.stream.process.unix_offset, int(times.max()) + part.stream.process.unix_offset)
-        for part in group.consumers
-        if len(group.consumers) > 1 and len(times := part.calls["end"][part.calls["kind"] == Call.BATCH])
-    )
-    if all(later[0] >= earlier[1] for earlier, later in pairwise(spans)):
-        return None
-    return (
-        f"Several processes read {group.source.name} at the same time as rank {group.source.rank}, so its figures mix "
-        "them, and its rates are those of one process. Give separate trainings their own -o, and the processes of one "
-        "training their own RANK."
-    )
-
-
-def with_peer_waits(timelines: list[BatchTimes]) -> list[BatchTimes]:
-    """Of one loader on each of several ranks."""
-    counts = [len(timeline.wait) for timeline in timelines]
-    count = min(counts)
-    if len(timelines) < 2 or count < (1 - _ALIKE) * max(counts) or not all(t.wait_is_known for t in timelines):
-        return timelines
-    waits = np.array([timeline.wait[:count] for timeline in timelines])
-    steps = np.array([timeline.step[:count] for timeline in timelines])
-    shortest = steps.min(axis=0)
-    by_batch = np.minimum(waits.max(axis=0) - waits, steps - shortest)
-    # With gradient accumulation the ranks meet only now and then, and just the totals tell.
-    wait_totals, step_totals = waits.sum(axis=1), steps.sum(axis=1)
-    in_all = np.minimum(wait_totals.max() - wait_totals, step_totals - step_totals.min())
-    found = []
-    for timeline, own, step, total in zip(timelines, by_batch, steps, in_all, strict=True):
-        spare = step - shortest - own
-        if total > own.sum() and spare.any():
-            own = own + spare * min((total - own.sum()) / spare.sum(), 1)
-        found.append(replace(timeline, peer_wait=np.append(own, np.zeros(len(timeline.wait) - count))))
-    return found
