@@ -15,7 +15,7 @@ from support import UNSTALL, cli, write
 from synthetic import MS, Synthetic
 
 import unstall
-from unstall.analysis import hosts
+from unstall.analysis.system.resources import describe_hosts
 from unstall.capture.launcher import claim, jobs, manifest
 from unstall.live.follower import Follower
 from unstall.runfile import layout, reader
@@ -327,7 +327,7 @@ def test_a_restarted_job_is_followed_to_the_end_of_its_last_attempt(tmp_path):
 def test_the_tasks_of_a_host_are_added_up(tmp_path):
     for rank in range(4):
         plant_task(tmp_path, rank, 0, 10, cores=(2 * rank, 2 * rank + 1))
-    report, host = unstall.load(tmp_path), hosts.of_run(reader.read_run(tmp_path))["a"]
+    report, host = unstall.load(tmp_path), describe_hosts(reader.read_run(tmp_path))["a"]
     assert (report.seconds, report.memory.peak_bytes, report.memory.average_bytes) == (10, 4 * GB, 4 * GB)
     assert (report.cpu.cores_used, report.cpu.cores_available, [gpu.index for gpu in report.gpus]) == (
         4,

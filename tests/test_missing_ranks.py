@@ -9,7 +9,7 @@ from support import profile, write
 from synthetic import TRAINS, Synthetic
 
 import unstall
-from unstall.analysis import coverage
+from unstall.analysis.system.ranks import format_ranks
 from unstall.live import metrics, pages, thresholds
 from unstall.live.alerts import Alerts
 from unstall.live.follower import Follower
@@ -54,7 +54,7 @@ def test_a_rank_with_too_few_batches_is_named(tmp_path):
 
 
 def test_a_long_list_is_cut():
-    assert coverage.listed(range(0, 100, 2)) == "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 42 more"
+    assert format_ranks(range(0, 100, 2)) == "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 42 more"
 
 
 def test_a_growing_run_names_them(tmp_path):

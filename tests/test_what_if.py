@@ -10,8 +10,7 @@ from pytest import approx
 from synthetic import Synthetic
 
 import unstall
-from unstall.analysis.what_if import replay
-from unstall.analysis.what_if.pipeline import Pipeline
+from unstall.analysis.what_if.replay import Pipeline, replay_seconds
 
 FREE = dict.fromkeys(("send", "receive", "receive_delay", "freeing", "sharing", "opening", "launch", "start_up"), 0)
 BASE = Pipeline(
@@ -45,20 +44,20 @@ BASE = Pipeline(
 )
 def test_the_slowest_part_sets_the_pace(change, per_batch):
     pipeline = replace(BASE, **change)
-    assert replay.seconds(pipeline) / sum(pipeline.epochs) == approx(per_batch, rel=0.07)
+    assert replay_seconds(pipeline) / sum(pipeline.epochs) == approx(per_batch, rel=0.07)
 
 
 @pytest.mark.parametrize("epochs", [5, 5000])
 def test_persistent_workers_start_once(epochs):
     pipeline = replace(BASE, epochs=(20,) * epochs, launch=0.1, start_up=0.8)
-    assert replay.seconds(pipeline) - replay.seconds(replace(pipeline, persistent=True)) == approx(epochs - 1)
+    assert replay_seconds(pipeline) - replay_seconds(replace(pipeline, persistent=True)) == approx(epochs - 1)
 
 
 def test_a_slow_batch_holds_up_the_rest_only_in_order():
     pipeline = replace(BASE, work=np.array([1.0] + [0.001] * 199), work_cores=0.01, workers=4)
-    assert replay.seconds(pipeline) == approx(4 + 2, abs=0.15)
-    assert replay.seconds(replace(pipeline, in_order=False)) == approx(4, abs=0.15)
-    assert replay.seconds(replace(pipeline, prefetch=32)) == approx(4 + 1, abs=0.15)  # the very first cannot be hidden
+    assert replay_seconds(pipeline) == approx(4 + 2, abs=0.15)
+    assert replay_seconds(replace(pipeline, in_order=False)) == approx(4, abs=0.15)
+    assert replay_seconds(replace(pipeline, prefetch=32)) == approx(4 + 1, abs=0.15)  # the very first cannot be hidden
 
 
 costs = st.lists(st.floats(0, 0.1), min_size=1, max_size=9).map(np.array)
@@ -75,7 +74,7 @@ costs = st.lists(st.floats(0, 0.1), min_size=1, max_size=9).map(np.array)
 )
 def test_no_replay_beats_the_steps_or_the_cores_or_loses_to_one_thread(work, step, workers, prefetch, in_order, epochs):
     change = {"workers": workers, "prefetch": prefetch, "in_order": in_order, "epochs": tuple(epochs)}
-    seconds = replay.seconds(replace(BASE, work=work, step=step, **change)) / sum(epochs)
+    seconds = replay_seconds(replace(BASE, work=work, step=step, **change)) / sum(epochs)
     if len(work) <= sum(epochs) >= len(step):
         assert max(step.mean(), work.mean() / BASE.cores) - 1e-9 <= seconds <= step.mean() + work.mean() + 1e-9
 

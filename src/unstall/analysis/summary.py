@@ -6,8 +6,8 @@ from collections import defaultdict
 
 from unstall.analysis import verdicts
 from unstall.analysis.batches import roles
-from unstall.analysis.batches.batch_times import BatchTimes, measure_batch_times
-from unstall.analysis.batches.grouping import LoaderRecording, group_by_loader, match_across_ranks
+from unstall.analysis.batches.batch_times import BatchTimes, measure_batch_times, with_peer_waits
+from unstall.analysis.batches.grouping import LoaderRecording, group_by_loader, match_across_ranks, shared_rank_note
 from unstall.analysis.batches.roles import assign_roles, feed_same_steps
 from unstall.analysis.findings import advice
 from unstall.analysis.loaders.figures import measure_loader
@@ -19,7 +19,7 @@ from unstall.analysis.system import attempts as system_attempts
 from unstall.analysis.system import ranks
 from unstall.analysis.system.attempts import incomplete_reason, restart_notes, split_attempts
 from unstall.analysis.system.devices import measure_gpus, unread_gpu_notes
-from unstall.analysis.system.ranks import missing_ranks_note, shared_rank_note, unrecorded_ranks
+from unstall.analysis.system.ranks import missing_ranks_note, unrecorded_ranks
 from unstall.analysis.system.resources import cpu_use, describe_hosts, io_totals, memory_use, run_seconds
 from unstall.analysis.verdicts import judge_run
 from unstall.analysis.what_if.device_limits import limit_peer_waits
@@ -112,7 +112,7 @@ def _observe(run: Run, role_of: dict[LoaderRecording, Role], warm: int | None) -
             )
             for g in same
         ]
-        peers = list(map(observe_one, same, ranks.with_peer_waits(built)))
+        peers = list(map(observe_one, same, with_peer_waits(built)))
         limited = limit_peer_waits([one.batch_times for one in peers], [one.loader for one in peers])
         for one, batches in zip(peers, limited, strict=True):
             observed[one.recording] = one if batches is one.batch_times else observe_one(one.recording, batches)

@@ -7,8 +7,8 @@ import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from unstall.analysis import summary
 from unstall.analysis.result import Report
+from unstall.analysis.summary import profile_loaders
 from unstall.analysis.timeline.views import view
 from unstall.analysis.timeline.views.records import Extras
 from unstall.benchmarking import measured
@@ -49,7 +49,7 @@ def _of_run(origin: Origin) -> Extras:
     run = reader.read_run(origin.folder)
     if not origin.streams <= {stream.name for stream in run.streams}:
         return Extras(missing="The folder holds another run by now. Load it again.")
-    return Extras(views={"": view.of_run(run, summary.observe(run))})
+    return Extras(views={"": view.of_run(run, profile_loaders(run))})
 
 
 def _of_benchmark(benchmark: Benchmark) -> Extras:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import resources
+from unstall.analysis.system import resources
 from unstall.benchmarking.result import Build
 from unstall.runfile.run import Run
 from unstall.runfile.trial import Cache, Mark, Trial

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.benchmarking import measured, summary
 from unstall.benchmarking.measured import Measured
 from unstall.benchmarking.result import Benchmark
@@ -38,7 +38,7 @@ def report(folder: Path, manifest: Manifest, trials: list[tuple[Measured, Path]]
     )
 
 
-def trial_in(folder: Path, trial: Trial) -> tuple[Measured, Observed | None]:
+def trial_in(folder: Path, trial: Trial) -> tuple[Measured, LoaderProfile | None]:
     """One that has ended: its figures, and its loader unless it failed."""
     run = documents.read_run_of(folder, trial)
     observed = None if trial.error else measured.observed_in(trial, run)

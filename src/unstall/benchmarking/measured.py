@@ -5,9 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
-from unstall.analysis import loaders, resources, summary
-from unstall.analysis.observed import Observed
+from unstall.analysis import summary
+from unstall.analysis.loaders import figures as loaders_figures
+from unstall.analysis.loaders.figures import MAX_LISTED_EPOCHS, measure_span
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Cpu, Io, Loader, Memory, Report
+from unstall.analysis.summary import profile_loaders
+from unstall.analysis.system.resources import cpu_use, io_totals, memory_use, run_seconds
 from unstall.benchmarking import memory
 from unstall.benchmarking.gauges import Gauges
 from unstall.benchmarking.result import MemoryAdvice, Rate, Repeat, Stretch
@@ -46,9 +50,9 @@ class Measured:
     figures: Figures | None = None
 
 
-def observed_in(trial: Trial, run: Run) -> Observed | None:
+def observed_in(trial: Trial, run: Run) -> LoaderProfile | None:
     """The loader that the trial drove, and not one that its factory used along the way."""
-    ours = (one for one in summary.observe(run, trial.warmup_batches) if one.source.role == "train")
+    ours = (one for one in profile_loaders(run, trial.warmup_batches) if one.source.role == "train")
     return next((one for one in ours if one.loader.name == trial.name and one.loader.batches), None)
 
 
@@ -57,7 +61,7 @@ def diagnosed(trial: Trial, run: Run) -> Report:
     return summary.analyse(run, list(filter(None, [observed_in(trial, run)])), _COUNT_ADVICE)
 
 
-def measure(trial: Trial, run: Run, observed: Observed | None) -> Measured:
+def measure(trial: Trial, run: Run, observed: LoaderProfile | None) -> Measured:
     """`observed` is what `observed_in` gives."""
     if trial.error is None and (observed is None or not trial.epochs):
         trial = replace(trial, error="Its batches were not recorded. Mend the cause that the warning gave.")
@@ -67,33 +71,33 @@ def measure(trial: Trial, run: Run, observed: Observed | None) -> Measured:
         trial=trial,
         identity=observing.identity_of(run),
         host=next((stream.process.host for stream in run.streams), None),
-        seconds=resources.seconds(run),
-        memory=resources.memory(run),
-        cpu=resources.cpu(run),
-        io=resources.io(run),
+        seconds=run_seconds(run),
+        memory=memory_use(run),
+        cpu=cpu_use(run),
+        io=io_totals(run),
         versions=observing.versions(run),
         figures=None if trial.error or observed is None else _figures(trial, run, observed),
     )
 
 
-def _figures(trial: Trial, run: Run, observed: Observed) -> Figures:
-    gauges, timeline, loader = Gauges(run, trial), observed.timeline, observed.loader
+def _figures(trial: Trial, run: Run, observed: LoaderProfile) -> Figures:
+    gauges, timeline, loader = Gauges(run, trial), observed.batch_times, observed.loader
     warm = loader.warmup.batches if loader.warmup else 0
 
     def stretch(first: int, last: int, opening: Mark, closing: Mark) -> Stretch:
         middle = min(max(warm, first), last)
         return Stretch(
-            **vars(loaders.span(timeline, first, last)),
-            warmup=loaders.span(timeline, first, middle) if middle > first else None,
-            steady=Rate(**vars(loaders.span(timeline, middle, last))) if last > middle else None,
-            wait_percentiles=loaders.percentiles(timeline.wait[middle:last]) if last > middle else None,
+            **vars(measure_span(timeline, first, last)),
+            warmup=measure_span(timeline, first, middle) if middle > first else None,
+            steady=Rate(**vars(measure_span(timeline, middle, last))) if last > middle else None,
+            wait_percentiles=loaders_figures.percentiles(timeline.wait[middle:last]) if last > middle else None,
             peak_memory_bytes=gauges.peak(opening.start, closing.end),
             average_memory_bytes=gauges.average(opening.start, closing.end),
             cache=gauges.cache(opening, closing),
         )
 
     bounds = pairwise([*timeline.epoch_starts.tolist(), loader.batches])
-    marks = trial.epochs[: loaders.MAX_LISTED_EPOCHS]
+    marks = trial.epochs[:MAX_LISTED_EPOCHS]
     whole = stretch(0, loader.batches, trial.dataset or trial.loader or marks[0], trial.epochs[-1])
     repeat = Repeat(
         **vars(replace(whole, average_memory_bytes=gauges.average(marks[0].start, trial.epochs[-1].end))),

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from unstall.analysis.observed import Observed
-from unstall.analysis.resources import HORIZON
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.system.resources import TREND_HORIZON
 from unstall.benchmarking.gauges import Gauges
 from unstall.benchmarking.result import MemoryAdvice, Saving
 from unstall.common import units
@@ -19,11 +19,11 @@ _NOTABLE_RETAINED_BYTES = 32 << 20
 _MAX_READINGS, _MIN_READINGS = 200, 4
 
 
-def advise(trial: Trial, observed: Observed, gauges: Gauges) -> MemoryAdvice:
+def advise(trial: Trial, observed: LoaderProfile, gauges: Gauges) -> MemoryAdvice:
     """For a trial that ran to its end."""
     assert trial.loader is not None and trial.settled is not None
     start, end = trial.epochs[0].start, trial.epochs[-1].end
-    counts, source = observed.timeline.samples, observed.source
+    counts, source = observed.batch_times.samples, observed.source
     # The last batch was weighed, and it may be a short one.
     scale = float(np.median(counts) / counts[-1]) if counts.min() > 0 else 1
     size = None if trial.batch_bytes is None else round(trial.batch_bytes * scale)
@@ -37,7 +37,7 @@ def advise(trial: Trial, observed: Observed, gauges: Gauges) -> MemoryAdvice:
         message = f"The workers hold up to {ahead} batches of {units.size(size)}. Try prefetch_factor=1."
         found.append(_saving("prefetch", (ahead - source.num_workers) * size, message))
     if growth and steady:
-        length = min(trial.length or observed.loader.batches, HORIZON * observed.loader.batches)
+        length = min(trial.length or observed.loader.batches, TREND_HORIZON * observed.loader.batches)
         message = f"Memory grows by {units.size(growth)} a batch, here over {length:,} batches. Find what keeps it."
         found.append(_saving("growth", growth * length, message))
     elif len(readings := gauges.during(start, end)):
@@ -78,10 +78,10 @@ def _spike(readings: np.ndarray, *, has_workers: bool) -> float:
     return float((full["peak"] - full["memory"]).max(initial=0))
 
 
-def _growth(observed: Observed, gauges: Gauges, start: int, end: int) -> tuple[int | None, bool]:
+def _growth(observed: LoaderProfile, gauges: Gauges, start: int, end: int) -> tuple[int | None, bool]:
     """The median slope between readings, and whether it is notable and holds in both halves."""
     readings = gauges.during(start, end)
-    made = np.searchsorted(np.sort(observed.group.times_of(Call.BATCH)[1]), readings["time"])
+    made = np.searchsorted(np.sort(observed.recording.call_times(Call.BATCH)[1]), readings["time"])
     # While workers start, and once they have gone, the level says nothing of growth.
     usable = (
         (made >= 2) & (readings["processes"] == np.median(readings["processes"]).round()) if len(made) else made > 0

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.benchmarking import driver, loading, process, summary
 from unstall.benchmarking.job import Job
 from unstall.benchmarking.measured import Measured
@@ -43,7 +43,7 @@ class Sitting:
         self.folder = folder
         self.trials: list[tuple[Measured, Path]] = []
 
-    def measure(self, job: Job, total: int | None = None) -> tuple[Measured, Observed | None]:
+    def measure(self, job: Job, total: int | None = None) -> tuple[Measured, LoaderProfile | None]:
         """Run one trial, of `total` in all."""
         done = len(self.trials)
 

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from unstall.analysis.result import Cpu, Io, Memory, Report
-from unstall.analysis.what_if.predictor import rescaled
+from unstall.analysis.what_if.predictor import rescale_predictions
 from unstall.benchmarking import merging
 from unstall.benchmarking.measured import Figures, Measured
 from unstall.benchmarking.result import Benchmark, Configuration, Repeat
@@ -134,7 +134,7 @@ def _configuration(trials: list[Measured], diagnosis: Report | None) -> Configur
         }
         values |= {
             "stages": merging.stages([one.figures.loader.stages for one in trials if one.figures]),
-            "what_if": rescaled(loader.what_if, scale),
+            "what_if": rescale_predictions(loader.what_if, scale),
             "shuffled": figures.source.shuffled,
             "memory_advice": replace(figures.advice, peak_bytes=average.peak_memory_bytes),
         }

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from unstall.analysis import coverage
+from unstall.analysis.system.ranks import format_ranks
 from unstall.common import units
 from unstall.comparison import change
 from unstall.comparison.change import Side
@@ -36,7 +36,7 @@ def not_comparable(side: Side) -> str:
 def lacking(side: Side) -> str:
     """Name the ranks that any of the results lacks."""
     missing = sorted({rank for result in side for rank in result.missing_ranks or ()})
-    return coverage.listed(missing) if missing else "no rank"
+    return format_ranks(missing) if missing else "no rank"
 
 
 def not_finite(side: Side, metric: Metric) -> str | None:

@@ -5,10 +5,16 @@ from __future__ import annotations
 import operator
 from dataclasses import replace
 
-from unstall.analysis import coverage, ending, presence, ranks, resources, summary
-from unstall.analysis.observed import Observed
+from unstall.analysis.batches.grouping import shared_rank_note
+from unstall.analysis.loaders.profile import LoaderProfile, participation_shares
 from unstall.analysis.result import Loader
-from unstall.analysis.what_if.costs import step_mix
+from unstall.analysis.summary import profile_loaders
+from unstall.analysis.system import ranks
+from unstall.analysis.system import ranks as system_ranks
+from unstall.analysis.system.attempts import changed_command_note, incomplete_reason
+from unstall.analysis.system.ranks import describe_missing_ranks, unrecorded_ranks
+from unstall.analysis.system.resources import memory_use
+from unstall.analysis.what_if.costs import step_cpu_use
 from unstall.benchmarking.result import Repeat
 from unstall.comparison import pooling
 from unstall.comparison.result import (
@@ -47,7 +53,7 @@ _MIN_SHARE = 0.002
 _WAITS = ("wait_p50_seconds", "wait_p90_seconds", "wait_p99_seconds", "wait_fraction")
 
 
-def of_trial(trial: Trial, repeat: Repeat, observed: Observed) -> Observation:
+def of_trial(trial: Trial, repeat: Repeat, observed: LoaderProfile) -> Observation:
     """Memory is above the baseline."""
     builds = [
         (name, build) for name, build in (("dataset", repeat.dataset_build), ("loader", repeat.loader_build)) if build
@@ -62,42 +68,42 @@ def of_trial(trial: Trial, repeat: Repeat, observed: Observed) -> Observation:
 def of_run(run: Run) -> Result:
     """Of its training loader: the rates of all ranks added up, and the longest waits. Memory is the whole program's."""
     found, pooled = pooling.training_as_one(run)
-    loaders, identity = summary.observe(run, found=found), identity_of(run)
+    loaders, identity = profile_loaders(run, recordings=found), identity_of(run)
     emulated = {m.name: value for m in _EMULATED if (value := getattr(run.emulation, m.name, None)) is not None}
     if run.emulation is not None and not loaders:
         only_checkpoints = result(run.manifest, run.emulation.workload, identity, None, {})
         return replace(only_checkpoints, observations=(Observation(values=emulated),))
     if not loaders or not loaders[0].loader.batches:
         return replace(result(run.manifest, "no loader", identity, None, {}), error="No loader was seen in this run.")
-    main, memory = loaders[0], resources.memory(run)
+    main, memory = loaders[0], memory_use(run)
     alike = [one for one in loaders if one.loader.role == main.loader.role and one.loader.batches]
     on_rank = {one.loader.rank: one for one in reversed(alike)}
     world_size = ranks.world_size(run)
-    missing = tuple(sorted({*coverage.missing_ranks(on_rank.keys(), world_size), *ranks.missing(run)}))
-    partial = f"Its figures cover {coverage.shortfall(missing, world_size)}." if missing else None
-    rivals = next(filter(None, (ranks.rivals_note(one.group) for one in on_rank.values())), None)
+    missing = tuple(sorted({*system_ranks.missing_ranks(on_rank.keys(), world_size), *unrecorded_ranks(run)}))
+    partial = f"Its figures cover {describe_missing_ranks(missing, world_size)}." if missing else None
+    rivals = next(filter(None, (shared_rank_note(one.recording) for one in on_rank.values())), None)
     more = {PEAK_MEMORY.name: memory.peak_bytes, "average_memory_bytes": memory.average_bytes}
     observation = _observation(main, {**more, **_over_ranks(run, list(on_rank.values()))})
-    step = Cost(float(main.timeline.step.sum()) / (main.loader.samples or main.loader.batches))
+    step = Cost(float(main.batch_times.step.sum()) / (main.loader.samples or main.loader.batches))
     return replace(
         result(run.manifest, main.loader.name, identity, main.loader.host, versions(run)),
         observations=(
             replace(observation, values=observation.values | emulated, costs={**observation.costs, STEP: step}),
         ),
         settings={"command": " ".join(run.manifest.command), "ranks": len(on_rank), **settings(main.source)},
-        notes=tuple(filter(None, [ending.cut_off(run), partial, pooled, ending.changed_command(run), rivals])),
+        notes=tuple(filter(None, [incomplete_reason(run), partial, pooled, changed_command_note(run), rivals])),
         missing_ranks=missing,
     )
 
 
-def _over_ranks(run: Run, observed: list[Observed]) -> dict[str, float | None]:
+def _over_ranks(run: Run, observed: list[LoaderProfile]) -> dict[str, float | None]:
     """Return the job's rates and waits, given each rank's loader. A rate that one rank lacks is unknown."""
     loaders = [one.loader for one in observed]
     each = [{**_figures(one), "wait_fraction": (one.steady or one).wait_fraction} for one in loaders]
     known = {name: [value for one in each if (value := one[name]) is not None] for name in each[0]}
     rates: dict[str, float | None] = {}
     for metric in THROUGHPUTS:
-        shares, values = presence.shares(run, observed, is_steady=metric is STEADY), known[metric.name]
+        shares, values = participation_shares(run, observed, is_steady=metric is STEADY), known[metric.name]
         rates[metric.name] = sum(map(operator.mul, values, shares)) if len(values) == len(each) else None
     return rates | {name: max(known[name], default=None) for name in _WAITS}
 
@@ -153,7 +159,7 @@ def _figures(loader: Loader) -> dict[str, float | None]:
     }
 
 
-def _observation(observed: Observed, more: dict[str, float | None]) -> Observation:
+def _observation(observed: LoaderProfile, more: dict[str, float | None]) -> Observation:
     loader = observed.loader
     values = _figures(loader) | more
     costs: dict[str, Cost] = {}
@@ -166,7 +172,7 @@ def _observation(observed: Observed, more: dict[str, float | None]) -> Observati
     return Observation(
         values={name: float(value) for name, value in values.items() if value is not None},
         costs=costs,
-        cpu_share=waiting * observed.loading_on_cpu + (1 - waiting) * step_mix(observed)[0],
+        cpu_share=waiting * observed.loading_cpu_share + (1 - waiting) * step_cpu_use(observed)[0],
         core_speed=observed.core_speed,
         workers=loader.num_workers,
         crowded=1 - sum(s.cpu_seconds for s in loader.stages) / runnable if runnable > 0 else 0,

@@ -8,7 +8,7 @@ from statistics import fmean, median
 
 import numpy as np
 
-from unstall.analysis import coverage
+from unstall.analysis.system.ranks import format_ranks
 from unstall.comparison import change, choosing, differences, gaps, statistics
 from unstall.comparison.change import Side
 from unstall.comparison.result import Metric, Point, Result, Series, Step, Trends
@@ -34,7 +34,7 @@ def trends(results: Sequence[Result], asked: Sequence[Metric]) -> Trends:
         if any(map(partial, side)):
             notes.append(gaps.partial_note(side, partial))
         elif side[-1].missing_ranks:
-            notes.append(f"{side[-1].name}: Every result lacks {coverage.listed(side[-1].missing_ranks)}.")
+            notes.append(f"{side[-1].name}: Every result lacks {format_ranks(side[-1].missing_ranks)}.")
         notes += filter(None, [gaps.not_finite_note(side, metric), gaps.blank_note(side, metric)])
     return Trends(series=tuple(one for one in series if one.points), notes=tuple(dict.fromkeys(notes)))
 

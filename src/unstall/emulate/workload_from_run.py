@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import ranks as job_ranks
-from unstall.analysis import stages, summary
 from unstall.analysis.findings import storage
-from unstall.analysis.observed import Observed
-from unstall.analysis.what_if.costs import step_mix
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.stages.totals import DEFAULT_COLLATE, HAND_OFF
+from unstall.analysis.summary import profile_loaders
+from unstall.analysis.system.ranks import missing_ranks_note
+from unstall.analysis.what_if.costs import step_cpu_use
 from unstall.common import units
 from unstall.common.errors import UsageError
 from unstall.emulate.config.workload import Dataset, Model, Reader, Time, Train, Workflow, Workload
@@ -40,7 +41,7 @@ class Imitation:
 
 def of(run: Run) -> Imitation:
     """Raises UsageError if the run shows too little."""
-    loaders = summary.observe(run)
+    loaders = profile_loaders(run)
     if not loaders or loaders[0].loader.verdict == "inconclusive" or not loaders[0].loader.samples:
         raise UsageError(
             "This run has no loader with enough counted batches to imitate. `unstall report` says what is missing."
@@ -50,7 +51,7 @@ def of(run: Run) -> Imitation:
     assert loader.samples is not None and loader.steady is not None
     ranks = sum(one.source.key == source.key and one.loader.role == loader.role for one in loaders)
     batch = max(round(loader.samples / loader.batches), 1)
-    delivered = max(main.batch.bytes // max(main.batch.samples, 1), 1) if main.batch else 1
+    delivered = max(main.median_batch.bytes // max(main.median_batch.samples, 1), 1) if main.median_batch else 1
     reads = storage.reads_of(main)
     read = max(reads.read, reads.from_storage) / reads.batches / batch if reads else 0
     # The trainer's requests come through a pipe, and count as reads too.
@@ -58,9 +59,9 @@ def of(run: Run) -> Imitation:
     dataset, stay_open = _dataset(main, read if is_read else delivered, batch, ranks)
     from_storage = bool(reads and reads.from_storage > reads.read / 2)
     on_cpu, asleep = _preprocessing(main, batch, dataset.record_length_bytes, from_storage=from_storage)
-    workers = (source.num_workers or 0) if main.group.workers else 0
-    step_on_cpu, step_cores, step_queued = step_mix(main)
-    steps = main.timeline.step[loader.batches - loader.steady.batches :] * (1 - step_queued)
+    workers = (source.num_workers or 0) if main.recording.workers else 0
+    step_on_cpu, step_cores, step_queued = step_cpu_use(main)
+    steps = main.batch_times.step[loader.batches - loader.steady.batches :] * (1 - step_queued)
     workload = Workload(
         model=Model(name="profiled"),
         framework="pytorch",
@@ -83,10 +84,10 @@ def of(run: Run) -> Imitation:
         ),
     )
     first, *others = _remarks(main, ranks, is_read=is_read, from_storage=from_storage)
-    return Imitation(workload, (first, *filter(None, [job_ranks.caveat(run)]), *others))
+    return Imitation(workload, (first, *filter(None, [missing_ranks_note(run)]), *others))
 
 
-def _dataset(main: Observed, size: float, batch: int, ranks: int) -> tuple[Dataset, bool]:
+def _dataset(main: LoaderProfile, size: float, batch: int, ranks: int) -> tuple[Dataset, bool]:
     """One file for each sample, unless larger ones were seen. And whether those were kept open."""
     samples = max(epoch.batches for epoch in main.loader.epochs) * batch * ranks
     seen = storage.files_of(main)
@@ -105,17 +106,17 @@ def _dataset(main: Observed, size: float, batch: int, ranks: int) -> tuple[Datas
     return shards, not (passing and reopened)
 
 
-def _preprocessing(main: Observed, batch: int, size: float, *, from_storage: bool) -> tuple[Time, Time]:
+def _preprocessing(main: LoaderProfile, batch: int, size: float, *, from_storage: bool) -> tuple[Time, Time]:
     """A sample's time on a core and asleep, without what the emulation does itself: reading and the hand-off."""
-    loader, own = main.loader, (stages.HAND_OFF, stages.DEFAULT_COLLATE)
+    loader, own = main.loader, (HAND_OFF, DEFAULT_COLLATE)
     assert loader.steady is not None
-    making = [s for s, traits in main.stages if not traits.beside and s.name not in own]
+    making = [s for s, traits in main.stages if not traits.at_start_up and s.name not in own]
     cpu, blocked = sum(s.cpu_seconds for s in making), sum(s.blocked_seconds for s in making)
-    whole = sum(s.seconds for s, traits in main.stages if not traits.beside and s.name != stages.HAND_OFF)
-    if main.group.workers and len(main.making):
-        times = main.making
+    whole = sum(s.seconds for s, traits in main.stages if not traits.at_start_up and s.name != HAND_OFF)
+    if main.recording.workers and len(main.fetch_times):
+        times = main.fetch_times
     else:  # threads are imitated by the wait that they leave
-        times = main.timeline.wait[loader.batches - loader.steady.batches :]
+        times = main.batch_times.wait[loader.batches - loader.steady.batches :]
     seconds = float(times.mean()) / batch
     on_cpu, asleep = (seconds * cpu / whole, seconds * blocked / whole) if whole else (0, seconds)
     on_cpu = max(on_cpu - _READ_SECONDS - _READ_SECONDS_A_BYTE * size, 0)
@@ -137,7 +138,7 @@ def _time(mean: float, variation: float) -> Time:
     return Time(type="gamma", shape=float(f"{variation**-2:.3g}"), scale=float(f"{mean * variation**2:.3g}"))
 
 
-def _remarks(main: Observed, ranks: int, *, is_read: bool, from_storage: bool) -> Iterator[str]:
+def _remarks(main: LoaderProfile, ranks: int, *, is_read: bool, from_storage: bool) -> Iterator[str]:
     steady = main.loader.steady or main.loader
     yield (
         f"From a run on {units.count(ranks, 'accelerator')} that took {units.number(steady.samples_per_second)} "

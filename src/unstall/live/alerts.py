@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from unstall.analysis import coverage
+from unstall.analysis.system.ranks import describe_missing_ranks
 from unstall.common import units
 from unstall.live.status import Alert, Rates, Status, Thresholds
 
@@ -54,7 +54,7 @@ class Alerts:
         """Those that fire or clear with this reading, which was taken at `time` seconds since 1970."""
         changes = []
         missing = status.missing_ranks
-        caveat = f" This covers {coverage.shortfall(missing, status.world_size)}." if missing else ""
+        caveat = f" This covers {describe_missing_ranks(missing, status.world_size)}." if missing else ""
         for name, threshold, sign in self._signs(status):
             is_active = name in self.active
             turns = sign is not None and (sign.clears if is_active else sign.fires and status.is_running)

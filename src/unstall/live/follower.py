@@ -7,7 +7,7 @@ from pathlib import Path
 
 import psutil
 
-from unstall.analysis import attempts
+from unstall.analysis.system.attempts import split_attempts
 from unstall.capture.launcher import liveness
 from unstall.live import reading
 from unstall.live.moment import Moment
@@ -77,7 +77,7 @@ class Follower:
 
     def _is_running(self, gone: set[str]) -> bool:
         # The processes of a job's earlier attempts may have been killed, and so never end their streams.
-        streams = attempts.of_run(Run(self._tail.manifest, tuple(self._recent.streams.values()), (), True))[-1].streams
+        streams = split_attempts(Run(self._tail.manifest, tuple(self._recent.streams.values()), (), True))[-1].streams
         if not streams:
             return time.time() - (self._tail.modified or self._tail.folder.stat().st_mtime) < _SILENT_SECONDS
         systems = [stream for stream in streams if stream.process.kind == "system"]

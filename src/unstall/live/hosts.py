@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import attempts, devices, resources
+from unstall.analysis.system.attempts import split_attempts
+from unstall.analysis.system.devices import measure_gpus
+from unstall.analysis.system.resources import growth_towards_limit
 from unstall.live.moment import MEMORY_WINDOWS, Moment
 from unstall.live.status import GpuNow, HostNow
 from unstall.runfile.run import Stream
@@ -20,7 +22,7 @@ _TREND_WINDOWS = (MEMORY_WINDOWS, 10, 3, 1)
 
 def of(moment: Moment) -> tuple[HostNow, ...]:
     """Those with a system stream."""
-    systems = {host: s for host, s in attempts.of_run(moment.run)[-1].systems.items() if len(s.usage)}
+    systems = {host: s for host, s in split_attempts(moment.run)[-1].systems.items() if len(s.usage)}
     return tuple(_host(moment, systems[name]) for name in sorted(systems))
 
 
@@ -55,13 +57,13 @@ def _growth(usage: Rows, window: float, limit: int) -> float | None:
     for windows in _TREND_WINDOWS:
         rows = _last(usage, windows * window)
         seconds = int(rows["time"][-1] - rows["time"][0]) / 1e9 if len(rows) else 0
-        if seconds >= window and (growth := resources.growth_towards(rows, limit)):
+        if seconds >= window and (growth := growth_towards_limit(rows, limit)):
             return growth
     return None
 
 
 def _gpus(moment: Moment, system: Stream) -> Iterator[GpuNow]:
-    for card in (card for card in devices.gpus(moment.run) if card.host == system.process.host):
+    for card in (card for card in measure_gpus(moment.run) if card.host == system.process.host):
         rows = _last(system.gpu[system.gpu["gpu"] == card.index], moment.window)
         busy, memory = (rows[name][rows[name] >= 0] for name in ("utilisation", "memory"))
         yield GpuNow(

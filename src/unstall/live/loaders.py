@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import series, summary
-from unstall.analysis.observed import Observed
+from unstall.analysis.batches import grouping
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.summary import profile_loaders
 from unstall.live.moment import STAGE_WINDOWS, Moment
 from unstall.live.status import LoaderNow, Rates, Totals, WorkerNow
 from unstall.runfile.codes import Call, Weight
@@ -29,10 +30,10 @@ def of(moment: Moment, last: Sequence[LoaderNow]) -> tuple[LoaderNow, ...]:
     """Training loaders first. Those of `last` that no rows tell of any more stay, as idle."""
     known = {(one.rank, one.key): one for one in last}
     run = moment.run if moment.in_detail else _without_detail(moment.run)
-    seen = sorted((one for one in summary.observe(run) if one.loader.batches), key=_last_batch)
+    seen = sorted((one for one in profile_loaders(run) if one.loader.batches), key=_last_batch)
     for one in seen:
         # The first few of a series had rows of their own until it was seen to be one.
-        for key in one.group.keys - {one.source.key}:
+        for key in one.recording.keys - {one.source.key}:
             known.pop((one.source.rank, key), None)
     found = {place: _idle(one) if moment.is_running else one for place, one in known.items()}
     latest = {(one.source.rank, one.source.key): one for one in seen}
@@ -60,7 +61,7 @@ def of(moment: Moment, last: Sequence[LoaderNow]) -> tuple[LoaderNow, ...]:
             graph=detail.graph if detail else (),
             workers=tuple(_workers(moment, one)),
         )
-        patience = max(moment.window, _IDLE_CYCLES * float(one.timeline.cycle.max()))
+        patience = max(moment.window, _IDLE_CYCLES * float(one.batch_times.cycle.max()))
         is_idle = moment.is_running and moment.now[one.loader.host] - _last_batch(one) > patience * 1e9
         found[place] = _idle(now) if is_idle else now
     ordered = sorted(found.values(), key=lambda one: (ROLES.index(one.role), one.rank, -one.totals.batches))
@@ -80,45 +81,49 @@ def _idle(loader: LoaderNow) -> LoaderNow:
     return replace(loader, rates=rates, usual=None, is_idle=True, workers=())
 
 
-def _last_batch(one: Observed) -> int:
-    return int(one.group.times_of(Call.BATCH)[1].max())
+def _last_batch(one: LoaderProfile) -> int:
+    return int(one.recording.call_times(Call.BATCH)[1].max())
 
 
-def _role(one: Observed, before: LoaderNow | None, *, leads: bool) -> Role:
+def _role(one: LoaderProfile, before: LoaderNow | None, *, leads: bool) -> Role:
     """The report's rules would take a loader that is alone in the window, as in a long validation, for training."""
-    if one.source.role or one.group.evaluates or one.group.trains or (leads and one.loader.role == "train"):
+    if one.source.role or one.recording.evaluates or one.recording.trains or (leads and one.loader.role == "train"):
         return one.loader.role
     return before.role if before else "unknown" if one.loader.role == "train" else one.loader.role
 
 
-def _totals(moment: Moment, one: Observed) -> Totals:
-    keys = {series.tally_key(part.stream.sources[id_].key) for part in one.group.parts for id_ in part.sources}
+def _totals(moment: Moment, one: LoaderProfile) -> Totals:
+    keys = {
+        grouping.tally_key(part.stream.sources[id_].key) for part in one.recording.consumers for id_ in part.sources
+    }
     parts = [moment.totals.get((one.source.rank, key), Totals()) for key in keys]
     samples = [part.samples for part in parts]
     return Totals(
         sum(part.batches for part in parts),
         None if None in samples else sum(filter(None, samples)),
-        sum(part.wait_seconds or 0 for part in parts) if one.timeline.background_seconds is None else None,
+        sum(part.wait_seconds or 0 for part in parts) if one.batch_times.background_seconds is None else None,
     )
 
 
-def _rates(one: Observed, totals: Totals, window: float) -> tuple[Rates, Rates | None]:
+def _rates(one: LoaderProfile, totals: Totals, window: float) -> tuple[Rates, Rates | None]:
     """Over the last batches that fill the window, and the same without the slowest."""
-    counts = np.concatenate([part.calls["batches"][part.calls["kind"] == Call.BATCH] for part in one.group.parts])
+    counts = np.concatenate(
+        [part.calls["batches"][part.calls["kind"] == Call.BATCH] for part in one.recording.consumers]
+    )
     before = totals.batches - np.cumsum(counts[::-1])[::-1]
     warm = max(one.source.batches_ahead, 2)
     # The last batch's step is not over yet.
     steady = np.flatnonzero(before[:-1] >= warm)
     rows = steady if len(steady) else np.arange(len(counts) - 1)
-    elapsed = np.cumsum(one.timeline.cycle[rows][::-1])
+    elapsed = np.cumsum(one.batch_times.cycle[rows][::-1])
     rows = rows[-max(int(np.searchsorted(elapsed, window)) + 1, _MIN_ROWS) :]
     if len(steady) < _MIN_ROWS or elapsed[-1] < _NEARLY_A_WINDOW * window:
         return _over(one, counts, rows), None
-    return _over(one, counts, rows), _over(one, counts, np.delete(rows, one.timeline.cycle[rows].argmax()))
+    return _over(one, counts, rows), _over(one, counts, np.delete(rows, one.batch_times.cycle[rows].argmax()))
 
 
-def _over(one: Observed, counts: Rows, rows: Rows) -> Rates:
-    timeline, device, steady = one.timeline, one.loader.device, one.loader.steady
+def _over(one: LoaderProfile, counts: Rows, rows: Rows) -> Rates:
+    timeline, device, steady = one.batch_times, one.loader.device, one.loader.steady
     if (seconds := float(timeline.cycle[rows].sum())) <= 0:
         return Rates(samples_per_second=None, batches_per_second=None)
     samples = timeline.samples[rows]
@@ -134,9 +139,9 @@ def _over(one: Observed, counts: Rows, rows: Rows) -> Rates:
     )
 
 
-def _workers(moment: Moment, one: Observed) -> Iterator[WorkerNow]:
+def _workers(moment: Moment, one: LoaderProfile) -> Iterator[WorkerNow]:
     """The latest in each place, if it still lives."""
-    by_start = sorted(one.group.workers, key=lambda worker: worker.process.started)
+    by_start = sorted(one.recording.workers, key=lambda worker: worker.process.started)
     for number, worker in sorted({worker.process.worker or 0: worker for worker in by_start}.items()):
         if worker.end is None and worker.name not in moment.gone and moment.is_running:
             rows = worker.weights[worker.weights["kind"] == Weight.TOTAL_WALL]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Iterator, Sequence
 
-from unstall.analysis import coverage
+from unstall.analysis.system.ranks import describe_missing_ranks
 from unstall.common import units
 from unstall.live.status import Alert, HostNow, LoaderNow, Status, Stuck
 from unstall.report import graph_text
@@ -21,7 +21,7 @@ def of_status(status: Status, active: Sequence[Alert], *, rows: int, with_graph:
     page: Page = [Heading("unstall", _headline(status), "bad" if active else "plain")]
     page += [f"ALERT {alert.name}: {alert.message}" for alert in active]
     if status.missing_ranks:
-        page.append(f"This covers {coverage.shortfall(status.missing_ranks, status.world_size)}.")
+        page.append(f"This covers {describe_missing_ranks(status.missing_ranks, status.world_size)}.")
     page += _usage(status, rows)
     if not status.loaders:
         return page

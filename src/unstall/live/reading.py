@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from unstall.analysis import coverage, ranks
+from unstall.analysis.system import ranks
+from unstall.analysis.system import ranks as system_ranks
+from unstall.analysis.system.ranks import largest_world_size
 from unstall.live import hosts, loaders
 from unstall.live.moment import Moment
 from unstall.live.status import Status, Stuck
@@ -19,7 +21,7 @@ def status(moment: Moment, last: Status | None) -> Status:
     ages = [(now - moment.started[host]) / 1e9 for host, now in moment.now.items()]
     streams = (stream for stream in moment.run.streams if stream.end is None and stream.name not in moment.gone)
     shown = loaders.of(moment, last.loaders if last else ())
-    world_size = coverage.largest([ranks.world_size(moment.run), last.world_size if last else None])
+    world_size = largest_world_size([ranks.world_size(moment.run), last.world_size if last else None])
     return Status(
         is_running=moment.is_running,
         seconds=max(ages, default=None),
@@ -28,7 +30,7 @@ def status(moment: Moment, last: Status | None) -> Status:
         hosts=hosts.of(moment),
         stuck=_stuck(moment, list(streams)) if moment.is_running else (),
         world_size=world_size,
-        missing_ranks=coverage.missing_ranks({one.rank for one in shown}, world_size) if shown else (),
+        missing_ranks=system_ranks.missing_ranks({one.rank for one in shown}, world_size) if shown else (),
     )
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from unstall.analysis import series
+from unstall.analysis.batches import grouping
 from unstall.live import dense
 from unstall.live.moment import MEMORY_WINDOWS, STAGE_WINDOWS
 from unstall.live.status import Totals
@@ -101,7 +101,7 @@ class Recent:
         sums = (np.bincount(index, column).tolist() for column in columns)
         for id_, count, sample_count, wait in zip(ids.tolist(), *sums, strict=True):
             if (source := stream.sources.get(id_)) is not None:
-                place = source.rank, series.tally_key(source.key)
+                place = source.rank, grouping.tally_key(source.key)
                 old = self.totals.pop(place, Totals())
                 total = None if old.samples is None or math.isnan(sample_count) else old.samples + int(sample_count)
                 waited = (old.wait_seconds or 0) + wait

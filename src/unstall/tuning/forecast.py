@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import NamedTuple
 
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.verdicts import INPUT_BOUND_FRACTION
-from unstall.analysis.what_if import costs, replay
+from unstall.analysis.what_if import costs
 from unstall.analysis.what_if.predictor import Predictor
+from unstall.analysis.what_if.replay import replay_seconds
 from unstall.benchmarking.measured import Figures
 from unstall.runfile.run import USUAL_PREFETCH
 
@@ -29,20 +30,20 @@ class Knobs(NamedTuple):
 class Forecast:
     """Rates are batches a second once warmed up."""
 
-    def __init__(self, knobs: Knobs, figures: Figures, observed: Observed) -> None:
+    def __init__(self, knobs: Knobs, figures: Figures, observed: LoaderProfile) -> None:
         self.knobs, self.figures = knobs, figures
         span = figures.repeat.steady or figures.repeat
         self.rate = span.batches_per_second or 0
-        self.ceiling = 1 / max(float(observed.timeline.step.mean()), 1e-9)
+        self.ceiling = 1 / max(float(observed.batch_times.step.mean()), 1e-9)
         """With no wait at all."""
-        self.starves = observed.starved > _STARVED * observed.loader.seconds
+        self.starves = observed.starved_seconds > _STARVED * observed.loader.seconds
         brief = (span.wait_fraction or 0) < INPUT_BOUND_FRACTION
         self.fed = brief or (not self.starves and observed.loader.verdict == "compute-bound")
-        self.on_cpu, self.core_speed = observed.loading_on_cpu, observed.core_speed
+        self.on_cpu, self.core_speed = observed.loading_cpu_share, observed.core_speed
         self.restarts = observed.loader.epoch_count > 1
         self._seconds: dict[Knobs, float] = {}
         # The replay is of torch's queues.
-        predictor = Predictor.of(observed) if observed.source.num_workers == knobs.workers else None
+        predictor = Predictor.fit(observed) if observed.source.num_workers == knobs.workers else None
         epochs = (observed.loader.epochs[0].batches,) * _MANY_EPOCHS if self.restarts else (_LONG_EPOCH,)
         self._pipeline = replace(predictor.pipeline, epochs=epochs) if predictor else None
 
@@ -71,7 +72,7 @@ class Forecast:
         assert self._pipeline is not None
         if knobs not in self._seconds:
             changed = costs.with_worker_count(self._pipeline, knobs.workers)
-            self._seconds[knobs] = replay.seconds(
+            self._seconds[knobs] = replay_seconds(
                 replace(changed, prefetch=knobs.prefetch or USUAL_PREFETCH, persistent=knobs.persistent)
             )
         return self._seconds[knobs]

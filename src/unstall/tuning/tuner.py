@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from unstall.analysis import summary
-from unstall.analysis.what_if.costs import step_mix
+from unstall.analysis.summary import profile_loaders
+from unstall.analysis.what_if.costs import step_cpu_use
 from unstall.benchmarking import merging
 from unstall.benchmarking.job import Job
 from unstall.benchmarking.knobs import PERSISTENT, PREFETCH, WORKERS
@@ -39,10 +39,10 @@ _DATA_NOTES = {
 
 def step_of(folder: Path) -> tuple[float, float]:
     """The mean seconds of a recorded run's training step, and the part of it that is on the CPU."""
-    loaders = summary.observe(read_run(folder))
-    if not loaders or (steady := loaders[0].loader.steady) is None or not loaders[0].timeline.wait_is_known:
+    loaders = profile_loaders(read_run(folder))
+    if not loaders or (steady := loaders[0].loader.steady) is None or not loaders[0].batch_times.wait_is_known:
         raise UsageError(f"{folder} shows no training step. Give a run of the training script, or --step-time.")
-    return float(loaders[0].timeline.step[-steady.batches :].mean()), step_mix(loaders[0])[0]
+    return float(loaders[0].batch_times.step[-steady.batches :].mean()), step_cpu_use(loaders[0])[0]
 
 
 @dataclass

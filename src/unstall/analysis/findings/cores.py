@@ -15,15 +15,15 @@ def thread_oversubscription(subject: Subject) -> Fault | None:
     """Each worker runs a pool of native threads, and together they are more than the cores."""
     observed = subject.observed
     workers = observed.source.num_workers or 0
-    each = 1 + median_high([looks[-1].native_threads or 0 for looks in observed.looks] or [0])
+    each = 1 + median_high([looks[-1].native_threads or 0 for looks in observed.producer_snapshots] or [0])
     queued = _queued_share(subject)
     if each < 2 or workers * each <= observed.cores or queued < _QUEUED_SHARE or not subject.starves:
         return None
     if (predictor := subject.predictor) is None:
         return None
     # The pools' threads mostly spin while they wait for one another, so one thread does the work in about its own time.
-    saved = predictor.saved(
-        replace(predictor.pipeline, work_cores=predictor.pipeline.work_cores / observed.thread_factor)
+    saved = predictor.saved_seconds(
+        replace(predictor.pipeline, work_cores=predictor.pipeline.work_cores / observed.native_thread_factor)
     )
     evidence = {"num_workers": workers, "threads_each": each, "cores": observed.cores, "queued_share": queued}
     return Fault("thread-oversubscription", evidence, saved, subject.top, explains=True)
@@ -41,7 +41,7 @@ def workers_pinned(subject: Subject) -> Fault | None:
         return None
     if (queued := _queued_share(subject)) < _QUEUED_SHARE:
         return None
-    saved = predictor.saved(replace(predictor.pipeline, cores=(host.quota or host.cores) / host.ranks))
+    saved = predictor.saved_seconds(replace(predictor.pipeline, cores=(host.quota or host.cores) / host.ranks))
     evidence = {
         "num_workers": observed.source.num_workers,
         "allowed": sorted(allowed),
@@ -61,7 +61,7 @@ def cpu_quota(subject: Subject) -> Fault | None:
         or (predictor := subject.predictor) is None
     ):
         return None
-    saved = predictor.saved(replace(predictor.pipeline, cores=host.cores / host.ranks))
+    saved = predictor.saved_seconds(replace(predictor.pipeline, cores=host.cores / host.ranks))
     return Fault(
         "cpu-quota", {"quota_cores": host.quota, "cores": host.cores, "throttled_share": host.throttled}, saved
     )

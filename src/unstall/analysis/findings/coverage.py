@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from unstall.analysis.observed import Observed
-from unstall.analysis.stages import NOT_SAMPLED
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.stages.totals import NOT_SAMPLED
 
 _NEED_LOOKS = (
     *("duplicate-samples", "duplicate-randomness", "padding-waste", "memory-growth", "copy-on-write-growth"),
@@ -15,26 +15,26 @@ _NEED_LOOKS = (
 _NEED_STACKS = ("too-few-workers", "storage-latency", "slow-stage")
 
 
-def gaps(observed: Observed) -> Iterator[tuple[str, tuple[str, ...]]]:
+def gaps(observed: LoaderProfile) -> Iterator[tuple[str, tuple[str, ...]]]:
     """What is missing, and the codes that stay silent for it."""
-    looks = [look for series in observed.looks for look in series[:1]]
+    looks = [look for series in observed.producer_snapshots for look in series[:1]]
     host, has_workers = observed.host, bool(observed.source.num_workers)
     if not observed.loader.batches:
         return
     if not looks:
         yield "no batch was looked at", _NEED_LOOKS
         return
-    if observed.is_made_natively:
+    if observed.has_native_pipeline:
         yield "its batches are made in native code", _NEED_STACKS
-    elif observed.is_made_elsewhere:
+    elif observed.has_unsampled_workers:
         yield "its worker processes were not sampled", _NEED_STACKS
     elif any(stage.name == NOT_SAMPLED for stage in observed.loader.stages):
         # A loader without a number of workers may have a pool, which only stacks would show.
         on_workers = ("too-few-workers",) if observed.source.num_workers is None else ()
         yield "no stacks were sampled", (*on_workers, "slow-stage", "slow-collate", "storage-latency", "gil-contention")
-    if not any(batch.contents or batch.keys for batch in observed.batches):
+    if not any(batch.contents or batch.keys for batch in observed.sampled_batches):
         yield "no batch could be read as arrays in main memory", ("duplicate-samples", "padding-waste")
-    if observed.batch is not None and observed.batch.opaque and not len(observed.work):
+    if observed.median_batch is not None and observed.median_batch.opaque and not len(observed.worker_batches):
         yield "the size of the batches is not known", ("read-amplification",)
     if not any(look.read is not None for look in looks):
         yield "the system counts no reads", ("read-amplification", "page-cache-illusion")

@@ -36,7 +36,7 @@ def duplicate_randomness(subject: Subject) -> Fault | None:
     """Workers draw from generators that were seeded alike. Evaluation often wants just that."""
     observed = subject.observed
     owners: dict[tuple[str, int, int, str | None], list[int]] = defaultdict(list)
-    for worker in observed.group.workers if observed.loader.role != "eval" else ():
+    for worker in observed.recording.workers if observed.loader.role != "eval" else ():
         for generator in worker.setup.generators if worker.setup else ():
             for kind, value in enumerate((generator.state, generator.lineage)):
                 # A job that is restarted may well begin with the same seeds.
@@ -55,6 +55,6 @@ def padding_waste(subject: Subject) -> Fault | None:
     padding = observed.loader.padding_fraction
     if padding is None or padding < _NOTABLE_PADDING:
         return None
-    widths = {batch.slots // batch.samples for batch in observed.batches if batch.slots and batch.samples}
+    widths = {batch.slots // batch.samples for batch in observed.sampled_batches if batch.slots and batch.samples}
     evidence = {"padding_share": padding, "fixed_width": widths.pop() if len(widths) == 1 else None}
-    return Fault("padding-waste", evidence, padding * float(observed.timeline.step.sum()))
+    return Fault("padding-waste", evidence, padding * float(observed.batch_times.step.sum()))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from unstall.analysis import naming
 from unstall.analysis.findings import (
     cores,
     coverage,
@@ -21,6 +20,7 @@ from unstall.analysis.findings import (
 )
 from unstall.analysis.findings.subject import NOTABLE_SHARE, Fault, Rule, Subject
 from unstall.analysis.result import Finding
+from unstall.analysis.stages.naming import function_key
 
 RULES: dict[str, Rule] = {
     rule.__name__.replace("_", "-"): rule
@@ -95,7 +95,7 @@ def _finding(fault: Fault, subject: Subject) -> Finding:
         remedy = emulated.remedy(fault)
     function, location = (stage.function, stage.location) if stage else (None, loader.location)
     if (frame := fault.culprit) is not None:
-        function, location = naming.function_of(frame)[1], f"{frame.short_file}:{frame.line}"
+        function, location = function_key(frame)[1], f"{frame.short_file}:{frame.line}"
     left = None if fault.saved is None else loader.seconds - fault.saved
     return Finding(
         code=fault.code,

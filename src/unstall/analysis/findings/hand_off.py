@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from unstall.analysis.findings.subject import Fault, Subject
-from unstall.analysis.stages import DEFAULT_COLLATE
+from unstall.analysis.stages.totals import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import with_hand_off
 
 _HEAVY_BYTES = 4_000_000
@@ -20,10 +20,10 @@ _HELD_BY_TRAINER = 2  # the batch in use, and the next until the assignment
 
 def heavy_hand_off(subject: Subject) -> Fault | None:
     """Copying large batches into shared memory or through a pipe, and freeing them, is much of the loader's time."""
-    observed, batch, times = subject.observed, subject.observed.batch, subject.observed.loader.worker_times
+    observed, batch, times = subject.observed, subject.observed.median_batch, subject.observed.loader.worker_times
     if batch is None or times is None or not subject.waits:
         return None
-    piped = float(observed.work["size"].mean())
+    piped = float(observed.worker_batches["size"].mean())
     size, wide = max(batch.bytes, piped), batch.wide_bytes > batch.bytes / 2
     if (
         size < (_HEAVY_BYTES if wide or 2 * piped > size else _NARROW_HEAVY_BYTES)
@@ -32,9 +32,9 @@ def heavy_hand_off(subject: Subject) -> Fault | None:
         return None
     pipeline = predictor.pipeline
     # A collate function of the user's own may be slow for other reasons; just the usual cost of copying is counted.
-    stage = subject.largest(lambda _, traits: traits.collating)
+    stage = subject.largest(lambda _, traits: traits.collating_share)
     copies = stage is not None and stage.function == DEFAULT_COLLATE
-    collating = subject.share_of(lambda _, traits: traits.collating) * float(pipeline.work.mean())
+    collating = subject.share_of(lambda _, traits: traits.collating_share) * float(pipeline.work.mean())
     copying = collating if copies else min(collating, pipeline.sharing)
     moving = copying + pipeline.send + pipeline.receive + pipeline.freeing
     if moving < _COPYING_SHARE * (moving - copying + pipeline.work.mean()):
@@ -48,26 +48,26 @@ def heavy_hand_off(subject: Subject) -> Fault | None:
         "piped_bytes": round(piped),
         "seconds_per_batch": moving,
     }
-    return Fault("heavy-hand-off", evidence, predictor.saved(lighter), stage if copies else None, explains=True)
+    return Fault("heavy-hand-off", evidence, predictor.saved_seconds(lighter), stage if copies else None, explains=True)
 
 
 def many_small_tensors(subject: Subject) -> Fault | None:
     """Each tensor takes a shared-memory file of its own, and a round trip to pass its descriptor."""
-    batch, times = subject.observed.batch, subject.observed.loader.worker_times
+    batch, times = subject.observed.median_batch, subject.observed.loader.worker_times
     if batch is None or times is None or batch.tensors < _MANY_TENSORS or batch.bytes > _SMALL_BYTES * batch.tensors:
         return None
     if not subject.waits or (predictor := subject.predictor) is None:
         return None
     seconds = times.hand_off_seconds + (times.receive_seconds or 0)
     evidence = {"tensors": batch.tensors, "bytes_each": batch.bytes // batch.tensors, "seconds_per_batch": seconds}
-    saved = predictor.saved(with_hand_off(predictor.pipeline, _FEW_TENSORS / batch.tensors))
+    saved = predictor.saved_seconds(with_hand_off(predictor.pipeline, _FEW_TENSORS / batch.tensors))
     return Fault("many-small-tensors", evidence, saved)
 
 
 def shared_memory_pressure(subject: Subject) -> Fault | None:
     """The batches on their way nearly fill /dev/shm, or would once the queue is full."""
     observed = subject.observed
-    source, host, batch = observed.source, observed.host, observed.batch
+    source, host, batch = observed.source, observed.host, observed.median_batch
     if not source.num_workers or host.shared_size is None or host.shared_free is None:
         return None
     queued = source.batches_ahead + _HELD_BY_TRAINER

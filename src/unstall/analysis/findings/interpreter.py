@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from unstall.analysis import moments
 from unstall.analysis.findings.subject import Fault, Subject
+from unstall.analysis.loaders.instant_events import count_gil_rivals, gc_pauses_in_epochs, long_gc_pauses
 from unstall.analysis.what_if.predictor import without_peaks
 
 _MIN_LOOKS = 10
@@ -25,7 +25,7 @@ def gil_contention(subject: Subject) -> Fault | None:
 def _against_trainer(subject: Subject) -> Fault | None:
     observed = subject.observed
     gil, busy = observed.gil, observed.loader.background_seconds
-    if not busy or observed.group.workers or gil.looks < _MIN_LOOKS or not gil.beside:
+    if not busy or observed.recording.workers or gil.looks < _MIN_LOOKS or not gil.beside:
         return None
     held = gil.held / gil.looks - gil.trainer_cpu / gil.beside
     wanted = gil.trainer_wakeups / _WAKEUPS_A_WAIT * _SWITCH_SECONDS / (gil.beside / 1e9)
@@ -43,29 +43,29 @@ def _within_pool(subject: Subject) -> Fault | None:
     if on_cpu < _POOL_ON_CPU or not subject.starves or (predictor := subject.predictor) is None:
         return None
     pipeline = predictor.pipeline
-    saved = predictor.saved(replace(pipeline, work=pipeline.work / 2, work_cores=2 * pipeline.work_cores))
+    saved = predictor.saved_seconds(replace(pipeline, work=pipeline.work / 2, work_cores=2 * pipeline.work_cores))
     evidence = {"held_share": gil.pool_held / gil.pool_looks, "against": "pool"}
     return Fault("gil-contention", evidence, saved, subject.top, explains=True)
 
 
 def _against_loader(subject: Subject) -> Fault | None:
     observed = subject.observed
-    rivals = moments.rivals(observed)
+    rivals = count_gil_rivals(observed)
     if (sightings := rivals.total()) < max(_MIN_LOOKS, _RIVAL_SHARE * observed.gil.looks) or not subject.starves:
         return None
     if (predictor := subject.predictor) is None:
         return None
     pipeline = predictor.pipeline
-    saved = predictor.saved(replace(pipeline, work=pipeline.work * min(pipeline.work_cores, 1), work_cores=1))
+    saved = predictor.saved_seconds(replace(pipeline, work=pipeline.work * min(pipeline.work_cores, 1), work_cores=1))
     evidence = {"held_share": min(sightings / observed.gil.looks, 1), "against": "loader"}
     return Fault("gil-contention", evidence, saved, subject.top, culprit=rivals.most_common(1)[0][0], explains=True)
 
 
 def gc_pauses(subject: Subject) -> Fault | None:
     """Full collections stop the trainer, or workers that it then waits for, again and again."""
-    group = subject.observed.group
-    in_trainer = [ns / 1e9 for part in group.parts for ns in moments.pauses_in_epochs(part)["nanoseconds"].tolist()]
-    in_workers = [ns / 1e9 for worker in group.workers for ns in moments.pauses(worker)["nanoseconds"].tolist()]
+    group = subject.observed.recording
+    in_trainer = [ns / 1e9 for part in group.consumers for ns in gc_pauses_in_epochs(part)["nanoseconds"].tolist()]
+    in_workers = [ns / 1e9 for worker in group.workers for ns in long_gc_pauses(worker)["nanoseconds"].tolist()]
     # Each process is due one full collection after its imports, or after its fork.
     if len(in_trainer) < _MIN_PAUSES and len(in_workers) < _MIN_PAUSES + len(group.workers):
         return None
@@ -73,7 +73,7 @@ def gc_pauses(subject: Subject) -> Fault | None:
     making = sum(stage.seconds for stage, _ in subject.making)
     if in_workers and making and subject.waits and (predictor := subject.predictor) is not None:
         work = without_peaks(predictor.pipeline.work, sum(in_workers) / making)
-        saved += predictor.saved(replace(predictor.pipeline, work=work))
+        saved += predictor.saved_seconds(replace(predictor.pipeline, work=work))
     evidence = {
         "pauses": len(pauses),
         "seconds": sum(pauses),

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from unstall.analysis.findings.subject import Fault, Subject
 from unstall.analysis.result import Stage
-from unstall.analysis.stages import DEFAULT_COLLATE
+from unstall.analysis.stages.totals import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import without_peaks
 
 _DOMINANT = 0.3
@@ -18,14 +18,14 @@ _BATCHED_COST = 0.1
 
 def slow_stage(subject: Subject) -> Fault | None:
     """One function of the dataset dominates."""
-    stage = subject.largest(lambda _, traits: traits.collating < 0.5)
+    stage = subject.largest(lambda _, traits: traits.collating_share < 0.5)
     return _dominant("slow-stage", subject, stage, subject.share_of(lambda other, _: other is stage))
 
 
 def slow_collate(subject: Subject) -> Fault | None:
     """The collate function, with all that it calls, dominates."""
-    stage = subject.largest(lambda _, traits: traits.collating >= 0.5)
-    return _dominant("slow-collate", subject, stage, subject.share_of(lambda _, traits: traits.collating))
+    stage = subject.largest(lambda _, traits: traits.collating_share >= 0.5)
+    return _dominant("slow-collate", subject, stage, subject.share_of(lambda _, traits: traits.collating_share))
 
 
 def _dominant(code: str, subject: Subject, stage: Stage | None, share: float) -> Fault | None:
@@ -43,7 +43,7 @@ def _dominant(code: str, subject: Subject, stage: Stage | None, share: float) ->
         "detail": stage.detail,
         "blocked_share": stage.blocked_seconds / stage.seconds,
     }
-    return Fault(code, evidence, predictor.saved(faster), stage)
+    return Fault(code, evidence, predictor.saved_seconds(faster), stage)
 
 
 def per_item_overhead(subject: Subject) -> Fault | None:
@@ -54,11 +54,11 @@ def per_item_overhead(subject: Subject) -> Fault | None:
         return None
     items = loader.samples / loader.batches
     seconds = sum(s.cpu_seconds + s.blocked_seconds for s, _ in subject.making) / loader.samples
-    own_collate = subject.share_of(lambda s, traits: traits.collating * (s.function != DEFAULT_COLLATE))
+    own_collate = subject.share_of(lambda s, traits: traits.collating_share * (s.function != DEFAULT_COLLATE))
     already_batched = str(stage.function).endswith("__getitems__") or own_collate > 0.5
     if items < _MANY_ITEMS or seconds > _CHEAP_SECONDS or already_batched or (predictor := subject.predictor) is None:
         return None
-    saved = predictor.saved(replace(predictor.pipeline, work=predictor.pipeline.work * _BATCHED_COST))
+    saved = predictor.saved_seconds(replace(predictor.pipeline, work=predictor.pipeline.work * _BATCHED_COST))
     evidence = {
         "items_per_batch": observed.source.batch_size or round(items),
         "seconds_per_item": seconds,
@@ -72,14 +72,14 @@ def slow_outliers(subject: Subject) -> Fault | None:
     observed = subject.observed
     if observed.source.in_order is False or not subject.waits or (predictor := subject.predictor) is None:
         return None
-    if (found := predictor.outliers) is None:
+    if (found := predictor.slow_batches) is None:
         return None
     pipeline = predictor.pipeline
-    saved = predictor.saved(replace(pipeline, in_order=False)) if pipeline.workers > 1 else None
-    without = predictor.saved(replace(pipeline, work=without_peaks(pipeline.work, found.share)))
+    saved = predictor.saved_seconds(replace(pipeline, in_order=False)) if pipeline.workers > 1 else None
+    without = predictor.saved_seconds(replace(pipeline, work=without_peaks(pipeline.work, found.share)))
     evidence = {
         "slow_batches": len(found.seconds),
-        "batches": len(observed.making),
+        "batches": len(observed.fetch_times),
         "slow_seconds": float(found.seconds.mean()),
         "usual_seconds": found.usual_seconds,
         "overtaking_helps": saved is not None and saved > without / 4,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from unstall.analysis.findings.subject import Fault, Subject
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import FileCalls, Stage
 from unstall.runfile.snapshots import Files
 
@@ -37,17 +37,20 @@ def storage_latency(subject: Subject) -> Fault | None:
     if (
         stage is None
         or blocked < _MOSTLY_BLOCKED
-        or observed.has_pool
+        or observed.has_thread_pool
         or not subject.starves
         or (predictor := subject.predictor) is None
     ):
         return None
-    reads, faults = reads_of(observed), sum(looks[-1].major_faults - looks[0].major_faults for looks in observed.looks)
+    reads, faults = (
+        reads_of(observed),
+        sum(looks[-1].major_faults - looks[0].major_faults for looks in observed.producer_snapshots),
+    )
     calls = _calls_of(observed, stage)
     in_calls = calls is not None and calls.seconds > stage.blocked_seconds / 2
     seen = (
         in_calls
-        or dict(observed.stages)[stage].reading > 0.5
+        or dict(observed.stages)[stage].reading_share > 0.5
         or faults > observed.loader.batches
         or bool(reads and reads.from_storage > reads.read / 2)
     )
@@ -62,7 +65,7 @@ def storage_latency(subject: Subject) -> Fault | None:
     return Fault(
         "storage-latency",
         evidence,
-        predictor.saved(predictor.with_stage(stage, _CONCURRENT_COST)),
+        predictor.saved_seconds(predictor.with_stage(stage, _CONCURRENT_COST)),
         stage,
         explains=seen,
     )
@@ -71,9 +74,9 @@ def storage_latency(subject: Subject) -> Fault | None:
 def reopened_files(subject: Subject) -> Fault | None:
     """The same files are opened and closed batch after batch, and that is much of the time."""
     observed = subject.observed
-    opening = subject.share_of(lambda _, traits: traits.opening)
+    opening = subject.share_of(lambda _, traits: traits.opening_share)
     is_seen = opening >= _OPENING_SHARE
-    stage = subject.largest(lambda _, traits: traits.opening) if is_seen else subject.top
+    stage = subject.largest(lambda _, traits: traits.opening_share) if is_seen else subject.top
     if stage is None or not subject.starves:
         return None
     found = _counted_reopenings(observed, stage) if observed.loader.io else _glimpsed_reopenings(observed)
@@ -84,15 +87,15 @@ def reopened_files(subject: Subject) -> Fault | None:
         in_calls = sum(one.seconds for one in observed.reopenings.values())
         opening = min(max(opening, in_calls / sum(one.seconds for one, _ in subject.making)), 1)
         # A native `open` leaves no frame to tell it from the reading, so the case must be plain: few files, often open.
-        if not (opening >= _OPENING_SHARE or (is_plain and dict(subject.making)[stage].native >= 0.5)):
+        if not (opening >= _OPENING_SHARE or (is_plain and dict(subject.making)[stage].native_share >= 0.5)):
             return None
     evidence["opening_share"] = opening if opening >= _OPENING_SHARE else None
     # An open handle also keeps its caches, so more goes than the time in `open` itself.
-    saved = predictor.saved(predictor.with_stage(stage, min(1 - opening, 0.5)))
+    saved = predictor.saved_seconds(predictor.with_stage(stage, min(1 - opening, 0.5)))
     return Fault("reopened-files", evidence, saved, stage, explains=opening >= _SURE_OPENING_SHARE)
 
 
-def _counted_reopenings(observed: Observed, stage: Stage) -> tuple[dict[str, object], bool] | None:
+def _counted_reopenings(observed: LoaderProfile, stage: Stage) -> tuple[dict[str, object], bool] | None:
     if (found := observed.reopenings.get((stage.name, stage.location))) is None:
         return None
     evidence: dict[str, object] = {"file": found.name, "files": found.files, "opens": found.times}
@@ -101,7 +104,7 @@ def _counted_reopenings(observed: Observed, stage: Stage) -> tuple[dict[str, obj
     return evidence, is_long and 3 * found.files <= found.times >= observed.loader.batches
 
 
-def _glimpsed_reopenings(observed: Observed) -> tuple[dict[str, object], bool] | None:
+def _glimpsed_reopenings(observed: LoaderProfile) -> tuple[dict[str, object], bool] | None:
     files = files_of(observed)
     reopened, glances = sum(f.reopened for f in files), sum(f.glances for f in files)
     if reopened < _MIN_REOPENINGS:
@@ -111,42 +114,42 @@ def _glimpsed_reopenings(observed: Observed) -> tuple[dict[str, object], bool] |
     return evidence, 3 * sum(f.reopened_files for f in files) <= reopened and 3 * reopened >= glances
 
 
-def _calls_of(observed: Observed, stage: Stage) -> FileCalls | None:
+def _calls_of(observed: LoaderProfile, stage: Stage) -> FileCalls | None:
     stages = observed.loader.io.stages if observed.loader.io else ()
     return next((calls for calls in stages if (calls.name, calls.location) == (stage.name, stage.location)), None)
 
 
-def _read_by(observed: Observed, stage: Stage) -> int:
+def _read_by(observed: LoaderProfile, stage: Stage) -> int:
     return calls.read_bytes if (calls := _calls_of(observed, stage)) else 0
 
 
 def read_amplification(subject: Subject) -> Fault | None:
     """Far more is read than the batches hold: the same bytes again and again, or large files for small samples."""
     observed, reads = subject.observed, reads_of(subject.observed)
-    if reads is None or not observed.batches or not subject.starves:
+    if reads is None or not observed.sampled_batches or not subject.starves:
         return None
-    delivered = float(np.mean([batch.bytes for batch in observed.batches]))
-    delivered = max(delivered, float(observed.work["size"].mean()) if len(observed.work) else 0)
+    delivered = float(np.mean([batch.bytes for batch in observed.sampled_batches]))
+    delivered = max(delivered, float(observed.worker_batches["size"].mean()) if len(observed.worker_batches) else 0)
     io, files = observed.loader.io, files_of(observed)
     each = io.read_bytes / observed.loader.batches if io else reads.read / reads.batches
-    if not delivered or each < max(_AMPLIFIED * delivered, _MIN_READ_RATE * float(observed.making.mean())):
+    if not delivered or each < max(_AMPLIFIED * delivered, _MIN_READ_RATE * float(observed.fetch_times.mean())):
         return None
     # The glances see only a few of many small files, so their size says nothing then.
     stored = 0 if any(f.passing > 2 * f.reopened for f in files) else max((f.bytes for f in files), default=0)
     passes = each * max(epoch.batches for epoch in observed.loader.epochs) / stored if stored else None
     rereads = passes is not None and passes >= _REREAD
     stage = subject.largest(lambda one, _: _read_by(observed, one) / max(one.seconds, 1e-9)) if io else None
-    stage = stage or subject.largest(lambda _, traits: traits.reading) or subject.top
+    stage = stage or subject.largest(lambda _, traits: traits.reading_share) or subject.top
     if stage is None or not (rereads or each >= _FAR_AMPLIFIED * delivered) or (predictor := subject.predictor) is None:
         return None
     # Where the reading cannot be told from the rest of the stage, half of it is a guess, as for any slow stage.
-    reading = dict(subject.making)[stage].reading
+    reading = dict(subject.making)[stage].reading_share
     kept = 1 - reading * (1 - delivered / each) if reading else 0.5
     evidence = {"read_bytes": round(each), "batch_bytes": round(delivered), "passes_per_epoch": passes}
     return Fault(
         "read-amplification",
         evidence,
-        predictor.saved(predictor.with_stage(stage, kept)),
+        predictor.saved_seconds(predictor.with_stage(stage, kept)),
         stage,
         explains=rereads and reading > 0.5,
     )
@@ -157,7 +160,7 @@ def page_cache_illusion(subject: Subject) -> Fault | None:
     observed = subject.observed
     first, later = reads_of(observed, range(1)), reads_of(observed, range(1, observed.loader.epoch_count))
     if first and later and first.from_storage > _COLD * first.read and later.from_storage < _CACHED * later.read:
-        timeline, warm = observed.timeline, observed.loader.warmup
+        timeline, warm = observed.batch_times, observed.loader.warmup
         second = int(timeline.epoch_starts[1])
         cold, cached = timeline.cycle[warm.batches if warm else 0 : second], timeline.cycle[second:]
         if (
@@ -181,10 +184,10 @@ def page_cache_illusion(subject: Subject) -> Fault | None:
     return None
 
 
-def reads_of(observed: Observed, epochs: range | None = None) -> Reads | None:
+def reads_of(observed: LoaderProfile, epochs: range | None = None) -> Reads | None:
     """Between successive looks, which leaves out what a process reads as it starts."""
     batches = read = from_storage = 0
-    for before, after in (pair for looks in observed.looks for pair in pairwise(looks)):
+    for before, after in (pair for looks in observed.producer_snapshots for pair in pairwise(looks)):
         epoch = observed.epoch_at(before.time)
         if epoch != observed.epoch_at(after.time) or (epochs is not None and epoch not in epochs):
             continue
@@ -195,6 +198,6 @@ def reads_of(observed: Observed, epochs: range | None = None) -> Reads | None:
     return Reads(batches, read, from_storage) if batches > 0 else None
 
 
-def files_of(observed: Observed) -> list[Files]:
+def files_of(observed: LoaderProfile) -> list[Files]:
     """What each process saw open."""
-    return [look.files for look in observed.last_looks if look.files]
+    return [look.files for look in observed.last_snapshots if look.files]

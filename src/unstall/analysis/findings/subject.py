@@ -6,10 +6,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from unstall.analysis.observed import Observed
-from unstall.analysis.repeats import Repeats
+from unstall.analysis.loaders.duplicates import Duplicates
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Stage
-from unstall.analysis.stages import HAND_OFF, Traits
+from unstall.analysis.stages.totals import HAND_OFF, StageTraits
 from unstall.analysis.what_if.predictor import Predictor
 from unstall.runfile.run import Frame
 
@@ -37,10 +37,10 @@ class Fault:
 class Subject:
     """One loader on one rank, in its run."""
 
-    observed: Observed
-    peers: tuple[Observed, ...]
+    observed: LoaderProfile
+    peers: tuple[LoaderProfile, ...]
     """The same loader on every rank, this one included."""
-    repeats: Repeats | None
+    repeats: Duplicates | None
     rank_seconds: float
     """The time in all the loaders of this rank."""
 
@@ -48,7 +48,7 @@ class Subject:
     def predictor(self) -> Predictor | None:
         """Fitting it takes a few replays, so a rule asks only once its evidence is there."""
         # The replay knows nothing of a native library's threads and buffers.
-        return None if self.observed.is_made_natively else Predictor.of(self.observed)
+        return None if self.observed.has_native_pipeline else Predictor.fit(self.observed)
 
     @property
     def waits(self) -> bool:
@@ -59,24 +59,24 @@ class Subject:
     @property
     def starves(self) -> bool:
         """Whether it waits because batches are made too slowly."""
-        return self.waits and self.observed.starved >= _STARVED_SHARE * self.observed.loader.seconds
+        return self.waits and self.observed.starved_seconds >= _STARVED_SHARE * self.observed.loader.seconds
 
     @cached_property
-    def making(self) -> list[tuple[Stage, Traits]]:
+    def making(self) -> list[tuple[Stage, StageTraits]]:
         """The stages that run for each batch, largest first."""
-        return [(s, traits) for s, traits in self.observed.stages if not traits.beside and s.name != HAND_OFF]
+        return [(s, traits) for s, traits in self.observed.stages if not traits.at_start_up and s.name != HAND_OFF]
 
     @property
     def top(self) -> Stage | None:
         """The largest of them that is a function."""
         return next((stage for stage, _ in self.making if stage.function), None)
 
-    def share_of(self, part: Callable[[Stage, Traits], float]) -> float:
+    def share_of(self, part: Callable[[Stage, StageTraits], float]) -> float:
         """How much of making a batch is of some kind, given the part of each stage that is."""
         whole = sum(stage.share for stage, _ in self.making)
         return sum(stage.share * part(stage, traits) for stage, traits in self.making) / whole if whole else 0
 
-    def largest(self, part: Callable[[Stage, Traits], float]) -> Stage | None:
+    def largest(self, part: Callable[[Stage, StageTraits], float]) -> Stage | None:
         """The function that has most of that kind."""
         ranked = [(stage.share * part(stage, traits), stage) for stage, traits in self.making if stage.function]
         weight, stage = max(ranked, key=lambda pair: pair[0], default=(0, None))

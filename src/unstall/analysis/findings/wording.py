@@ -7,8 +7,8 @@ from collections.abc import Callable
 from types import SimpleNamespace as Facts
 
 from unstall.analysis.findings.subject import Fault
-from unstall.analysis.naming import display_name
 from unstall.analysis.result import Loader
+from unstall.analysis.stages.naming import display_name
 from unstall.common.units import count, duration, number, percent, ratio, size
 
 Words = tuple[str, str]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis.groups import Part
+from unstall.analysis.batches.grouping import ConsumerRecording
 from unstall.runfile.codes import UNKNOWN, Call
 from unstall.runfile.run import Source, Stream
 
@@ -31,7 +31,7 @@ def places(calls: Rows) -> tuple[Rows, Rows]:
     return epoch, before - before[firsts][epoch]
 
 
-def makers(source: Source, part: Part, workers: list[Stream]) -> Rows:
+def makers(source: Source, part: ConsumerRecording, workers: list[Stream]) -> Rows:
     """For each call, its batch's position among all the workers' rows, or UNKNOWN."""
     if not any(len(worker.work) for worker in workers):
         return np.full(len(part.calls), UNKNOWN)
@@ -39,7 +39,7 @@ def makers(source: Source, part: Part, workers: list[Stream]) -> Rows:
     return (_by_ticket if has_tickets else _by_turns)(source, part, workers)
 
 
-def _by_ticket(source: Source, part: Part, workers: list[Stream]) -> Rows:
+def _by_ticket(source: Source, part: ConsumerRecording, workers: list[Stream]) -> Rows:
     """Tickets start again in each epoch, so a batch is the one of its ticket that was begun in its epoch's time."""
     calls, counts = part.calls, [len(worker.work) for worker in workers]
     # A batch that was not timed has a ticket but no row, and no time of receiving.
@@ -80,7 +80,7 @@ def _latest(keys: Rows, times: Rows, wanted: Rows, since: Rows, until: Rows) -> 
     return order[high - 1], high - low
 
 
-def _by_turns(source: Source, part: Part, workers: list[Stream]) -> Rows:
+def _by_turns(source: Source, part: ConsumerRecording, workers: list[Stream]) -> Rows:
     """Workers without tickets give batches in turn. That tells only if a worker has a row for each of its turns."""
     calls, found = part.calls, np.full(len(part.calls), UNKNOWN)
     if not source.num_workers or not (source.is_emulated or _grain_keeps_order(part)):
@@ -103,7 +103,7 @@ def _by_turns(source: Source, part: Part, workers: list[Stream]) -> Rows:
     return found if source.is_emulated else _where_all_agree(found, calls)
 
 
-def _grain_keeps_order(part: Part) -> bool:
+def _grain_keeps_order(part: ConsumerRecording) -> bool:
     nodes = {node.path: node.name for node in part.stream.operations.values() if node.source in part.sources}
     pools = [path for path, name in nodes.items() if name == "mp_prefetch"]
     after = {nodes.get(path[:length]) for path in pools for length in range(1, len(path))}

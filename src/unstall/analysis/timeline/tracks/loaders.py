@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis import batch_times
-from unstall.analysis.groups import Group, Part
+from unstall.analysis.batches.batch_times import evaluation_step_times, step_times_in_epochs
+from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
 from unstall.analysis.timeline.tracks import journeys, thinning
 from unstall.analysis.timeline.tracks.records import Slices, Track
 from unstall.runfile.codes import UNKNOWN, Call, Seen
@@ -28,10 +28,10 @@ class Reading:
 
     label: str
     source: Source
-    part: Part
+    part: ConsumerRecording
     workers: list[Stream]
     is_background: bool
-    training: list[Group]
+    training: list[LoaderRecording]
     """The loaders whose next batch ends a step of this one."""
 
 
@@ -116,11 +116,7 @@ def _step_ends(reading: Reading) -> Rows:
     calls = reading.part.calls
     if reading.is_background:
         return np.asarray(calls["end"])
-    gaps = (
-        batch_times.steps_outside(reading.part, reading.training)
-        if reading.training
-        else batch_times.steps_in_epochs(calls)
-    )
+    gaps = evaluation_step_times(reading.part, reading.training) if reading.training else step_times_in_epochs(calls)
     ends: Rows = np.maximum(calls["end"], calls["start"]) + gaps
     heads = np.flatnonzero(~np.isin(calls["kind"], list(_IN_A_STEP)))
     ends[heads] = np.maximum.reduceat(ends, heads)

@@ -9,7 +9,11 @@ from datetime import datetime, timedelta, timezone
 
 import numpy as np
 
-from unstall.analysis import ending, groups, ranks, roles
+from unstall.analysis.batches import roles
+from unstall.analysis.batches.grouping import group_by_loader
+from unstall.analysis.batches.roles import assign_roles
+from unstall.analysis.system.attempts import incomplete_reason
+from unstall.analysis.system.ranks import missing_ranks_note
 from unstall.analysis.timeline.tracks import clocks, counters, files, loaders, moments, thinning
 from unstall.analysis.timeline.tracks.loaders import Reading
 from unstall.analysis.timeline.tracks.records import Section, Slices, Track
@@ -26,7 +30,11 @@ def of_run(run: Run) -> list[Section]:
     """The first has notes on the trace itself."""
     clock, readings = clocks.of_run(run), _readings(run)
     sections = _empty_sections(run, readings, clock)
-    notes = {"cut off": ending.cut_off(run), "missing ranks": ranks.caveat(run), **_add_loaders(sections, readings)}
+    notes = {
+        "cut off": incomplete_reason(run),
+        "missing ranks": missing_ranks_note(run),
+        **_add_loaders(sections, readings),
+    }
     notes |= _add_moments(sections, run, readings)
     notes |= _add_files(sections, run, clock)
     began = datetime.fromtimestamp(0, timezone.utc) + timedelta(microseconds=clock.origin // 1000)
@@ -42,7 +50,7 @@ def of_run(run: Run) -> list[Section]:
 
 
 def _readings(run: Run) -> list[Reading]:
-    role_of = roles.assign(groups.gather(run))
+    role_of = assign_roles(group_by_loader(run))
     training, found = defaultdict(list), []
     for group in (group for group, role in role_of.items() if role == "train"):
         training[group.source.rank].append(group)
@@ -52,7 +60,7 @@ def _readings(run: Run) -> list[Reading]:
         label = group.source.name if role == "unknown" else f"{group.source.name} ({role})"
         seen[rank, label] += 1
         label += f" #{seen[rank, label]}" if seen[rank, label] > 1 else ""
-        for part in group.parts:
+        for part in group.consumers:
             workers = {one.name: one for one in group.workers if one.process.consumer == part.stream.name}
             ordered = sorted(workers.values(), key=lambda one: (one.process.worker or 0, one.process.started))
             bounds = [] if role == "train" else training[rank]

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.timeline.tracks.clocks import Clock
 from unstall.analysis.timeline.views import thinning
 from unstall.analysis.timeline.views.records import Curve
@@ -19,10 +19,10 @@ if TYPE_CHECKING:
 _WINDOWS = 500
 
 
-def of_loader(observed: Observed, clock: Clock, limit: int) -> list[Curve]:
+def of_loader(observed: LoaderProfile, clock: Clock, limit: int) -> list[Curve]:
     """A wait stands where its batch arrived, and a rate in the middle of its batches."""
-    timeline, counted = observed.timeline, observed.loader.samples is not None
-    parts = observed.group.parts
+    timeline, counted = observed.batch_times, observed.loader.samples is not None
+    parts = observed.recording.consumers
     times = np.concatenate(
         [p.calls["end"][p.calls["kind"] == Call.BATCH] + clock.of_stream[p.stream.name] for p in parts]
     )

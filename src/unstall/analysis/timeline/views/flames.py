@@ -6,9 +6,11 @@ import heapq
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from unstall.analysis import naming, stages
-from unstall.analysis.attribution import Evidence, attribute
-from unstall.analysis.groups import Group
+from unstall.analysis.batches.grouping import LoaderRecording
+from unstall.analysis.stages import naming
+from unstall.analysis.stages.attribution import StackWeights, attribute_time
+from unstall.analysis.stages.naming import FunctionKey, function_key
+from unstall.analysis.stages.totals import UNSAMPLED
 from unstall.analysis.timeline.views.records import Flame
 
 _LEAST_SHARE = 0.0005
@@ -24,10 +26,10 @@ class _Branch:
     own: bool = False
     total: float = 0
     blocked: float = 0
-    beneath: dict[naming.Function, _Branch] = field(default_factory=dict)
+    beneath: dict[FunctionKey, _Branch] = field(default_factory=dict)
 
 
-def of_loader(group: Group, title: str, limit: int) -> Flame | None:
+def of_loader(group: LoaderRecording, title: str, limit: int) -> Flame | None:
     """Of its workers, or without any, of its calls in the loop. Only the `limit` widest nodes are kept."""
     root = _grow(group)
     if not root.beneath or root.total <= 0:
@@ -44,13 +46,13 @@ def of_loader(group: Group, title: str, limit: int) -> Flame | None:
     )
 
 
-def _grow(group: Group) -> _Branch:
-    evidence = Evidence()
+def _grow(group: LoaderRecording) -> _Branch:
+    evidence = StackWeights()
     for worker in group.workers:
         evidence.add(worker)
-    for part in group.parts if not group.workers and not group.source.num_workers else ():
+    for part in group.consumers if not group.workers and not group.source.num_workers else ():
         evidence.add(part.stream, part.sources)
-    times = attribute(evidence, awaits_workers=False)
+    times = attribute_time(evidence, awaits_workers=False)
     root = _Branch("all workers" if group.workers else "the loop's calls to the loader")
     for shares in (times.cpu, times.queued, times.blocked):
         for stack, nanoseconds in shares.items():
@@ -58,7 +60,7 @@ def _grow(group: Group) -> _Branch:
                 branch.total += nanoseconds
                 branch.blocked += nanoseconds * (shares is times.blocked)
     if root.beneath and (unsampled := times.unsampled_cpu + times.unsampled_blocked):
-        root.beneath["", stages.UNSAMPLED] = _Branch(stages.UNSAMPLED, total=unsampled, blocked=times.unsampled_blocked)
+        root.beneath["", UNSAMPLED] = _Branch(UNSAMPLED, total=unsampled, blocked=times.unsampled_blocked)
         root.total, root.blocked = root.total + unsampled, root.blocked + times.unsampled_blocked
     return root
 
@@ -67,7 +69,7 @@ def _path(branch: _Branch, stack: naming.Stack) -> Iterator[_Branch]:
     yield branch
     last = None
     for frame in stack:
-        key = naming.function_of(frame)
+        key = function_key(frame)
         if key == last:  # a comprehension, or a function that calls itself
             continue
         if key not in branch.beneath:

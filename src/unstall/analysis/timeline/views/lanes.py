@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import numpy as np
 
-from unstall.analysis.groups import Part
-from unstall.analysis.observed import Observed
+from unstall.analysis.batches.grouping import ConsumerRecording
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.timeline.tracks.clocks import Clock
 from unstall.analysis.timeline.views import thinning
 from unstall.analysis.timeline.views.records import Lane, Stall
@@ -41,11 +41,11 @@ class _Calls(NamedTuple):
     kind: Rows
 
 
-def of_loop(observed: Observed, title: str, clock: Clock, limit: int) -> tuple[Lane, list[Stall]]:
+def of_loop(observed: LoaderProfile, title: str, clock: Clock, limit: int) -> tuple[Lane, list[Stall]]:
     """If the trainer's wait is not known, the lane has the work of the thread that read the loader for it."""
-    known = observed.timeline.wait_is_known
-    relayed = known and observed.timeline.background_seconds is not None
-    calls = _in_order([_of_part(part, clock, relayed=relayed) for part in observed.group.parts])
+    known = observed.batch_times.wait_is_known
+    relayed = known and observed.batch_times.background_seconds is not None
+    calls = _in_order([_of_part(part, clock, relayed=relayed) for part in observed.recording.consumers])
     long = _stalled(observed, calls) if known else np.zeros(0, int)
     numbers = np.cumsum(np.isin(calls.kind, _BATCHES))[long].tolist()
     stalls = [
@@ -59,10 +59,10 @@ def of_loop(observed: Observed, title: str, clock: Clock, limit: int) -> tuple[L
     return _lane(title, "wait" if known else "work", calls, limit, long), stalls
 
 
-def worker_streams(observed: Observed) -> dict[int, list[Stream]]:
+def worker_streams(observed: LoaderProfile) -> dict[int, list[Stream]]:
     """By the worker's number, since those that start anew in each epoch share a lane."""
     found = defaultdict(list)
-    for stream in observed.group.workers:
+    for stream in observed.recording.workers:
         if len(stream.work):
             found[stream.process.worker or 0].append(stream)
     return dict(sorted(found.items()))
@@ -79,7 +79,7 @@ def of_worker(number: int, streams: list[Stream], clock: Clock, limit: int) -> L
     return _lane(f"worker {number}", "work", _in_order(parts), limit, np.zeros(0, int))
 
 
-def _of_part(part: Part, clock: Clock, *, relayed: bool) -> _Calls:
+def _of_part(part: ConsumerRecording, clock: Clock, *, relayed: bool) -> _Calls:
     rows = part.calls
     if relayed:
         rows = np.concatenate([rows[rows["flags"] & Seen.OFF_MAIN == 0], part.relayed])
@@ -99,8 +99,8 @@ def _in_order(parts: list[_Calls]) -> _Calls:
     return _Calls(*(column[order] for column in calls))
 
 
-def _stalled(observed: Observed, calls: _Calls) -> Rows:
-    wait, cycle = float(np.percentile(observed.timeline.wait, 75)), float(np.median(observed.timeline.cycle))
+def _stalled(observed: LoaderProfile, calls: _Calls) -> Rows:
+    wait, cycle = float(np.percentile(observed.batch_times.wait, 75)), float(np.median(observed.batch_times.cycle))
     longest = thinning.largest(calls.busy, _MAX_STALLS)
     return longest[calls.busy[longest] >= 1e9 * max(_LEAST_STALL, _OVER_WAIT * wait, _OF_CYCLE * cycle)]
 
