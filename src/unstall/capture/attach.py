@@ -31,7 +31,9 @@ def join(folder: str, lease: str) -> session.Session:
     """Record this process's loaders into `folder` from now on."""
     session.current = joined = session.Session(folder, lease)
     if os.environ.get(session.ENVIRONMENT_IO):
-        session.guarded(import_module("unstall.capture.file_calls").join)(folder)
+        from unstall.capture import file_calls
+
+        session.guarded(file_calls.join)(folder)
     for name in _ADAPTERS:
         imports.after_import(name, _adapt)
     imports.after_import("torch._dynamo", _conceal_from_compiler)
@@ -69,11 +71,15 @@ def mark_attached(folder: str) -> None:
 @session.guarded
 def _adapt(module: ModuleType) -> None:
     if module.__name__ not in _adapted:
+        from unstall.capture import concealing
+
         _adapted.add(module.__name__)
         import_module(f"unstall.capture.adapters.{_ADAPTERS[module.__name__]}").adapt(module)
-        import_module("unstall.capture.concealing").conceal_modules()
+        concealing.conceal_modules()
 
 
 @session.guarded
 def _conceal_from_compiler(dynamo: ModuleType) -> None:
-    import_module("unstall.capture.concealing").adapt(dynamo)
+    from unstall.capture import concealing
+
+    concealing.adapt(dynamo)
