@@ -6,24 +6,14 @@ import os
 from importlib import import_module
 
 from unstall.capture import imports, session
+from unstall.libraries.catalog import LIBRARIES
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-# The module whose import triggers it, and the adapter.
-_ADAPTERS = {
-    "torch.utils.data.dataloader": "torch",
-    "accelerate.data_loader": "wrappers",
-    "timm.data.loader": "wrappers",
-    "timm.data.naflex_loader": "wrappers",
-    "torchvision.transforms.transforms": "torchvision",
-    "torchvision.transforms.v2._container": "torchvision",
-    "torchdata.nodes": "torchdata",
-    **{name: name for name in ("anndata", "datasets", "grain", "tensorflow", "webdataset")},
-    "jax": "generators",
-    "dill._dill": "dill",
-}
+_ADAPTERS = {module: adapter for library in LIBRARIES for module, adapter in library.adapters.items()}
+_ADAPTERS.update({loader.module: "wrappers" for library in LIBRARIES for loader in library.loaders})
 _adapted: set[str] = set()
 
 
