@@ -48,6 +48,8 @@ def as_spawned_worker(assignment: dict[str, object]) -> None:
     from unstall.capture import workers
 
     workers.prepare_spawned(assignment)
+    if session.current is None:
+        join(str(assignment["folder"]), str(assignment["lease"]))
 
 
 @session.guarded
