@@ -1,1 +1,1 @@
-"""The rules of docs/findings.md. Each is a pure function from a `Subject` to a `Fault` or None, and has no prose."""
+"""Name the causes of lost time, growing memory and damaged data. Each is one class in `rules/`; see `base.Finding`."""

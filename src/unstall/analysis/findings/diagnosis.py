@@ -1,111 +1,182 @@
-"""Run the rules, and keep the findings that are worth a reader's time."""
+"""Add to the measured figures what follows from them: useful throughput, predictions and findings."""
 
 from __future__ import annotations
 
+import functools
+import importlib
+import math
+import pkgutil
 from collections import defaultdict
+from dataclasses import dataclass, replace
 
-from unstall.analysis.findings import (
-    cores,
-    coverage,
-    data,
-    emulated,
-    hand_off,
-    interpreter,
-    memory,
-    production,
-    ranks,
-    storage,
-    wording,
-    workers,
-)
-from unstall.analysis.findings.subject import NOTABLE_SHARE, Fault, Rule, Subject
-from unstall.analysis.result import Finding
-from unstall.analysis.stages.naming import function_key
+from unstall.analysis import device_limits, groups, naming, repeats, result
+from unstall.analysis.findings import rules
+from unstall.analysis.findings.base import Finding, Topic
+from unstall.analysis.findings.context import LoaderContext
+from unstall.analysis.findings.needs import unmet_needs
+from unstall.analysis.observed import Observed
+from unstall.analysis.usefulness import with_useful_rates
+from unstall.analysis.what_if.predictor import for_loader
 
-RULES: dict[str, Rule] = {
-    rule.__name__.replace("_", "-"): rule
-    for rule in (
-        *(production.slow_stage, production.slow_collate, production.per_item_overhead, production.slow_outliers),
-        *(workers.too_few_workers, workers.idle_workers, workers.worker_restart, workers.dataset_copied),
-        workers.epoch_boundary_stall,
-        *(hand_off.heavy_hand_off, hand_off.many_small_tensors, hand_off.shared_memory_pressure),
-        *(interpreter.gil_contention, interpreter.gc_pauses),
-        *(cores.thread_oversubscription, cores.workers_pinned, cores.cpu_quota),
-        *(storage.storage_latency, storage.reopened_files, storage.read_amplification, storage.page_cache_illusion),
-        *(memory.copy_on_write_growth, memory.memory_growth),
-        *(data.duplicate_samples, data.duplicate_randomness, data.padding_waste),
-        ranks.straggler_rank,
-    )
-}
-# The findings on a stage that say nothing new once another explains it. These two say only that it is slow.
-_ONLY_SLOW = ("slow-stage", "slow-collate")
-_SYMPTOMS = {
-    "reopened-files": ("read-amplification", "storage-latency", "per-item-overhead"),
-    "slow-outliers": ("storage-latency",),
-    "gil-contention": ("storage-latency", "per-item-overhead"),
-    "gc-pauses": ("slow-outliers",),
-    "worker-restart": ("slow-outliers", "storage-latency"),
-    "epoch-boundary-stall": ("slow-outliers", "storage-latency"),
-}
-_ENOUGH_SAID = 3  # findings on one stage
-_OF_THE_PROCESS = ("memory-growth", "cpu-quota")
+# Of the time in a rank's loaders. A smaller gain is within the predictions' error, and not worth a reader's time.
+NOTABLE_SHARE = 0.05
+# Diagnosing one loader on one rank takes some tenths of a second.
+MAX_LOADERS, MAX_RANKS = 8, 16
+# With more findings than this on one stage, the one that only says that it is slow is noise.
+_MAX_FINDINGS_ON_A_STAGE = 3
 
 
-def diagnose(subjects: list[Subject]) -> tuple[tuple[Finding, ...], dict[str, list[str]]]:
-    """The findings, and by reason the codes that could not be checked.
+@dataclass(frozen=True)
+class Diagnosis:
+    loaders: list[result.Loader]
+    """Every loader that was given, in the same order, with its useful rates and predictions."""
+    findings: tuple[result.Finding, ...]
+    unchecked: dict[str, list[str]]
+    """The codes whose rules lacked what they need, by the reason."""
 
-    A fault that several ranks have is reported once, for the first of the subjects that has it.
+
+@functools.cache
+def finding_classes() -> tuple[type[Finding], ...]:
+    """Return every finding that is defined in `rules/`, by topic and then in the order of its file."""
+    names = [module.name for module in pkgutil.iter_modules(rules.__path__, f"{rules.__name__}.")]
+    classes = [
+        value
+        for name in names
+        for value in vars(importlib.import_module(name)).values()
+        if isinstance(value, type) and issubclass(value, Finding) and value.__module__ == name
+        if "code" in vars(value)  # a base that several findings share has none
+    ]
+    return tuple(sorted(classes, key=lambda finding_class: list(Topic).index(finding_class.topic)))
+
+
+def diagnose(profiles: list[Observed], shares_steps: list[bool]) -> Diagnosis:
+    """Diagnose the loaders that ran longest.
+
+    `shares_steps` marks the loaders that feed the same steps as an earlier one, so that those seconds count once.
     """
-    findings: list[Finding] = []
-    settled: set[tuple[str, str]] = set()
+    rank_seconds: dict[int, float] = defaultdict(float)
+    for profile, is_counted_already in zip(profiles, shares_steps, strict=True):
+        if not is_counted_already:
+            rank_seconds[profile.loader.rank] += profile.loader.seconds
+    by_group = {profile.group: profile for profile in profiles}
+    loaders = {profile.group: profile.loader for profile in profiles}
+    longest_first = sorted(groups.across_ranks(by_group), key=lambda ranks: -by_group[ranks[0]].loader.seconds)
+    contexts: list[LoaderContext] = []
+    for ranks in longest_first[:MAX_LOADERS]:
+        rank_contexts = _build_contexts([by_group[group] for group in ranks], rank_seconds)
+        # The slowest rank sets the pace for all, so its predictions stand for all.
+        slowest = rank_contexts[0]
+        outcomes = slowest.predictor.outcomes() if slowest.predictor else []
+        outcomes = list(device_limits.of_outcomes(outcomes, slowest.profile.loader))
+        for profile in slowest.all_ranks:
+            loaders[profile.group] = replace(profile.loader, what_if=for_loader(outcomes, profile.loader))
+        contexts += rank_contexts
+    return Diagnosis(list(loaders.values()), _collect_findings(contexts), _list_unchecked(contexts))
+
+
+def _build_contexts(ranks: list[Observed], rank_seconds: dict[int, float]) -> list[LoaderContext]:
+    """Return a context for each rank of one loader, with the rank that waits most first."""
+    ranks = sorted(ranks, key=lambda profile: -_lost_seconds(profile.loader))
+    # That every rank evaluates on all the data is usual, and harms nothing.
+    compared = ranks if ranks[0].loader.role == "train" else ranks[:1]
+    duplicates = None if ranks[0].source.is_emulated else repeats.among(compared)
+    ranks = [replace(profile, loader=with_useful_rates(profile, duplicates)) for profile in ranks]
+    return [
+        LoaderContext(profile, tuple(ranks), duplicates, rank_seconds[profile.loader.rank])
+        for profile in ranks[:MAX_RANKS]
+    ]
+
+
+def _lost_seconds(loader: result.Loader) -> float:
+    lost = loader.device.lost_seconds if loader.device else None
+    return (loader.wait_seconds or 0) if lost is None else lost
+
+
+def _applicable_classes(profile: Observed) -> list[type[Finding]]:
+    return [rule for rule in finding_classes() if rule.applies_to_emulation() or not profile.source.is_emulated]
+
+
+def _list_unchecked(contexts: list[LoaderContext]) -> dict[str, list[str]]:
     unchecked: dict[str, list[str]] = defaultdict(list)
-    for subject in subjects:
-        asked = emulated.REMEDIES.keys() if subject.observed.source.is_emulated else RULES.keys()
-        gaps = [
-            (reason, [code for code in codes if code in asked]) for reason, codes in coverage.gaps(subject.observed)
-        ]
-        gaps = [gap for gap in gaps if gap[1]]
-        for reason, codes in gaps:
-            unchecked[reason] += [code for code in codes if code not in unchecked[reason]]
-        silent = {code for _, codes in gaps for code in codes} | (RULES.keys() - asked)
-        keys = {code: (code, "" if code in _OF_THE_PROCESS else subject.observed.source.key) for code in RULES}
-        found = (rule(subject) for code, rule in RULES.items() if code not in silent and keys[code] not in settled)
-        faults = [f for f in found if f and (f.saved is None or f.saved >= NOTABLE_SHARE * subject.rank_seconds)]
-        faults = list(filter(emulated.applies, faults)) if subject.observed.source.is_emulated else faults
-        for fault in faults:
-            covered = fault.code in _ONLY_SLOW and sum(other.stage is fault.stage for other in faults) > _ENOUGH_SAID
-            if not covered and not any(_makes_redundant(other, fault) for other in faults):
-                findings.append(_finding(fault, subject))
-        settled.update(keys[fault.code] for fault in faults)
-    # What can spoil a model or end a run has no price in seconds, and comes first.
-    ranked = sorted(findings, key=lambda f: -(float("inf") if f.saved_seconds is None else f.saved_seconds))
-    return tuple(ranked), unchecked
+    for profile in (context.profile for context in contexts):
+        for need in unmet_needs(profile):
+            for rule in _applicable_classes(profile):
+                if need in rule.needs_for(profile) and rule.code not in unchecked[need.value]:
+                    unchecked[need.value].append(rule.code)
+    return dict(unchecked)
 
 
-def _makes_redundant(other: Fault, fault: Fault) -> bool:
-    # The cost of handling single items is spread over all the stages.
-    same_stage = other.stage is fault.stage or other.code == "per-item-overhead"
-    return other.explains and same_stage and fault.code in (*_ONLY_SLOW, *_SYMPTOMS.get(other.code, ()))
+def _collect_findings(contexts: list[LoaderContext]) -> tuple[result.Finding, ...]:
+    """Return the findings, largest gain first. One that several ranks have is reported for the first of them."""
+    detected_codes: dict[str, set[str]] = defaultdict(set)  # by the loader's key, which all its ranks share
+    process_codes: set[str] = set()
+    kept: list[tuple[Finding, LoaderContext]] = []
+    for context in contexts:
+        loader_codes = detected_codes[context.profile.source.key]
+        findings = _run_rules(context, skipped_codes=loader_codes | process_codes)
+        loader_codes.update(finding.code for finding in findings)
+        process_codes.update(finding.code for finding in findings if finding.is_per_process)
+        kept += [(finding, context) for finding in findings if not _is_redundant(finding, findings)]
+    # A GPU may limit several findings to the same gain. Sorting twice leaves those in the order of their own gains.
+    kept.sort(key=lambda pair: _priority(pair[0]))
+    limited = [(_limit_to_gpu_loss(finding, context), context) for finding, context in kept]
+    notable = (_to_record(finding, context.profile) for finding, context in limited if _is_notable(finding, context))
+    return tuple(sorted(notable, key=_priority))
 
 
-def _finding(fault: Fault, subject: Subject) -> Finding:
-    loader, stage = subject.observed.loader, fault.stage
-    message, remedy = wording.of(fault, loader, subject.observed.source.library)
-    if subject.observed.source.is_emulated:
-        remedy = emulated.remedy(fault)
+def _priority(finding: Finding | result.Finding) -> float:
+    """Return the sort key. What can spoil a model or end a run has no price in seconds, and comes first."""
+    return -math.inf if finding.saved_seconds is None else -finding.saved_seconds
+
+
+def _run_rules(context: LoaderContext, skipped_codes: set[str]) -> list[Finding]:
+    profile = context.profile
+    unmet = set(unmet_needs(profile))
+    findings = (
+        rule.detect(context)
+        for rule in _applicable_classes(profile)
+        if rule.code not in skipped_codes and unmet.isdisjoint(rule.needs_for(profile))
+    )
+    return [finding for finding in findings if finding and _is_notable(finding, context)]
+
+
+def _is_notable(finding: Finding, context: LoaderContext) -> bool:
+    return finding.saved_seconds is None or finding.saved_seconds >= NOTABLE_SHARE * context.rank_seconds
+
+
+def _is_redundant(finding: Finding, findings: list[Finding]) -> bool:
+    if finding.only_says_slow and sum(other.stage is finding.stage for other in findings) > _MAX_FINDINGS_ON_A_STAGE:
+        return True
+    return any(other.explains(finding) for other in findings)
+
+
+def _limit_to_gpu_loss(finding: Finding, context: LoaderContext) -> Finding:
+    """Lower the gain to what the GPU lost. While the host waits for data, the GPU may work through its queue."""
+    loader = context.profile.loader
+    limit = device_limits._recoverable(loader)
+    if limit is None or finding.saved_seconds is None or not finding.saves_only_wait:
+        return finding
+    if finding.shortens_first_batch:
+        limit += loader.first_batch_seconds or 0
+    return replace(finding, saved_seconds=limit) if limit < min(finding.saved_seconds, loader.seconds) else finding
+
+
+def _to_record(finding: Finding, profile: Observed) -> result.Finding:
+    """Put a finding into words, as the plain record of the report."""
+    loader, stage, culprit = profile.loader, finding.stage, finding.culprit
     function, location = (stage.function, stage.location) if stage else (None, loader.location)
-    if (frame := fault.culprit) is not None:
-        function, location = function_key(frame)[1], f"{frame.short_file}:{frame.line}"
-    left = None if fault.saved is None else loader.seconds - fault.saved
-    return Finding(
-        code=fault.code,
-        message=message,
-        evidence=dict(fault.evidence),
-        remedy=remedy,
+    if culprit is not None:
+        function, location = naming.function_of(culprit)[1], f"{culprit.short_file}:{culprit.line}"
+    seconds_after = None if finding.saved_seconds is None else loader.seconds - finding.saved_seconds
+    return result.Finding(
+        code=finding.code,
+        message=finding.message(profile),
+        evidence=finding.evidence,
+        remedy=finding.emulation_remedy() if profile.source.is_emulated else finding.remedy(profile),
         function=function,
         location=location,
         loader=loader.name,
         rank=loader.rank,
-        saved_seconds=fault.saved,
-        speedup=loader.seconds / left if left and left > 0 else None,
+        saved_seconds=finding.saved_seconds,
+        speedup=loader.seconds / seconds_after if seconds_after and seconds_after > 0 else None,
     )

@@ -1,0 +1,121 @@
+"""The base class of all findings."""
+
+from __future__ import annotations
+
+import enum
+from abc import ABC, abstractmethod
+from dataclasses import Field, dataclass, fields
+from typing import TYPE_CHECKING, ClassVar
+
+if TYPE_CHECKING:
+    from unstall.analysis.findings.context import LoaderContext
+    from unstall.analysis.findings.needs import Need
+    from unstall.analysis.observed import Observed
+    from unstall.analysis.result import Stage
+    from unstall.runfile.run import Frame
+
+
+class Topic(enum.Enum):
+    """A section of docs/findings.md. Findings with the same gain are reported in this order."""
+
+    MAKING_BATCHES = "Making batches"
+    WORKERS = "Workers and epochs"
+    HAND_OFF = "Moving batches between processes"
+    INTERPRETER = "The Python interpreter"
+    CORES = "Cores"
+    STORAGE = "Storage"
+    MEMORY = "Memory"
+    DATA = "The data itself"
+    RANKS = "Ranks"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding(ABC):
+    """One kind of problem: its evidence, the rule that detects it, and its words.
+
+    To add one, write a subclass in any module of `rules/`, as a frozen dataclass:
+
+    - Its own fields are the `evidence` of the JSON report. One whose default is None is left out while it is None.
+    - Its thresholds are upper-case class attributes.
+    - Its docstring is its entry in docs/findings.md: what it means, then the paragraphs `Reported when:` and
+      `What to do:`. A threshold in braces is filled in. Run `python docs/update_findings.py` to rewrite the page.
+    """
+
+    code: ClassVar[str]
+    topic: ClassVar[Topic]
+    needs: ClassVar[tuple[Need, ...]] = ()
+    """If a run lacks one of these, the rule is not run and the report lists the code as unchecked."""
+    symptoms: ClassVar[tuple[str, ...]] = ()
+    """The codes that are left out when this finding explains their stage."""
+    only_says_slow: ClassVar[bool] = False
+    """Whether it names a slow stage without a cause, which makes it a symptom of any finding that explains it."""
+    is_per_process: ClassVar[bool] = False
+    """Whether it is about the whole process, and so is reported once however many loaders show it."""
+    saves_only_wait: ClassVar[bool] = True
+    """Whether the remedy only shortens the wait for data, so that it gains no more than a GPU lost by waiting."""
+    shortens_first_batch: ClassVar[bool] = False
+    """Whether the remedy also shortens the wait for the very first batch, all of which a GPU loses."""
+
+    saved_seconds: float | None = None
+    """What the remedy would take off the run, or None if the harm is not lost time."""
+    stage: Stage | None = None
+    """The stage to blame."""
+    culprit: Frame | None = None
+    """The line to blame, if that is outside the loader's stages."""
+    explains_stage: bool = False
+    """Whether the evidence says why `stage` is slow."""
+
+    @classmethod
+    @abstractmethod
+    def detect(cls, context: LoaderContext) -> Finding | None:
+        """Return the finding if the loader has this problem. A rule reads no clock and no file."""
+
+    @abstractmethod
+    def message(self, profile: Observed) -> str:
+        """Say what happened, with the figures that show it."""
+
+    @abstractmethod
+    def remedy(self, profile: Observed) -> str:
+        """Say what to change, in the terms of the loader's library."""
+
+    def emulation_remedy(self) -> str:
+        """Say what to change in an emulated workload. Only classes that override this are checked on emulations."""
+        raise NotImplementedError
+
+    @classmethod
+    def applies_to_emulation(cls) -> bool:
+        return cls.emulation_remedy is not Finding.emulation_remedy
+
+    @classmethod
+    def needs_for(cls, profile: Observed) -> tuple[Need, ...]:
+        """Return what the rule needs for this loader. Override it where that depends on the loader's settings."""
+        return cls.needs
+
+    @classmethod
+    def evidence_fields(cls) -> tuple[Field[object], ...]:
+        """Return the fields that the subclass adds."""
+        return fields(cls)[len(fields(Finding)) :]
+
+    @property
+    def evidence(self) -> dict[str, object]:
+        return {
+            field.name: value
+            for field in self.evidence_fields()
+            if (value := getattr(self, field.name)) is not None or field.default is not None
+        }
+
+    def explains(self, other: Finding) -> bool:
+        """Return whether `other` would tell a reader of this finding nothing new."""
+        return self.explains_stage and other.stage is self.stage and self.has_symptom(other)
+
+    def has_symptom(self, other: Finding) -> bool:
+        return other.only_says_slow or other.code in self.symptoms
+
+    @property
+    def stage_name(self) -> str | None:
+        return self.stage.name if self.stage else None
+
+    @property
+    def mostly_in_stage(self) -> str:
+        """The clause `, mostly in decode` for a message, or nothing if no stage is blamed."""
+        return f", mostly in {self.stage.name}" if self.stage else ""
