@@ -8,7 +8,8 @@ from itertools import groupby
 from pathlib import Path
 
 from unstall.analysis.findings.context import STARVED_SHARE
-from unstall.analysis.findings.diagnosis import MAX_LOADERS, MAX_RANKS, NOTABLE_SHARE, finding_classes
+from unstall.analysis.findings.diagnosis import MAX_LOADERS, MAX_RANKS, finding_classes
+from unstall.analysis.verdicts import NOTABLE_SHARE
 
 PAGE = Path(__file__).with_name("findings.md")
 INTRODUCTION = f"""\

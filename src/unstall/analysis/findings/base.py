@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, ClassVar
 if TYPE_CHECKING:
     from unstall.analysis.findings.context import LoaderContext
     from unstall.analysis.findings.needs import Need
-    from unstall.analysis.observed import Observed
-    from unstall.analysis.result import Stage
+    from unstall.analysis.loaders.profile import LoaderProfile
+    from unstall.analysis.result import Loader, Stage
+    from unstall.libraries.library import Library
     from unstall.runfile.run import Frame
 
 
@@ -71,12 +72,16 @@ class Finding(ABC):
         """Return the finding if the loader has this problem. A rule reads no clock and no file."""
 
     @abstractmethod
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         """Say what happened, with the figures that show it."""
 
     @abstractmethod
-    def remedy(self, profile: Observed) -> str:
-        """Say what to change, in the terms of the loader's library."""
+    def remedy(self) -> str:
+        """Say what to change, in the terms of torch's DataLoader."""
+
+    def remedy_for(self, library: Library) -> str:
+        """Return the remedy that the loader's library has for this code, or else the usual one."""
+        return library.remedies.get(self.code) or self.remedy()
 
     def emulation_remedy(self) -> str:
         """Say what to change in an emulated workload. Only classes that override this are checked on emulations."""
@@ -87,7 +92,7 @@ class Finding(ABC):
         return cls.emulation_remedy is not Finding.emulation_remedy
 
     @classmethod
-    def needs_for(cls, profile: Observed) -> tuple[Need, ...]:
+    def needs_for(cls, profile: LoaderProfile) -> tuple[Need, ...]:
         """Return what the rule needs for this loader. Override it where that depends on the loader's settings."""
         return cls.needs
 

@@ -9,17 +9,20 @@ import pkgutil
 from collections import defaultdict
 from dataclasses import dataclass, replace
 
-from unstall.analysis import device_limits, groups, naming, repeats, result
+from unstall import libraries
+from unstall.analysis import result
+from unstall.analysis.batches.grouping import match_across_ranks
 from unstall.analysis.findings import rules
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import LoaderContext
 from unstall.analysis.findings.needs import unmet_needs
-from unstall.analysis.observed import Observed
-from unstall.analysis.usefulness import with_useful_rates
-from unstall.analysis.what_if.predictor import for_loader
+from unstall.analysis.loaders.duplicates import estimate_duplicates, with_useful_rates
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.stages.naming import function_key
+from unstall.analysis.verdicts import NOTABLE_SHARE, leading_first
+from unstall.analysis.what_if.device_limits import limit_outcomes_to_device, recoverable_seconds
+from unstall.analysis.what_if.predictor import to_predictions
 
-# Of the time in a rank's loaders. A smaller gain is within the predictions' error, and not worth a reader's time.
-NOTABLE_SHARE = 0.05
 # Diagnosing one loader on one rank takes some tenths of a second.
 MAX_LOADERS, MAX_RANKS = 8, 16
 # With more findings than this on one stage, the one that only says that it is slow is noise.
@@ -49,7 +52,7 @@ def finding_classes() -> tuple[type[Finding], ...]:
     return tuple(sorted(classes, key=lambda finding_class: list(Topic).index(finding_class.topic)))
 
 
-def diagnose(profiles: list[Observed], shares_steps: list[bool]) -> Diagnosis:
+def diagnose(profiles: list[LoaderProfile], shares_steps: list[bool]) -> Diagnosis:
     """Diagnose the loaders that ran longest.
 
     `shares_steps` marks the loaders that feed the same steps as an earlier one, so that those seconds count once.
@@ -58,28 +61,31 @@ def diagnose(profiles: list[Observed], shares_steps: list[bool]) -> Diagnosis:
     for profile, is_counted_already in zip(profiles, shares_steps, strict=True):
         if not is_counted_already:
             rank_seconds[profile.loader.rank] += profile.loader.seconds
-    by_group = {profile.group: profile for profile in profiles}
-    loaders = {profile.group: profile.loader for profile in profiles}
-    longest_first = sorted(groups.across_ranks(by_group), key=lambda ranks: -by_group[ranks[0]].loader.seconds)
+    by_recording = {profile.recording: profile for profile in profiles}
+    loaders = {profile.recording: profile.loader for profile in profiles}
+    longest_first = sorted(match_across_ranks(by_recording), key=lambda ranks: -by_recording[ranks[0]].loader.seconds)
+    rank_order = leading_first([profile.loader for profile in profiles])
     contexts: list[LoaderContext] = []
     for ranks in longest_first[:MAX_LOADERS]:
-        rank_contexts = _build_contexts([by_group[group] for group in ranks], rank_seconds)
+        slowest_first = sorted(
+            (by_recording[recording] for recording in ranks), key=lambda profile: rank_order(profile.loader)
+        )
+        rank_contexts = _build_contexts(slowest_first, rank_seconds)
         # The slowest rank sets the pace for all, so its predictions stand for all.
         slowest = rank_contexts[0]
         outcomes = slowest.predictor.outcomes() if slowest.predictor else []
-        outcomes = list(device_limits.of_outcomes(outcomes, slowest.profile.loader))
+        outcomes = list(limit_outcomes_to_device(outcomes, slowest.profile.loader))
         for profile in slowest.all_ranks:
-            loaders[profile.group] = replace(profile.loader, what_if=for_loader(outcomes, profile.loader))
+            loaders[profile.recording] = replace(profile.loader, what_if=to_predictions(outcomes, profile.loader))
         contexts += rank_contexts
     return Diagnosis(list(loaders.values()), _collect_findings(contexts), _list_unchecked(contexts))
 
 
-def _build_contexts(ranks: list[Observed], rank_seconds: dict[int, float]) -> list[LoaderContext]:
-    """Return a context for each rank of one loader, with the rank that waits most first."""
-    ranks = sorted(ranks, key=lambda profile: -_lost_seconds(profile.loader))
+def _build_contexts(ranks: list[LoaderProfile], rank_seconds: dict[int, float]) -> list[LoaderContext]:
+    """Return a context for each rank of one loader, in the order given."""
     # That every rank evaluates on all the data is usual, and harms nothing.
     compared = ranks if ranks[0].loader.role == "train" else ranks[:1]
-    duplicates = None if ranks[0].source.is_emulated else repeats.among(compared)
+    duplicates = None if ranks[0].source.is_emulated else estimate_duplicates(compared)
     ranks = [replace(profile, loader=with_useful_rates(profile, duplicates)) for profile in ranks]
     return [
         LoaderContext(profile, tuple(ranks), duplicates, rank_seconds[profile.loader.rank])
@@ -87,12 +93,7 @@ def _build_contexts(ranks: list[Observed], rank_seconds: dict[int, float]) -> li
     ]
 
 
-def _lost_seconds(loader: result.Loader) -> float:
-    lost = loader.device.lost_seconds if loader.device else None
-    return (loader.wait_seconds or 0) if lost is None else lost
-
-
-def _applicable_classes(profile: Observed) -> list[type[Finding]]:
+def _applicable_classes(profile: LoaderProfile) -> list[type[Finding]]:
     return [rule for rule in finding_classes() if rule.applies_to_emulation() or not profile.source.is_emulated]
 
 
@@ -153,7 +154,7 @@ def _is_redundant(finding: Finding, findings: list[Finding]) -> bool:
 def _limit_to_gpu_loss(finding: Finding, context: LoaderContext) -> Finding:
     """Lower the gain to what the GPU lost. While the host waits for data, the GPU may work through its queue."""
     loader = context.profile.loader
-    limit = device_limits._recoverable(loader)
+    limit = recoverable_seconds(loader)
     if limit is None or finding.saved_seconds is None or not finding.saves_only_wait:
         return finding
     if finding.shortens_first_batch:
@@ -161,18 +162,19 @@ def _limit_to_gpu_loss(finding: Finding, context: LoaderContext) -> Finding:
     return replace(finding, saved_seconds=limit) if limit < min(finding.saved_seconds, loader.seconds) else finding
 
 
-def _to_record(finding: Finding, profile: Observed) -> result.Finding:
+def _to_record(finding: Finding, profile: LoaderProfile) -> result.Finding:
     """Put a finding into words, as the plain record of the report."""
     loader, stage, culprit = profile.loader, finding.stage, finding.culprit
     function, location = (stage.function, stage.location) if stage else (None, loader.location)
     if culprit is not None:
-        function, location = naming.function_of(culprit)[1], f"{culprit.short_file}:{culprit.line}"
+        function, location = function_key(culprit)[1], f"{culprit.short_file}:{culprit.line}"
+    library = libraries.find_library(profile.source.library)
     seconds_after = None if finding.saved_seconds is None else loader.seconds - finding.saved_seconds
     return result.Finding(
         code=finding.code,
-        message=finding.message(profile),
+        message=finding.message(loader),
         evidence=finding.evidence,
-        remedy=finding.emulation_remedy() if profile.source.is_emulated else finding.remedy(profile),
+        remedy=finding.emulation_remedy() if profile.source.is_emulated else finding.remedy_for(library),
         function=function,
         location=location,
         loader=loader.name,

@@ -8,7 +8,8 @@ from statistics import median_high
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import LoaderContext
 from unstall.analysis.findings.needs import Need
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.result import Loader
 from unstall.common.units import count, percent
 
 
@@ -21,7 +22,7 @@ class _WorkersWaitForCores(Finding):
     MIN_QUEUED_SHARE = 0.15  # of the workers' time; the trainer and other programs take a little from any worker
 
     @classmethod
-    def needs_for(cls, profile: Observed) -> tuple[Need, ...]:
+    def needs_for(cls, profile: LoaderProfile) -> tuple[Need, ...]:
         return cls.needs if profile.source.num_workers else (Need.SNAPSHOTS,)
 
     @staticmethod
@@ -51,14 +52,16 @@ class ThreadOversubscription(_WorkersWaitForCores):
     def detect(cls, context: LoaderContext) -> Finding | None:
         profile = context.profile
         workers = profile.source.num_workers or 0
-        native_threads = median_high([snapshots[-1].native_threads or 0 for snapshots in profile.looks] or [0])
+        native_threads = median_high(
+            [snapshots[-1].native_threads or 0 for snapshots in profile.producer_snapshots] or [0]
+        )
         threads_each, queued_share = 1 + native_threads, cls.measure_queued_share(context)
         if not native_threads or workers * threads_each <= profile.cores or queued_share < cls.MIN_QUEUED_SHARE:
             return None
         if not context.starves_loop or context.predictor is None:
             return None
-        # A pool's threads mostly spin while they wait for one another, so one thread does the work in about its own time.
-        single_thread_cores = context.predictor.pipeline.work_cores / profile.thread_factor
+        # A pool's threads mostly spin while they wait for one another, so a single thread would be about as fast.
+        single_thread_cores = context.predictor.pipeline.work_cores / profile.native_thread_factor
         return cls(
             num_workers=workers,
             threads_each=threads_each,
@@ -69,13 +72,13 @@ class ThreadOversubscription(_WorkersWaitForCores):
             explains_stage=True,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"Each of {count(self.num_workers, 'worker')} runs {self.threads_each} busy threads, on {self.cores:g} "
             f"cores in all. They spend {percent(self.queued_share)} of their time waiting for one."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Set OMP_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1 and MKL_NUM_THREADS=1 before NumPy is imported, or limit "
             "the pools in worker_init_fn: threadpoolctl.threadpool_limits(1), cv2.setNumThreads(0)."
@@ -115,14 +118,14 @@ class WorkersPinned(_WorkersWaitForCores):
             saved_seconds=context.seconds_saved_by(cores=(host.quota or host.cores) / host.ranks),
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         workers = count(self.num_workers, "worker") if self.num_workers else "workers"
         return (
             f"The {workers} may use only {len(self.allowed)} of the {self.cores} cores, and spend "
             f"{percent(self.queued_share)} of their time waiting for one."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Call os.sched_setaffinity(0, range(os.cpu_count())) in worker_init_fn. The usual causes are "
             "OMP_PROC_BIND, KMP_AFFINITY and a launcher's binding."
@@ -168,13 +171,13 @@ class CpuQuota(Finding):
             saved_seconds=context.seconds_saved_by(cores=host.cores / host.ranks),
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"The program sees {self.cores} cores, but its control group allows {self.quota_cores:g}. It was throttled "
             f"in {percent(self.throttled_share)} of the periods."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Raise the limit: docker run --cpus, resources.limits.cpu in Kubernetes, or CPUQuota in systemd. More "
             "workers will not help until then."

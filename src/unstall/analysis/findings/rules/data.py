@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import LoaderContext
 from unstall.analysis.findings.needs import Need
-from unstall.analysis.observed import Observed
+from unstall.analysis.result import Loader
 from unstall.common.units import percent
 
 
@@ -56,7 +56,7 @@ class DuplicateSamples(Finding):
             stage=next((stage for stage in iterators if "torch/" not in str(stage.location)), None),
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         counts = {"workers": self.streams or 0, "ranks": self.ranks}
         producers = " and ".join(name for name, number in counts.items() if number > 1) or "processes"
         return (
@@ -64,7 +64,7 @@ class DuplicateSamples(Finding):
             "one epoch."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         if self.streams is None and self.ranks > 1:
             return (
                 "Give each rank its own part: sampler=DistributedSampler(dataset), and call sampler.set_epoch(epoch)."
@@ -103,7 +103,7 @@ class DuplicateRandomness(Finding):
         if context.profile.loader.role == "eval":
             return None
         worker_ids: dict[tuple[str, object], list[int]] = defaultdict(list)
-        for worker in context.profile.group.workers:
+        for worker in context.profile.recording.workers:
             for generator in worker.setup.generators if worker.setup else ():
                 for fingerprint in (("state", generator.state), ("lineage", generator.lineage)):
                     # The trainer is part of the key, since a restarted job may well begin with the same seeds.
@@ -116,13 +116,13 @@ class DuplicateRandomness(Finding):
         workers, processes, name = max(shared)
         return cls(generator=name, workers=workers, across_epochs=processes > workers)
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         places = [f"in {self.workers} workers"] if self.workers > 1 else []
         if self.across_epochs:
             places.append("in each epoch")
         return f"{self.generator} gives the same random numbers {' and '.join(places)}, so the augmentations repeat."
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         if self.generator in self.SEEDED_BY_TORCH:
             return (
                 "Do not seed it in worker_init_fn or in the dataset: torch gives it a new seed for each worker and "
@@ -159,17 +159,17 @@ class PaddingWaste(Finding):
         profile, padding_share = context.profile, context.profile.loader.padding_fraction
         if padding_share is None or padding_share < cls.MIN_PADDING_SHARE:
             return None
-        widths = {batch.slots // batch.samples for batch in profile.batches if batch.slots and batch.samples}
+        widths = {batch.slots // batch.samples for batch in profile.sampled_batches if batch.slots and batch.samples}
         return cls(
             padding_share=padding_share,
             fixed_width=widths.pop() if len(widths) == 1 else None,
-            saved_seconds=padding_share * float(profile.timeline.step.sum()),
+            saved_seconds=padding_share * float(profile.batch_times.step.sum()),
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return f"{percent(self.padding_share)} of the positions in the batches are padding."
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         how = "sequences of like length together, with a batch_sampler that sorts them, or pack several into a row."
         if self.fixed_width:
             return f"Pad to each batch's longest sequence, and not to {self.fixed_width}. Then batch {how}"

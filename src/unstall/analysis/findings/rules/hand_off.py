@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import MOSTLY, LoaderContext
 from unstall.analysis.findings.needs import Need
-from unstall.analysis.observed import Observed
-from unstall.analysis.stages import DEFAULT_COLLATE
+from unstall.analysis.result import Loader
+from unstall.analysis.stages.totals import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import with_hand_off
 from unstall.common.units import duration, number, size
 
@@ -41,10 +41,10 @@ class HeavyHandOff(Finding):
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        profile, batch = context.profile, context.profile.batch
+        profile, batch = context.profile, context.profile.median_batch
         if batch is None or profile.loader.worker_times is None or not context.is_input_bound:
             return None
-        piped_bytes = float(profile.work["size"].mean())
+        piped_bytes = float(profile.worker_batches["size"].mean())
         batch_bytes = max(batch.bytes, piped_bytes)
         is_easy_to_shrink = batch.wide_bytes > MOSTLY * batch.bytes or piped_bytes > MOSTLY * batch_bytes
         min_megabytes = cls.MIN_BATCH_MB if is_easy_to_shrink else cls.MIN_NARROW_BATCH_MB
@@ -52,8 +52,8 @@ class HeavyHandOff(Finding):
             return None
         pipeline = context.predictor.pipeline
         work_seconds = float(pipeline.work.mean())
-        collate_stage = context.stage_with_most(lambda _, traits: traits.collating)
-        copy_seconds = context.share_of_work(lambda _, traits: traits.collating) * work_seconds
+        collate_stage = context.stage_with_most(lambda _, traits: traits.collating_share)
+        copy_seconds = context.share_of_work(lambda _, traits: traits.collating_share) * work_seconds
         if collate_stage is None or collate_stage.function != DEFAULT_COLLATE:
             # The user's own collate function may be slow for other reasons, so only the usual cost of copying counts.
             collate_stage, copy_seconds = None, min(copy_seconds, pipeline.sharing)
@@ -67,18 +67,18 @@ class HeavyHandOff(Finding):
             wide_bytes=batch.wide_bytes,
             piped_bytes=round(piped_bytes),
             seconds_per_batch=moving_seconds,
-            saved_seconds=context.predictor.saved(lighter),
+            saved_seconds=context.predictor.saved_seconds(lighter),
             stage=collate_stage,
             explains_stage=True,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"Each batch is {size(self.batch_bytes)}, and moving it from worker to trainer takes "
             f"{duration(self.seconds_per_batch)}."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         if self.piped_bytes > MOSTLY * self.batch_bytes:
             advice = (
                 "Return torch tensors, which go through shared memory; arrays, lists and images are pickled through a "
@@ -120,7 +120,7 @@ class ManySmallTensors(Finding):
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        batch, times = context.profile.batch, context.profile.loader.worker_times
+        batch, times = context.profile.median_batch, context.profile.loader.worker_times
         if batch is None or times is None or batch.tensors < cls.MIN_TENSORS:
             return None
         if batch.bytes > cls.MAX_TENSOR_MB * 1e6 * batch.tensors or not context.is_input_bound or not context.predictor:
@@ -130,16 +130,16 @@ class ManySmallTensors(Finding):
             tensors=batch.tensors,
             bytes_each=batch.bytes // batch.tensors,
             seconds_per_batch=times.hand_off_seconds + (times.receive_seconds or 0),
-            saved_seconds=context.predictor.saved(packed),
+            saved_seconds=context.predictor.saved_seconds(packed),
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"Each batch leaves its worker as {number(self.tensors)} tensors of about {size(self.bytes_each)}. Each "
             f"needs a shared-memory file of its own, and together they take {duration(self.seconds_per_batch)}."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "In the collate function, torch.cat them into a few tensors and return the lengths; torch.split them in "
             "the trainer. Or return the small ones as NumPy arrays."
@@ -170,7 +170,7 @@ class SharedMemoryPressure(Finding):
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        source, host, batch = context.profile.source, context.profile.host, context.profile.batch
+        source, host, batch = context.profile.source, context.profile.host, context.profile.median_batch
         if not source.num_workers or host.shared_size is None or host.shared_free is None:
             return None
         batches_held = source.batches_ahead + cls.BATCHES_IN_TRAINER
@@ -186,13 +186,13 @@ class SharedMemoryPressure(Finding):
             batches_held=batches_held,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"Up to {self.batches_held} batches are in shared memory at once, {size(self.needed_bytes)}, and /dev/shm "
             f"had {size(self.free_bytes)} free. When it is full, a worker dies with a bus error or the loader hangs."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         doubled_gib = math.ceil(2 * self.needed_bytes / 2**30)
         return (
             f"Enlarge /dev/shm (docker run --shm-size={doubled_gib}g, or an emptyDir with medium: Memory in "

@@ -5,12 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
-from unstall.analysis import moments
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import MOSTLY, LoaderContext
 from unstall.analysis.findings.needs import Need
-from unstall.analysis.naming import display_name
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.instant_events import count_gil_rivals, gc_pauses_in_epochs, long_gc_pauses
+from unstall.analysis.result import Loader
+from unstall.analysis.stages.naming import display_name
 from unstall.analysis.what_if.predictor import without_peaks
 from unstall.common.units import duration, percent
 
@@ -53,7 +53,7 @@ class GilContention(Finding):
     @classmethod
     def _detect_slowed_trainer(cls, context: LoaderContext) -> Finding | None:
         gil, prefetch_seconds = context.profile.gil, context.profile.loader.background_seconds
-        if not prefetch_seconds or context.profile.group.workers or gil.looks < cls.MIN_SAMPLES or not gil.beside:
+        if not prefetch_seconds or context.profile.recording.workers or gil.looks < cls.MIN_SAMPLES or not gil.beside:
             return None
         # While the trainer ran, it was the trainer that held the GIL.
         held_share = gil.held / gil.looks - gil.trainer_cpu / gil.beside
@@ -90,7 +90,7 @@ class GilContention(Finding):
 
     @classmethod
     def _detect_rival(cls, context: LoaderContext) -> Finding | None:
-        rivals, samples = moments.rivals(context.profile), context.profile.gil.looks
+        rivals, samples = count_gil_rivals(context.profile), context.profile.gil.looks
         if rivals.total() < max(cls.MIN_SAMPLES, cls.MIN_HELD_BY_RIVAL * samples):
             return None
         if not context.starves_loop or context.predictor is None:
@@ -105,7 +105,7 @@ class GilContention(Finding):
             explains_stage=True,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         stage, held = self.stage_name or "The loader", percent(self.held_share)
         if self.culprit is not None:
             return (
@@ -119,7 +119,7 @@ class GilContention(Finding):
             "5 ms after each of its native calls."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Do that work in another process, as the DataLoader's num_workers does, or in a library that frees the GIL."
         )
@@ -149,10 +149,12 @@ class GcPauses(Finding):
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        group = context.profile.group
-        in_trainer = [ns / 1e9 for part in group.parts for ns in moments.pauses_in_epochs(part)["nanoseconds"].tolist()]
-        in_workers = [ns / 1e9 for worker in group.workers for ns in moments.pauses(worker)["nanoseconds"].tolist()]
-        if len(in_trainer) < cls.MIN_PAUSES and len(in_workers) < cls.MIN_PAUSES + len(group.workers):
+        recording = context.profile.recording
+        in_trainer = [
+            ns / 1e9 for part in recording.consumers for ns in gc_pauses_in_epochs(part)["nanoseconds"].tolist()
+        ]
+        in_workers = [ns / 1e9 for worker in recording.workers for ns in long_gc_pauses(worker)["nanoseconds"].tolist()]
+        if len(in_trainer) < cls.MIN_PAUSES and len(in_workers) < cls.MIN_PAUSES + len(recording.workers):
             return None
         pauses, saved_seconds, stage_seconds = in_trainer + in_workers, sum(in_trainer), context.batch_stage_seconds
         if in_workers and stage_seconds and context.is_input_bound and context.predictor is not None:
@@ -172,14 +174,14 @@ class GcPauses(Finding):
             explains_stage=True,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         victim = "the workers" if self.in_workers > MOSTLY * self.pauses else "the trainer"
         return (
             f"The garbage collector stopped {victim} {self.pauses} times, for {duration(self.seconds)} in all and up "
             f"to {duration(self.longest_seconds)}{self.mostly_in_stage}."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Take out any gc.collect() in the loop or the dataset. Call gc.freeze() once the data is loaded, and "
             "gc.set_threshold(100_000). Keep large data in arrays, not lists."

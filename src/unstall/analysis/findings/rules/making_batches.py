@@ -7,9 +7,8 @@ from dataclasses import dataclass, replace
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import HALVED, MOSTLY, LoaderContext
 from unstall.analysis.findings.needs import Need
-from unstall.analysis.observed import Observed
-from unstall.analysis.result import Stage
-from unstall.analysis.stages import DEFAULT_COLLATE
+from unstall.analysis.result import Loader, Stage
+from unstall.analysis.stages.totals import DEFAULT_COLLATE
 from unstall.analysis.what_if.predictor import without_peaks
 from unstall.common.units import duration, number, percent
 
@@ -47,7 +46,7 @@ class _DominantStage(Finding):
             seconds_per_batch=stage.seconds / context.profile.loader.batches,
             detail=stage.detail,
             blocked_share=stage.blocked_seconds / stage.seconds,
-            saved_seconds=predictor.saved(faster),
+            saved_seconds=predictor.saved_seconds(faster),
             stage=stage,
         )
 
@@ -69,17 +68,17 @@ class SlowStage(_DominantStage):
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        stage = context.stage_with_most(lambda _, traits: 1 if traits.collating < MOSTLY else 0)
+        stage = context.stage_with_most(lambda _, traits: 1 if traits.collating_share < MOSTLY else 0)
         return cls.detect_in_stage(context, stage, context.share_of_work(lambda other, _: 1 if other is stage else 0))
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         detail = f", mostly in {self.detail}" if self.detail else ""
         return (
             f"{self.stage_name} is {percent(self.share)} of the work of making a batch "
             f"({duration(self.seconds_per_batch)}){detail}."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         if self.blocked_share > MOSTLY:
             advice = f"Find what {self.stage_name} waits for on that line, and wait less often."
         else:
@@ -109,16 +108,16 @@ class SlowCollate(_DominantStage):
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        stage = context.stage_with_most(lambda _, traits: 1 if traits.collating >= MOSTLY else 0)
-        return cls.detect_in_stage(context, stage, context.share_of_work(lambda _, traits: traits.collating))
+        stage = context.stage_with_most(lambda _, traits: 1 if traits.collating_share >= MOSTLY else 0)
+        return cls.detect_in_stage(context, stage, context.share_of_work(lambda _, traits: traits.collating_share))
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"Collating is {percent(self.share)} of the work of making a batch; {self.stage_name} takes "
             f"{duration(self.seconds_per_batch)}."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Build the batch in one call, as with torch.from_numpy(np.stack(rows)) or pad_sequence, and not element by "
             "element; tokenise ahead of training. The gain is for making it twice as fast."
@@ -157,7 +156,7 @@ class PerItemOverhead(Finding):
         if items < cls.MIN_ITEMS or seconds * 1e6 > cls.MAX_ITEM_MICROSECONDS:
             return None
         own_collate_share = context.share_of_work(
-            lambda other, traits: 0 if other.function == DEFAULT_COLLATE else traits.collating
+            lambda other, traits: 0 if other.function == DEFAULT_COLLATE else traits.collating_share
         )
         is_batched_already = str(stage.function).endswith("__getitems__") or own_collate_share > MOSTLY
         if is_batched_already or context.predictor is None:
@@ -175,13 +174,13 @@ class PerItemOverhead(Finding):
         # The cost of handling single items is spread over all the stages, so the other's stage does not matter.
         return self.explains_stage and self.has_symptom(other)
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"Each batch is put together from {number(self.items_per_batch)} items, one by one. At "
             f"{duration(self.seconds_per_item)} an item, that is call overhead more than work."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         if self.iterable:
             return "Yield whole batches from the dataset, and pass batch_size=None."
         return (
@@ -216,7 +215,7 @@ class SlowOutliers(Finding):
     def detect(cls, context: LoaderContext) -> Finding | None:
         if context.profile.source.in_order is False or not context.is_input_bound or context.predictor is None:
             return None
-        outliers, pipeline = context.predictor.outliers, context.predictor.pipeline
+        outliers, pipeline = context.predictor.slow_batches, context.predictor.pipeline
         if outliers is None:
             return None
         saved_by_removing = context.seconds_saved_by(work=without_peaks(pipeline.work, outliers.share))
@@ -224,7 +223,7 @@ class SlowOutliers(Finding):
         overtaking_helps = pipeline.workers > 1 and saved_by_overtaking > cls.MIN_OVERTAKING_GAIN * saved_by_removing
         return cls(
             slow_batches=len(outliers.seconds),
-            batches=len(context.profile.making),
+            batches=len(context.profile.fetch_times),
             slow_seconds=float(outliers.seconds.mean()),
             usual_seconds=outliers.usual_seconds,
             overtaking_helps=overtaking_helps,
@@ -233,7 +232,7 @@ class SlowOutliers(Finding):
             explains_stage=True,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         place = f" in {self.stage_name}" if self.stage else ""
         return (
             f"{self.slow_batches} of {number(self.batches)} batches took {duration(self.slow_seconds)} on average"
@@ -241,7 +240,7 @@ class SlowOutliers(Finding):
             "queue behind a slow one."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         prepare = "find the slow items and prepare them ahead, or raise prefetch_factor."
         if not self.overtaking_helps:
             return f"Best {prepare}"

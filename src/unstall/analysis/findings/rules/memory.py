@@ -9,11 +9,14 @@ from typing import Literal
 
 import numpy as np
 
-from unstall.analysis import moments, resources
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import LoaderContext
 from unstall.analysis.findings.needs import Need
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.instant_events import long_gc_pauses
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.result import Loader
+from unstall.analysis.system import resources
+from unstall.analysis.system.resources import growth_towards_limit
 from unstall.common.units import count, duration, size
 from unstall.runfile.codes import Call
 from unstall.runfile.run import Stream
@@ -41,12 +44,12 @@ class CopyOnWriteGrowth(Finding):
     num_workers: int | None
 
     @classmethod
-    def needs_for(cls, profile: Observed) -> tuple[Need, ...]:
+    def needs_for(cls, profile: LoaderProfile) -> tuple[Need, ...]:
         return cls.needs if profile.source.num_workers else (Need.SNAPSHOTS,)
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        workers = [worker for worker in context.profile.group.workers if worker.looks]
+        workers = [worker for worker in context.profile.recording.workers if worker.looks]
         copied = [max(snapshot.copied or 0 for snapshot in worker.looks) for worker in workers]
         avoidable = [total - cls._copied_by_collection(worker) for worker, total in zip(workers, copied, strict=True)]
         if not workers or median_high(avoidable) < cls.MIN_COPIED_MIB << 20:
@@ -56,21 +59,21 @@ class CopyOnWriteGrowth(Finding):
     @classmethod
     def _copied_by_collection(cls, worker: Stream) -> int:
         """Return the bytes that the worker's first full collection copied, which it does whatever the dataset."""
-        collection_times = moments.pauses(worker)["time"]
+        collection_times = long_gc_pauses(worker)["time"]
         if not len(collection_times):
             return 0
         before = max((s.copied or 0 for s in worker.looks if s.time < collection_times[0]), default=0)
         after = next((s.copied for s in worker.looks if s.copied and s.copied > before), before)
         return min(after - before, cls.MAX_LIBRARY_MIB << 20)
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         workers = count(self.num_workers, "worker") if self.num_workers else "the workers"
         return (
             f"Each of {workers} has copied {size(self.bytes_each)} of the trainer's memory. Reading a Python object "
             "changes its reference count, so every page that a worker touches becomes its own."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Keep the dataset's index in one NumPy array (strings as np.bytes_), Arrow table or tensor, and not in "
             "lists or dicts of Python objects. Call gc.freeze() before the workers start."
@@ -106,13 +109,13 @@ class MemoryGrowth(Finding):
     def detect(cls, context: LoaderContext) -> Finding | None:
         profile = context.profile
         processes: list[tuple[Literal["trainer", "worker"], Sequence[Look]]]
-        processes = [("trainer", snapshots) for snapshots in profile.trainer_looks]
-        processes += [("worker", worker.looks) for worker in profile.group.workers]
+        processes = [("trainer", snapshots) for snapshots in profile.trainer_snapshots]
+        processes += [("worker", worker.looks) for worker in profile.recording.workers]
         rises = [(*rise, process) for process, snapshots in processes if (rise := _measure_steady_rise(snapshots))]
         if not rises or profile.loader.verdict == "inconclusive":
             return None
         gained_bytes, seconds, process = max(rises)
-        batch_bytes = profile.batch.bytes if profile.batch else 0
+        batch_bytes = profile.median_batch.bytes if profile.median_batch else 0
         if gained_bytes < max(cls.MIN_GROWTH_MIB << 20, cls.MIN_GROWTH_BATCHES * batch_bytes):
             return None
         return cls(
@@ -124,7 +127,7 @@ class MemoryGrowth(Finding):
             seconds_left=_seconds_until_full(profile),
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         outlook = "This run does not show how far that would go."
         if self.seconds_left is not None:
             outlook = (
@@ -135,7 +138,7 @@ class MemoryGrowth(Finding):
             f"levelled off. {outlook}"
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         remedy = "Look for a cache or a list that keeps samples, and bound it."
         if self.process == "trainer":
             remedy += " In the loop, keep loss.item() and not the loss, its graph or the batch."
@@ -150,12 +153,12 @@ def _measure_steady_rise(snapshots: Sequence[Look]) -> tuple[int, float] | None:
     )
 
 
-def _seconds_until_full(profile: Observed) -> float | None:
+def _seconds_until_full(profile: LoaderProfile) -> float | None:
     """Return the time from the last batch until memory is full, going by all the host's processes together."""
     usage, limit = profile.host.usage, profile.host.memory_bytes
     if usage is None or not limit:
         return None
-    _, batch_ends = profile.group.times_of(Call.BATCH)
+    _, batch_ends = profile.recording.call_times(Call.BATCH)
     usage = usage[(usage["memory"] >= 0) & (usage["time"] >= batch_ends.min()) & (usage["time"] <= batch_ends.max())]
-    bytes_per_second = resources.growth_towards(usage, limit)
+    bytes_per_second = growth_towards_limit(usage, limit)
     return max(limit - int(usage["memory"][-1]), 0) / bytes_per_second if bytes_per_second else None

@@ -7,7 +7,7 @@ from statistics import median
 
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import LoaderContext
-from unstall.analysis.observed import Observed
+from unstall.analysis.result import Loader
 from unstall.common.units import duration
 
 
@@ -59,14 +59,14 @@ class StragglerRank(Finding):
             explains_stage=True,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
-            f"Rank {profile.loader.rank} on {self.host} waits {duration(self.wait_seconds)} for its data"
+            f"Rank {loader.rank} on {self.host} waits {duration(self.wait_seconds)} for its data"
             f"{self.mostly_in_stage}, and the others {duration(self.others_wait_seconds)}. They lose "
             f"{duration(self.others_held_up_seconds)} in collectives, waiting for it."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Deal the samples out so that each rank has the same amount to load: shuffle before splitting, or take "
             "every n-th. If the data is even, look at that host's storage and cores."

@@ -11,8 +11,8 @@ from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import HALVED, MOSTLY, LoaderContext
 from unstall.analysis.findings.needs import Need
 from unstall.analysis.findings.rules.making_batches import EMULATED_PREPROCESSING
-from unstall.analysis.observed import Observed
-from unstall.analysis.result import FileCalls, Stage
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.result import FileCalls, Loader, Stage
 from unstall.common.units import count, duration, number, percent, ratio, size
 from unstall.runfile.snapshots import Files
 
@@ -25,10 +25,10 @@ class ReadTotals(NamedTuple):
     storage_bytes: int
 
 
-def sum_reads(profile: Observed, epochs: range | None = None) -> ReadTotals | None:
+def sum_reads(profile: LoaderProfile, epochs: range | None = None) -> ReadTotals | None:
     """Add up the reads between snapshots of one epoch. That leaves out what a process reads as it starts."""
     batches = read_bytes = storage_bytes = 0
-    for before, after in (pair for snapshots in profile.looks for pair in pairwise(snapshots)):
+    for before, after in (pair for snapshots in profile.producer_snapshots for pair in pairwise(snapshots)):
         epoch = profile.epoch_at(before.time)
         if epoch != profile.epoch_at(after.time) or (epochs is not None and epoch not in epochs):
             continue
@@ -39,12 +39,12 @@ def sum_reads(profile: Observed, epochs: range | None = None) -> ReadTotals | No
     return ReadTotals(batches, read_bytes, storage_bytes) if batches > 0 else None
 
 
-def open_file_counts(profile: Observed) -> list[Files]:
+def open_file_counts(profile: LoaderProfile) -> list[Files]:
     """Return what each process that made batches saw of its open files."""
-    return [snapshot.files for snapshot in profile.last_looks if snapshot.files]
+    return [snapshot.files for snapshot in profile.last_snapshots if snapshot.files]
 
 
-def _stage_file_calls(profile: Observed, stage: Stage) -> FileCalls | None:
+def _stage_file_calls(profile: LoaderProfile, stage: Stage) -> FileCalls | None:
     """Return the stage's file calls, if the run was recorded with `--io`."""
     stages = profile.loader.io.stages if profile.loader.io else ()
     return next((calls for calls in stages if (calls.name, calls.location) == (stage.name, stage.location)), None)
@@ -81,7 +81,7 @@ class StorageLatency(Finding):
         profile, loader = context.profile, context.profile.loader
         blocked_share = context.share_of_work(lambda stage, _: stage.blocked_seconds / stage.seconds)
         stage = context.stage_with_most(lambda stage, _: stage.blocked_seconds / stage.seconds)
-        if stage is None or blocked_share < cls.MIN_BLOCKED_SHARE or profile.has_pool:
+        if stage is None or blocked_share < cls.MIN_BLOCKED_SHARE or profile.has_thread_pool:
             return None
         if profile.source.is_emulated and stage.function == EMULATED_PREPROCESSING:
             return None  # a sleep that the workload asks for is no wait for storage
@@ -91,10 +91,12 @@ class StorageLatency(Finding):
         if calls and calls.seconds <= MOSTLY * stage.blocked_seconds:
             calls = None  # the stage waits for something else
         reads = sum_reads(profile)
-        major_faults = sum(snapshots[-1].major_faults - snapshots[0].major_faults for snapshots in profile.looks)
+        major_faults = sum(
+            snapshots[-1].major_faults - snapshots[0].major_faults for snapshots in profile.producer_snapshots
+        )
         reads_seen = (
             calls is not None
-            or context.batch_stages[stage].reading > MOSTLY
+            or context.batch_stages[stage].reading_share > MOSTLY
             or major_faults > loader.batches  # as for a mapped file
             or (reads is not None and reads.storage_bytes > MOSTLY * reads.read_bytes)
         )
@@ -105,12 +107,14 @@ class StorageLatency(Finding):
             request_bytes=calls.request_bytes.p50 if calls and calls.request_bytes else None,
             read_seconds=calls.latency.p50 if calls and calls.latency else None,
             indexed=profile.source.iterable is False,
-            saved_seconds=context.predictor.saved(context.predictor.with_stage(stage, 1 / cls.CONCURRENT_REQUESTS)),
+            saved_seconds=context.predictor.saved_seconds(
+                context.predictor.with_stage(stage, 1 / cls.CONCURRENT_REQUESTS)
+            ),
             stage=stage,
             explains_stage=reads_seen,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         cause = "on something that unstall cannot see, such as a remote store or a lock"
         if self.reads_seen:
             cause = "for reads"
@@ -122,7 +126,7 @@ class StorageLatency(Finding):
             message += f" A read of {size(round(self.request_bytes))} takes {duration(self.read_seconds)}."
         return message
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         place = " in __getitems__" if self.indexed else ""
         return (
             f"Fetch several items at once, with a ThreadPoolExecutor{place}; or pack them into large shards, or copy "
@@ -167,9 +171,11 @@ class ReopenedFiles(Finding):
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
         profile = context.profile
-        opening_share = context.share_of_work(lambda _, traits: traits.opening)
+        opening_share = context.share_of_work(lambda _, traits: traits.opening_share)
         shows_in_stacks = opening_share >= cls.MIN_OPENING_SHARE
-        stage = context.stage_with_most(lambda _, traits: traits.opening) if shows_in_stacks else context.top_stage
+        stage = (
+            context.stage_with_most(lambda _, traits: traits.opening_share) if shows_in_stacks else context.top_stage
+        )
         if stage is None or not context.starves_loop:
             return None
         finding, is_obvious = cls._from_file_calls(profile, stage) if profile.loader.io else cls._from_samples(profile)
@@ -180,20 +186,20 @@ class ReopenedFiles(Finding):
             opening_share = min(max(opening_share, call_seconds / context.batch_stage_seconds), 1)
         is_measured = opening_share >= cls.MIN_OPENING_SHARE
         # A native `open` leaves no frame that tells it from the reading, so then the case must be obvious.
-        if not is_measured and not (is_obvious and context.batch_stages[stage].native >= MOSTLY):
+        if not is_measured and not (is_obvious and context.batch_stages[stage].native_share >= MOSTLY):
             return None
         # An open handle also keeps its caches, so more is saved than the time in `open` itself.
         faster = context.predictor.with_stage(stage, min(1 - opening_share, HALVED))
         return replace(
             finding,
             opening_share=opening_share if is_measured else None,
-            saved_seconds=context.predictor.saved(faster),
+            saved_seconds=context.predictor.saved_seconds(faster),
             stage=stage,
             explains_stage=opening_share >= cls.EXPLAINING_SHARE,
         )
 
     @classmethod
-    def _from_file_calls(cls, profile: Observed, stage: Stage) -> tuple[ReopenedFiles | None, bool]:
+    def _from_file_calls(cls, profile: LoaderProfile, stage: Stage) -> tuple[ReopenedFiles | None, bool]:
         """Return the evidence of `--io`, and whether it shows a few files that are open for much of the time."""
         reopenings = profile.reopenings.get((stage.name, stage.location))
         if reopenings is None:
@@ -205,7 +211,7 @@ class ReopenedFiles(Finding):
         return finding, is_frequent and is_long
 
     @classmethod
-    def _from_samples(cls, profile: Observed) -> tuple[ReopenedFiles | None, bool]:
+    def _from_samples(cls, profile: LoaderProfile) -> tuple[ReopenedFiles | None, bool]:
         """Return the evidence of the sampled open files, and whether it shows a few files that are often open."""
         processes = open_file_counts(profile)
         reopened, samples = sum(files.reopened for files in processes), sum(files.glances for files in processes)
@@ -221,13 +227,13 @@ class ReopenedFiles(Finding):
         are_few = reopened >= cls.MIN_REOPENINGS * sum(files.reopened_files for files in processes)
         return finding, are_few and cls.MIN_REOPENINGS * reopened >= samples
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         files = self.file if self.files == 1 else f"{self.file} and other files"
         how_often = count(self.opens, "time") if self.opens else "again and again"
         cost = f"; opening and closing are {percent(self.opening_share)} of the loading time"
         return f"{self.stage_name} opens {files} {how_often}{cost if self.opening_share else ''}."
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return "Open each file once in each worker, on first use or in worker_init_fn, and keep the handle."
 
     def emulation_remedy(self) -> str:
@@ -261,12 +267,12 @@ class ReadAmplification(Finding):
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
         profile, loader, reads = context.profile, context.profile.loader, sum_reads(context.profile)
-        if reads is None or not profile.batches or not context.starves_loop:
+        if reads is None or not profile.sampled_batches or not context.starves_loop:
             return None
-        piped_bytes = float(profile.work["size"].mean()) if len(profile.work) else 0
-        batch_bytes = max(fmean(batch.bytes for batch in profile.batches), piped_bytes)
+        piped_bytes = float(profile.worker_batches["size"].mean()) if len(profile.worker_batches) else 0
+        batch_bytes = max(fmean(batch.bytes for batch in profile.sampled_batches), piped_bytes)
         read_bytes = loader.io.read_bytes / loader.batches if loader.io else reads.read_bytes / reads.batches
-        if not batch_bytes or read_bytes < cls.MIN_BYTES_PER_SECOND * float(profile.making.mean()):
+        if not batch_bytes or read_bytes < cls.MIN_BYTES_PER_SECOND * float(profile.fetch_times.mean()):
             return None
         passes = cls._count_passes(profile, read_bytes)
         rereads = passes is not None and passes >= cls.MIN_PASSES
@@ -275,19 +281,19 @@ class ReadAmplification(Finding):
         stage = cls._find_reading_stage(context)
         if stage is None or context.predictor is None:
             return None
-        reading_share = context.batch_stages[stage].reading
+        reading_share = context.batch_stages[stage].reading_share
         remaining = 1 - reading_share * (1 - batch_bytes / read_bytes) if reading_share else HALVED
         return cls(
             read_bytes=round(read_bytes),
             batch_bytes=round(batch_bytes),
             passes_per_epoch=passes,
-            saved_seconds=context.predictor.saved(context.predictor.with_stage(stage, remaining)),
+            saved_seconds=context.predictor.saved_seconds(context.predictor.with_stage(stage, remaining)),
             stage=stage,
             explains_stage=rereads and reading_share > MOSTLY,
         )
 
     @classmethod
-    def _count_passes(cls, profile: Observed, read_bytes_per_batch: float) -> float | None:
+    def _count_passes(cls, profile: LoaderProfile, read_bytes_per_batch: float) -> float | None:
         """Return how many times over an epoch reads its files, if their size is known."""
         processes = open_file_counts(profile)
         stored_bytes = max((files.bytes for files in processes), default=0)
@@ -305,17 +311,17 @@ class ReadAmplification(Finding):
 
         return (
             context.stage_with_most(bytes_per_second)
-            or context.stage_with_most(lambda _, traits: traits.reading)
+            or context.stage_with_most(lambda _, traits: traits.reading_share)
             or context.top_stage
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         message = f"For each batch of {size(self.batch_bytes)}, {self.stage_name} reads {size(self.read_bytes)}."
         if (self.passes_per_epoch or 0) >= self.MIN_PASSES:
             message += f" An epoch reads the files {number(self.passes_per_epoch)} times over."
         return message
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Store the data in the unit in which it is read: chunks of one sample, at the size that is used. Or read "
             "whole chunks in order, and shuffle them in a buffer."
@@ -348,12 +354,12 @@ class PageCacheIllusion(Finding):
         return cls._detect_cold_first_epoch(context.profile) or cls._detect_cached_part(context.profile)
 
     @classmethod
-    def _detect_cold_first_epoch(cls, profile: Observed) -> Finding | None:
+    def _detect_cold_first_epoch(cls, profile: LoaderProfile) -> Finding | None:
         first, later = sum_reads(profile, range(1)), sum_reads(profile, range(1, profile.loader.epoch_count))
         if not (first and later and first.storage_bytes > MOSTLY * first.read_bytes and cls._is_cached(later)):
             return None
         warmup_batches = profile.loader.warmup.batches if profile.loader.warmup else 0
-        first_epoch_batches, cycles = int(profile.timeline.epoch_starts[1]), profile.timeline.cycle
+        first_epoch_batches, cycles = int(profile.batch_times.epoch_starts[1]), profile.batch_times.cycle
         cold, cached = cycles[warmup_batches:first_epoch_batches], cycles[first_epoch_batches:]
         if first.storage_bytes / first.batches * first_epoch_batches < cls.MIN_READ_MIB << 20:
             return None
@@ -362,7 +368,7 @@ class PageCacheIllusion(Finding):
         return cls(cold_slowdown=float(cold.mean() / cached.mean()), stored_bytes=None)
 
     @classmethod
-    def _detect_cached_part(cls, profile: Observed) -> Finding | None:
+    def _detect_cached_part(cls, profile: LoaderProfile) -> Finding | None:
         reads, memory_bytes = sum_reads(profile), profile.host.memory_bytes
         stored_bytes = max((files.bytes for files in open_file_counts(profile)), default=0)
         if not (reads and memory_bytes and stored_bytes > memory_bytes):
@@ -375,7 +381,7 @@ class PageCacheIllusion(Finding):
     def _is_cached(cls, reads: ReadTotals) -> bool:
         return reads.storage_bytes < cls.MAX_CACHED_MISSES * reads.read_bytes
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         if self.cold_slowdown:
             return (
                 f"The first epoch read from storage and was {ratio(self.cold_slowdown)} as slow as the later ones, "
@@ -387,7 +393,7 @@ class PageCacheIllusion(Finding):
             f"{size(self.memory_bytes)}. A whole epoch must come from storage, whose speed this run does not show."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return "Plan with the cold speed. To measure it, use unstall bench --cold --data PATH."
 
     def emulation_remedy(self) -> str:

@@ -7,14 +7,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from unstall.analysis import moments
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import MOSTLY, LoaderContext
 from unstall.analysis.findings.needs import Need
-from unstall.analysis.observed import Observed
-from unstall.analysis.result import NEARLY_BEST
+from unstall.analysis.loaders.instant_events import busiest_stage_during
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.result import NEARLY_BEST, Loader
 from unstall.analysis.what_if import costs
 from unstall.common.units import count, duration, size
+from unstall.libraries.library import Library
 from unstall.runfile.codes import Call
 
 # Starting workers takes some 70 ms, and more on a busy machine.
@@ -52,7 +53,7 @@ class TooFewWorkers(Finding):
     iterable: bool | None
 
     @classmethod
-    def needs_for(cls, profile: Observed) -> tuple[Need, ...]:
+    def needs_for(cls, profile: LoaderProfile) -> tuple[Need, ...]:
         # A loader that states no number of workers may have a pool of threads, which only stacks would show.
         return (*cls.needs, Need.STACKS) if profile.source.num_workers is None else cls.needs
 
@@ -61,7 +62,7 @@ class TooFewWorkers(Finding):
         source = context.profile.source
         if not context.starves_loop or context.predictor is None:
             return None
-        if source.num_workers is None and context.profile.has_pool:
+        if source.num_workers is None and context.profile.has_thread_pool:
             return None  # the replay knows nothing of another library's threads
         predictor, pipeline = context.predictor, context.predictor.pipeline
         # More busy workers than cores would only take them from other programs.
@@ -81,14 +82,14 @@ class TooFewWorkers(Finding):
             cores=pipeline.cores,
             blocked_share=max(1 - pipeline.work_cores, 0),
             iterable=source.iterable,
-            saved_seconds=predictor.saved(costs.with_worker_count(pipeline, advised)),
+            saved_seconds=predictor.saved_seconds(costs.with_worker_count(pipeline, advised)),
             stage=context.top_stage,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         if self.num_workers:
             state = f"Only {count(self.num_workers, 'worker loads', 'workers load')} the data"
-        elif any(node.threads for node in profile.loader.graph):
+        elif any(node.threads for node in loader.graph):
             state = "The data is loaded on threads of the training process"
         else:
             state = "The training loop loads the data itself"
@@ -96,12 +97,20 @@ class TooFewWorkers(Finding):
             return f"{state}, and it mostly waits, which needs no core."
         return f"{state}, and there are {self.cores:g} cores to use."
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         if self.num_workers is None:
             processes = count(self.advised, "worker process", "worker processes")
             return f"Make the batches in {processes}, as a torch DataLoader does."
         sharding = " Each worker must read its own part of the stream." if self.iterable else ""
         return f"Set num_workers={self.advised}.{sharding}"
+
+    def remedy_for(self, library: Library) -> str:
+        template = library.remedies.get(self.code)
+        if template is None and self.num_workers is None:
+            template = library.remedy_without_workers
+        if template is None:
+            return self.remedy()
+        return template.format(workers=self.advised, stage=self.stage_name or "the slow step")
 
     def emulation_remedy(self) -> str:
         return f"Pass ++workload.reader.read_threads={self.advised}."
@@ -137,12 +146,12 @@ class IdleWorkers(Finding):
             stage=context.top_stage,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         counts = ", ".join(map(str, self.batches_by_worker[: self.MAX_LISTED_WORKERS]))
         more = ", ..." if self.num_workers > self.MAX_LISTED_WORKERS else ""
         return f"Some of the {self.num_workers} workers have little or nothing to do: they made {counts}{more} batches."
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return f"Split the data into shards of like size, a multiple of {self.num_workers} for each rank."
 
 
@@ -169,10 +178,10 @@ class WorkerRestart(Finding):
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
         profile = context.profile
-        job_starts = len(profile.group.parts)  # a restarted job has to start its workers again
+        job_starts = len(profile.recording.consumers)  # a restarted job has to start its workers again
         restarts = profile.loader.epoch_count - job_starts
         unavoidable_workers = (profile.source.num_workers or 0) * job_starts
-        if restarts < 1 or profile.starts.started <= unavoidable_workers or context.predictor is None:
+        if restarts < 1 or profile.worker_startup.worker_count <= unavoidable_workers or context.predictor is None:
             return None
         saved_seconds = context.seconds_saved_by(persistent=True)
         if not _exceeds_ordinary_starts(context, saved_seconds, restarts):
@@ -181,20 +190,20 @@ class WorkerRestart(Finding):
             restarts=restarts,
             seconds_each=saved_seconds / restarts,
             rebuilt=bool(profile.source.persistent_workers),
-            loaders=len(profile.group.keys),
+            loaders=len(profile.recording.keys),
             saved_seconds=saved_seconds,
-            stage=next((stage for stage, traits in profile.stages if traits.beside and stage.function), None),
+            stage=next((stage for stage, traits in profile.stages if traits.at_start_up and stage.function), None),
             explains_stage=True,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         cause = "The workers start anew for each epoch"
         if self.loaders > 1:
             cause = f"Each of {self.loaders:,} loaders starts workers of its own"
         repeated = f", and run {self.stage_name} again" if self.stage else ""
         return f"{cause}{repeated}: {count(self.restarts, 'restart')} of {duration(self.seconds_each)}."
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         if self.loaders > 1:
             return (
                 "Use one DataLoader with persistent_workers=True for all the parts, as with a ConcatDataset and a "
@@ -227,7 +236,7 @@ class DatasetCopied(Finding):
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        profile, launches = context.profile, context.profile.group.launches
+        profile, launches = context.profile, context.profile.recording.launches
         if not launches:
             return None
         pickled_bytes = max(launch.pickled_bytes for launch in launches)
@@ -235,26 +244,26 @@ class DatasetCopied(Finding):
         if pickled_bytes < cls.MIN_PICKLE_MIB << 20 and pickling_seconds < ORDINARY_START_SECONDS:
             return None
         # Unpickling is taken to last as long as pickling.
-        bare_start_seconds = max(profile.starts.launch - 2 * pickling_seconds, 0)
+        bare_start_seconds = max(profile.worker_startup.launch_seconds - 2 * pickling_seconds, 0)
         # Workers with nothing to unpickle start side by side, so one bare start in each round is no loss.
         rounds = len(launches) / (profile.source.num_workers or 1)
-        saved_seconds = profile.starts.launch * len(launches) - bare_start_seconds * rounds
+        saved_seconds = profile.worker_startup.launch_seconds * len(launches) - bare_start_seconds * rounds
         if saved_seconds <= ORDINARY_START_SECONDS:
             return None
         return cls(
             pickled_bytes=pickled_bytes,
             workers_started=len(launches),
-            seconds_each=profile.starts.launch,
+            seconds_each=profile.worker_startup.launch_seconds,
             saved_seconds=saved_seconds,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"The dataset is pickled to each worker: {size(self.pickled_bytes)}, and {duration(self.seconds_each)} for "
             f"each of {count(self.workers_started, 'start')}."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Keep only paths in the dataset and open the data in each worker, as with np.load(path, mmap_mode='r'). Or "
             "hold it in a tensor with share_memory_()."
@@ -281,14 +290,14 @@ class EpochBoundaryStall(Finding):
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
         profile = context.profile
-        waits, starts, workers = profile.timeline.wait, profile.starts, profile.source.num_workers or 0
+        waits, starts, workers = profile.batch_times.wait, profile.worker_startup, profile.source.num_workers or 0
         # The first epoch of each process follows no other: a restart of the job is no boundary.
-        batch_counts = (np.count_nonzero(part.calls["kind"] == Call.BATCH) for part in profile.group.parts)
+        batch_counts = (np.count_nonzero(part.calls["kind"] == Call.BATCH) for part in profile.recording.consumers)
         process_starts = np.cumsum([0, *batch_counts])
-        boundaries = np.setdiff1d(profile.timeline.epoch_starts, process_starts)
-        if not len(boundaries) or not profile.timeline.wait_is_known:
+        boundaries = np.setdiff1d(profile.batch_times.epoch_starts, process_starts)
+        if not len(boundaries) or not profile.batch_times.wait_is_known:
             return None
-        workers_restart = starts.started > workers * len(profile.group.parts)
+        workers_restart = starts.worker_count > workers * len(profile.recording.consumers)
         # Workers deliver in waves, so a whole wave is compared. If they exit, an epoch's last wait is for that.
         wave = max(workers, 1)
         batch_numbers = np.arange(len(waits))
@@ -299,24 +308,24 @@ class EpochBoundaryStall(Finding):
             return None
         saved_seconds = float(waits[at_boundary].sum() - waits[in_mid_epoch].mean() * at_boundary.sum())
         if workers_restart:
-            saved_seconds -= len(boundaries) * (starts.launch * workers + starts.start_up)
+            saved_seconds -= len(boundaries) * (starts.launch_seconds * workers + starts.start_up_seconds)
         if not _exceeds_ordinary_starts(context, saved_seconds, len(boundaries)):
             return None
         return cls(
             boundaries=len(boundaries),
             seconds_each=saved_seconds / len(boundaries),
             saved_seconds=saved_seconds,
-            stage=moments.stage_during(profile, lambda _: profile.epoch_openings),
+            stage=busiest_stage_during(profile, lambda _: profile.epoch_start_intervals),
             explains_stage=True,
         )
 
-    def message(self, profile: Observed) -> str:
+    def message(self, loader: Loader) -> str:
         return (
             f"The loop waits {duration(self.seconds_each)} at the start of each epoch{self.mostly_in_stage}, "
             f"{count(self.boundaries, 'time')}."
         )
 
-    def remedy(self, profile: Observed) -> str:
+    def remedy(self) -> str:
         return (
             "Do that preparation once, or keep one iterator over all epochs (an endless sampler or stream, cut with "
             "itertools.islice), so that the next epoch is loaded while this one ends."
