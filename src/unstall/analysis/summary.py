@@ -9,7 +9,7 @@ from unstall.analysis.batches import roles
 from unstall.analysis.batches.batch_times import BatchTimes, measure_batch_times, with_peer_waits
 from unstall.analysis.batches.grouping import LoaderRecording, group_by_loader, match_across_ranks, shared_rank_note
 from unstall.analysis.batches.roles import assign_roles, feed_same_steps
-from unstall.analysis.findings import advice
+from unstall.analysis.findings import diagnosis
 from unstall.analysis.loaders.figures import measure_loader
 from unstall.analysis.loaders.file_calls import add_file_calls
 from unstall.analysis.loaders.profile import LoaderProfile
@@ -53,7 +53,7 @@ def analyse(run: Run, chosen: list[LoaderProfile] | None = None, count_advice: s
     found = list(observed)
     main: dict[int, LoaderRecording] = {}
     beside = [main.setdefault(g.source.rank, g) is not g and feed_same_steps(main[g.source.rank], g) for g in found]
-    advised = advice.advise([observed[group] for group in found], beside)
+    advised = diagnosis.diagnose([observed[group] for group in found], beside)
     decision = judge_run(run, advised.loaders, beside)
     cut_off = incomplete_reason(run)
     notes = [f"{cut_off} The figures cover what was recorded."] if cut_off else []

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis.findings import storage
+from unstall.analysis.findings.rules.storage import open_file_counts, sum_reads
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.stages.totals import DEFAULT_COLLATE, HAND_OFF
 from unstall.analysis.summary import profile_loaders
@@ -52,12 +52,12 @@ def of(run: Run) -> Imitation:
     ranks = sum(one.source.key == source.key and one.loader.role == loader.role for one in loaders)
     batch = max(round(loader.samples / loader.batches), 1)
     delivered = max(main.median_batch.bytes // max(main.median_batch.samples, 1), 1) if main.median_batch else 1
-    reads = storage.reads_of(main)
-    read = max(reads.read, reads.from_storage) / reads.batches / batch if reads else 0
+    reads = sum_reads(main)
+    read = max(reads.read_bytes, reads.storage_bytes) / reads.batches / batch if reads else 0
     # The trainer's requests come through a pipe, and count as reads too.
     is_read = read > _NEGLIGIBLE * delivered and read * batch > 1000
     dataset, stay_open = _dataset(main, read if is_read else delivered, batch, ranks)
-    from_storage = bool(reads and reads.from_storage > reads.read / 2)
+    from_storage = bool(reads and reads.storage_bytes > reads.read_bytes / 2)
     on_cpu, asleep = _preprocessing(main, batch, dataset.record_length_bytes, from_storage=from_storage)
     workers = (source.num_workers or 0) if main.recording.workers else 0
     step_on_cpu, step_cores, step_queued = step_cpu_use(main)
@@ -90,7 +90,7 @@ def of(run: Run) -> Imitation:
 def _dataset(main: LoaderProfile, size: float, batch: int, ranks: int) -> tuple[Dataset, bool]:
     """One file for each sample, unless larger ones were seen. And whether those were kept open."""
     samples = max(epoch.batches for epoch in main.loader.epochs) * batch * ranks
-    seen = storage.files_of(main)
+    seen = open_file_counts(main)
     passing, reopened = sum(files.passing for files in seen), sum(files.reopened_files for files in seen)
     stored = max((files.bytes for files in seen), default=0)
     each = stored / max(max((files.passing - files.reopened + files.reopened_files for files in seen), default=0), 1)

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from unstall.analysis.observed import Observed
-from unstall.analysis.repeats import Repeats
+from unstall.analysis.loaders.duplicates import Duplicates
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Stage
-from unstall.analysis.stages import HAND_OFF, Traits
+from unstall.analysis.stages.totals import HAND_OFF, StageTraits
 from unstall.analysis.what_if.predictor import Predictor
 
 # Of a loader's time. A healthy loader also delivers a late batch now and then.
@@ -20,7 +20,7 @@ MOSTLY = 0.5
 # Of a stage's time. Where a remedy's effect cannot be measured, the gain is given for twice the speed.
 HALVED = 0.5
 
-StagePart = Callable[[Stage, Traits], float]
+StagePart = Callable[[Stage, StageTraits], float]
 """A function that returns the part of a stage's time, from 0 to 1, that is of some kind."""
 
 
@@ -28,10 +28,10 @@ StagePart = Callable[[Stage, Traits], float]
 class LoaderContext:
     """One loader on one rank, as the rules see it."""
 
-    profile: Observed
-    all_ranks: tuple[Observed, ...]
+    profile: LoaderProfile
+    all_ranks: tuple[LoaderProfile, ...]
     """The same loader on every rank, this one included."""
-    duplicates: Repeats | None
+    duplicates: Duplicates | None
     rank_seconds: float
     """The time in all the loaders of this rank."""
 
@@ -39,12 +39,12 @@ class LoaderContext:
     def predictor(self) -> Predictor | None:
         """The replay of this loader, if it can be replayed. Fitting it is slow, so ask after the cheap checks."""
         # The replay knows nothing of a native library's threads and buffers.
-        return None if self.profile.is_made_natively else Predictor.of(self.profile)
+        return None if self.profile.has_native_pipeline else Predictor.fit(self.profile)
 
     def seconds_saved_by(self, **changes: Any) -> float:
         """Predict the gain from changing these fields of the pipeline. Check first that there is a predictor."""
         assert self.predictor is not None
-        return self.predictor.saved(replace(self.predictor.pipeline, **changes))
+        return self.predictor.saved_seconds(replace(self.predictor.pipeline, **changes))
 
     @property
     def is_input_bound(self) -> bool:
@@ -55,12 +55,14 @@ class LoaderContext:
     @property
     def starves_loop(self) -> bool:
         """Whether the loop waits in the middle of epochs, because batches are made too slowly."""
-        return self.is_input_bound and self.profile.starved >= STARVED_SHARE * self.profile.loader.seconds
+        return self.is_input_bound and self.profile.starved_seconds >= STARVED_SHARE * self.profile.loader.seconds
 
     @cached_property
-    def batch_stages(self) -> dict[Stage, Traits]:
+    def batch_stages(self) -> dict[Stage, StageTraits]:
         """The stages that make each batch, largest first, without worker start-up and hand-off."""
-        return {stage: traits for stage, traits in self.profile.stages if not traits.beside and stage.name != HAND_OFF}
+        return {
+            stage: traits for stage, traits in self.profile.stages if not traits.at_start_up and stage.name != HAND_OFF
+        }
 
     @property
     def batch_stage_seconds(self) -> float:

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import enum
 
-from unstall.analysis.observed import Observed
-from unstall.analysis.stages import NOT_SAMPLED
+from unstall.analysis.loaders.profile import LoaderProfile
+from unstall.analysis.stages.totals import NOT_SAMPLED
 
 
 class Need(enum.Enum):
@@ -26,21 +26,23 @@ class Need(enum.Enum):
     SHARED_MEMORY_SIZE = "the size of /dev/shm is not known"
 
 
-def unmet_needs(profile: Observed) -> list[Need]:
+def unmet_needs(profile: LoaderProfile) -> list[Need]:
     """Return what was not recorded of this loader."""
     if not profile.loader.batches:
         return []
-    first_snapshots = [snapshots[0] for snapshots in profile.looks]
+    first_snapshots = [snapshots[0] for snapshots in profile.producer_snapshots]
     if not first_snapshots:
         return [Need.SNAPSHOTS]  # the counters come with the snapshots, so nothing more can be said of them
     host, has_workers = profile.host, bool(profile.source.num_workers)
-    is_sampled_code = not profile.is_made_natively and not profile.is_made_elsewhere
+    is_sampled_code = not profile.has_native_pipeline and not profile.has_unsampled_workers
     is_missing = {
-        Need.PYTHON_CODE: profile.is_made_natively,
-        Need.SAMPLED_WORKERS: profile.is_made_elsewhere and not profile.is_made_natively,
+        Need.PYTHON_CODE: profile.has_native_pipeline,
+        Need.SAMPLED_WORKERS: profile.has_unsampled_workers and not profile.has_native_pipeline,
         Need.STACKS: is_sampled_code and any(stage.name == NOT_SAMPLED for stage in profile.loader.stages),
-        Need.BATCH_CONTENTS: not any(batch.contents or batch.keys for batch in profile.batches),
-        Need.BATCH_BYTES: profile.batch is not None and profile.batch.opaque and not len(profile.work),
+        Need.BATCH_CONTENTS: not any(batch.contents or batch.keys for batch in profile.sampled_batches),
+        Need.BATCH_BYTES: profile.median_batch is not None
+        and profile.median_batch.opaque
+        and not len(profile.worker_batches),
         Need.READ_COUNTS: all(snapshot.read is None for snapshot in first_snapshots),
         Need.OPEN_FILES: not any(snapshot.files for snapshot in first_snapshots),
         Need.PROCESS_MEMORY: all(snapshot.memory is None for snapshot in first_snapshots),
