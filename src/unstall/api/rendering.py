@@ -1,43 +1,103 @@
-"""`render`, and the way in which results show themselves in a notebook."""
+"""Render any result in any format: pick the feature that builds its document, and then the format's renderer."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import Literal, Protocol, get_args, runtime_checkable
+
+import msgspec
 
 from unstall.analysis.result import Report
-from unstall.api import formats
+from unstall.benchmarking import pages as benchmark_pages
+from unstall.benchmarking.result import Benchmark, MemoryAdvice, Tuning
 from unstall.common import arguments
 from unstall.common.errors import UsageError
+from unstall.comparison import pages as comparison_pages
+from unstall.comparison.result import Check, Comparison, Trends
+from unstall.report import emulation_pages, run_pages
+from unstall.report.document import Block, Document
+from unstall.report.renderers import markdown, terminal
+from unstall.runfile.emulation import Capacity
 
-if TYPE_CHECKING:
-    from unstall.api.runs import Recording
+Result = Report | Tuning | MemoryAdvice | Comparison | Check | Trends | Capacity
+Format = Literal["text", "json", "markdown", "html"]
+# `load` stores a report's `Origin` under this name. It is no field, so it stays out of the JSON and of `==`.
+ORIGIN = "_origin"
 
-ORIGIN = "_origin"  # of a report that `load` made. It is no field, so it is in neither the JSON nor a comparison.
+
+@runtime_checkable
+class HasReport(Protocol):
+    """Something that can load its report, such as a `Recording`."""
+
+    def report(self) -> Report:
+        """Return the report."""
 
 
-def render(result: formats.Result | Recording, format: Literal["text", "json", "markdown", "html"] = "text") -> str:
-    """What the command would print or write for a result. A run's report has no Markdown form."""
-    from unstall.api.runs import Recording
-
-    if format not in ("text", "json", "markdown", "html"):
+def render(result: Result | HasReport, format: Format = "text") -> str:
+    """Return what the command would print or write for a result."""
+    if format not in get_args(Format):
         raise UsageError(f"format must be 'text', 'json', 'markdown' or 'html', not {format!r}.")
-    result = result.report() if isinstance(result, Recording) else result
-    if not isinstance(result, formats.Result):
+    if isinstance(result, HasReport):
+        result = result.report()
+    if not isinstance(result, Result):
         raise arguments.wrong("result", "what load, bench, tune, compare, check or History.trends returns", result)
-    if format == "html" and isinstance(result, Report):
-        from unstall.api import extras
-
-        return formats.render(result, format, extras=extras.gather(result, getattr(result, ORIGIN, None)))
-    return formats.render(result, format)
+    return render_as(result, format)
 
 
-def inline(result: formats.Result | Recording) -> str:
-    """The page in a frame of its own."""
-    from unstall.report.html import document
+def render_as(result: Result | Document | list[Block], format: str, *, width: int = 100, colour: bool = False) -> str:
+    """Render a result or a ready document. `width` and `colour` apply to text."""
+    if format == "json":
+        return render_json(result)
+    built = build_document(result, detailed=format == "html") if isinstance(result, Result) else result
+    document = built if isinstance(built, Document) else Document(built)
+    if format == "html":
+        from unstall.report.renderers import html
 
-    return document.framed(render(result, "html"))
+        return html.render(document)
+    if format == "markdown":
+        return markdown.render(document)
+    return terminal.render(document, width=width, colour=colour)
 
 
-# The records lie beneath the renderers and cannot call them, so they are given their method from here.
-for _kind in get_args(formats.Result):
-    _kind._repr_html_ = inline
+def render_text(result: Result, *, width: int = 100, colour: bool = False) -> str:
+    """Render a result for a terminal."""
+    return render_as(result, "text", width=width, colour=colour)
+
+
+def render_json(result: object) -> str:
+    """Render a result as JSON, whose keys are the fields of the result's class."""
+    return msgspec.json.format(msgspec.json.encode(result), indent=2).decode()
+
+
+def render_for_notebook(result: Result | HasReport) -> str:
+    """Render a result as an HTML page in a frame of its own."""
+    from unstall.report.renderers import html
+
+    return html.wrap_in_frame(render(result, "html"))
+
+
+def build_document(result: Result, *, detailed: bool) -> Document | list[Block]:
+    """Build a result's document. A `detailed` one also has the blocks for which files must be read."""
+    match result:
+        case Benchmark():
+            return benchmark_pages.of_benchmark(result)
+        case Report() if detailed:
+            return run_pages.detailed_document(result, getattr(result, ORIGIN, None))
+        case Report():
+            return run_pages.brief_document(result)
+        case Tuning():
+            return benchmark_pages.of_tuning(result)
+        case MemoryAdvice():
+            return list(benchmark_pages.of_memory(result))
+        case Comparison():
+            return comparison_pages.of_comparison(result)
+        case Check():
+            return comparison_pages.of_check(result)
+        case Trends():
+            return comparison_pages.of_trends(result)
+        case Capacity():
+            return emulation_pages.of_capacity(result)
+
+
+# The result classes lie beneath the renderers and cannot import them, so they get their notebook method here.
+for _result_class in get_args(Result):
+    _result_class._repr_html_ = render_for_notebook

@@ -16,27 +16,32 @@ from unstall.common.errors import UsageError
 if TYPE_CHECKING:
     from unstall.analysis.result import Report
 
-_SCREEN = "-"
-_MAX_TRIALS = 12
-_FILE_WIDTH = 180  # room for every column of a graph's table
+# The value of a `--graph` that names no file.
+_TO_SCREEN = "-"
+_MAX_LISTED_TRIALS = 12
+# Redirected output has no width of its own. This one has room for every column of a graph's table.
+_REDIRECTED_GRAPH_WIDTH = 180
 
 
 class _ReportCommand(click.Command):
-    """`--graph` takes the next word as its file unless that is an option or a folder."""
+    """A command whose `--graph` takes the next word as its file, unless that word is an option or a folder."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         words = list(args)
-        for at, word in enumerate(args):
-            if word == "--graph" and not _is_file(args[at + 1 : at + 2], args[:at] + args[at + 2 :]):
-                words[at] = f"--graph={_SCREEN}"
+        for index, word in enumerate(args):
+            if word == "--graph" and not _is_followed_by_file(args, index):
+                words[index] = f"--graph={_TO_SCREEN}"
         return super().parse_args(ctx, words)
 
 
-def _is_file(following: list[str], others: list[str]) -> bool:
-    if not following or following[0].startswith("-") or os.path.isdir(following[0]):
+def _is_followed_by_file(args: list[str], index: int) -> bool:
+    if index + 1 == len(args):
+        return False
+    following = args[index + 1]
+    if following.startswith("-") or os.path.isdir(following):
         return False
     # A word without a suffix is more likely a mistyped folder, unless the folder is given too.
-    return bool(Path(following[0]).suffix) or any(map(os.path.isdir, others))
+    return bool(Path(following).suffix) or any(map(os.path.isdir, args[:index] + args[index + 2 :]))
 
 
 @click.command(cls=_ReportCommand, short_help="Show a run as text, JSON, a graph, a page or a trace.")
@@ -65,18 +70,19 @@ def report(
     from unstall.report import breakdown, graph_files
     from unstall.runfile import history
 
-    drawing = None if graph == _SCREEN else graph
-    if drawing is not None and Path(drawing).suffix.lower() not in graph_files.SUFFIXES:
+    graph_file = None if graph == _TO_SCREEN else graph
+    if graph_file is not None and Path(graph_file).suffix.lower() not in graph_files.SUFFIXES:
         raise UsageError(f"--graph {graph} is of no known form. Name a .mmd or .md file for Mermaid, or a .dot file.")
-    drawn, page, traced = outputs.claim_all({"--graph": drawing, "--html": html, "--trace": trace}, force=force)
+    names = {"--graph": graph_file, "--html": html, "--trace": trace}
+    graph_path, html_path, trace_path = outputs.check_outputs(names, force=force)
     if history.is_history(folder):
-        _report_history(folder, format, page, {"--graph": graph, "--csv": csv, "--trace": trace})
+        _report_history(folder, format, html_path, {"--graph": graph, "--csv": csv, "--trace": trace})
         return
-    if traced:
-        _refuse_benchmark(folder)
+    if trace_path:
+        _refuse_trace_of_benchmark(folder)
     result = load(folder)
-    if drawn:
-        _write_graph(drawn, result)
+    if graph_path:
+        _write_graph(graph_path, result)
     if csv is not None:
         breakdown.append(csv, result)
         screen.announce_rows(csv)
@@ -84,51 +90,56 @@ def report(
         screen.show(result, sys.stdout, format)
     else:
         _show_graph(result)
-    outputs.write_html(page, result)
-    if traced:
-        _write_trace(traced, folder)
+    outputs.write_html(html_path, result)
+    if trace_path:
+        _write_trace(trace_path, folder)
 
 
-def _report_history(folder: Path, format: str | None, page: Path | None, of_runs: dict[str, str | None]) -> None:
+def _report_history(
+    folder: Path, format: str | None, html_path: Path | None, run_only_options: dict[str, str | None]
+) -> None:
     from unstall.api.comparisons import History
 
-    if option := next((name for name, value in of_runs.items() if value is not None), None):
-        raise UsageError(f"{folder} is a history, which keeps too little for {option}. Give a run's folder.")
+    for option, value in run_only_options.items():
+        if value is not None:
+            raise UsageError(f"{folder} is a history, which keeps too little for {option}. Give a run's folder.")
     trends = History(folder).trends()
     screen.show(trends, sys.stdout, format)
-    outputs.write_html(page, trends)
+    outputs.write_html(html_path, trends)
 
 
 def _show_graph(result: Report) -> None:
-    from unstall.api import formats
-    from unstall.report import graph_text
+    from unstall.report import pipeline
+    from unstall.report.renderers import terminal
 
+    document = pipeline.graph_document(result)
     if sys.stdout.isatty() or os.environ.get("COLUMNS"):
-        screen.show(graph_text.of_report(result), sys.stdout)
+        screen.show(document, sys.stdout)
     else:
-        screen.write(formats.render(graph_text.of_report(result), "text", width=_FILE_WIDTH, colour=False), sys.stdout)
+        screen.write(terminal.render(document, width=_REDIRECTED_GRAPH_WIDTH), sys.stdout)
 
 
 def _write_graph(path: Path, result: Report) -> None:
-    from unstall.report import graph_files, graph_text
+    from unstall.report import graph_files, pipeline
 
-    if not graph_text.drawn(result):
+    if not pipeline.drawn_loaders(result):
         raise UsageError(f"The run has no graph, so {path} was not written. `unstall report --graph` says why.")
-    with outputs.whole(path) as file:
+    with outputs.write_atomically(path) as file:
         file.write(graph_files.render(result, path.suffix.lower()))
 
 
-def _refuse_benchmark(folder: Path) -> None:
+def _refuse_trace_of_benchmark(folder: Path) -> None:
+    """Raise an error that lists each configuration's first trial, if the folder is a benchmark."""
     from unstall.runfile import documents
 
     if not documents.is_benchmark(folder):
         return
-    trials = documents.read_trials(folder)
-    firsts = {trial.name: path for path, trial in reversed(trials.items())}
-    choices = [
-        f"\n  {shlex.quote(str(trial))}  ({name!r})" for name, trial in sorted(firsts.items(), key=lambda x: x[1])
-    ]
-    advice = f"Give the folder of one trial:{''.join(choices[:_MAX_TRIALS])}" if trials else "No trial has ended yet."
+    first_trials: dict[str, Path] = {}
+    for path, trial in documents.read_trials(folder).items():
+        first_trials.setdefault(trial.name, path)
+    choices = [f"\n  {shlex.quote(str(path))}  ({name!r})" for name, path in first_trials.items()]
+    listing = "".join(choices[:_MAX_LISTED_TRIALS])
+    advice = f"Give the folder of one trial:{listing}" if choices else "No trial has ended yet."
     raise UsageError(f"{folder} is a benchmark, and a trace is of one run. {advice}")
 
 
@@ -137,5 +148,5 @@ def _write_trace(path: Path, folder: Path) -> None:
     from unstall.runfile.reader import read_run
 
     run = read_run(folder)
-    with outputs.whole(path) as file:
+    with outputs.write_atomically(path) as file:
         trace.write(run, file)

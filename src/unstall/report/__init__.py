@@ -1,1 +1,1 @@
-"""Render a report. Each module turns it into one format and returns the text."""
+"""Build the document of a run and render it. Export a run as CSV, a graph file or a trace."""

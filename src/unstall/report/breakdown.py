@@ -25,9 +25,13 @@ Row = dict[str, object]
 
 def append(prefix: str | os.PathLike[str], report: Report | None) -> None:
     """Without a report, only check that the file would take it."""
+    append_rows(prefix, [row for loader in report.loaders for row in _rows(loader)] if report else [])
+
+
+def append_rows(prefix: str | os.PathLike[str], rows: list[Row]) -> None:
+    """Append rows to the breakdown file. With no rows, only check that the file would take them."""
     if not os.fspath(prefix):
         raise UsageError(f"--csv has an empty prefix. Give one, as in --csv results for results{SUFFIX}.")
-    rows = [row for loader in report.loaders for row in _rows(loader)] if report else []
     sheets.append(Path(os.fspath(prefix) + SUFFIX), COLUMNS, rows)
 
 
@@ -35,14 +39,15 @@ def _rows(loader: Loader) -> Iterator[Row]:
     if not isinstance(loader, Configuration):
         name = f"{loader.name}{f' rank {loader.rank}' * bool(loader.rank)}"
         for number, span in enumerate(loader.epochs, 1):
-            yield {"Run_Name": name, "Run_Number": 1, "Epoch": number, **_speeds(span, None, span)}
+            yield {"Run_Name": name, "Run_Number": 1, "Epoch": number, **speed_cells(span, None, span)}
         return
     for repeat in loader.repeats:
         for number, epoch in enumerate(repeat.epochs, 1):
             yield {"Epoch": number, **_epoch(epoch, loader.warmup_asked), **_repeat(repeat, loader)}
 
 
-def _speeds(whole: Span, warmup: Span | None, after: Span | None) -> Row:
+def speed_cells(whole: Span, warmup: Span | None, after: Span | None) -> Row:
+    """Return the cells for an epoch's counts and rates, given its warm-up and the part after that."""
     return {
         "Batches": after.batches if after else 0,
         "Samples": after.samples if after else 0,
@@ -58,7 +63,7 @@ def _speeds(whole: Span, warmup: Span | None, after: Span | None) -> Row:
 
 def _epoch(epoch: Stretch, warmup_asked: bool) -> Row:
     """As in scspeedtest, there is a warm-up only if one was asked for."""
-    speeds = _speeds(epoch, epoch.warmup, epoch.steady) if warmup_asked else _speeds(epoch, None, epoch)
+    speeds = speed_cells(epoch, epoch.warmup, epoch.steady) if warmup_asked else speed_cells(epoch, None, epoch)
     return {
         **speeds,
         "Peak_Memory_MB": _mib(epoch.peak_memory_bytes),

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
 from unstall.common import units
-from unstall.report.page import Grid, Heading, Page
-from unstall.runfile.emulation import Attempt, Capacity, Emulation
+from unstall.report.document import Page, Table, Verdict
+from unstall.runfile.emulation import Attempt, Capacity
 
 _CPU_BOUND = 0.85
 _LIMITS = {
@@ -14,21 +12,6 @@ _LIMITS = {
     "dataset": "The dataset is too small to try more. Raise dataset.num_files_train.",
     "ranks": "That is all that were tried. Raise --ranks, or under MPI start more ranks.",
 }
-
-
-def lines(emulation: Emulation) -> Iterator[str]:
-    """A title, and a line for each phase."""
-    yield f"Emulated {emulation.workload} on {units.count(emulation.accelerators, 'accelerator')}"
-    if emulation.utilisation is not None and (required := emulation.required_utilisation) is not None:
-        outcome = "meets" if emulation.utilisation >= required else "misses"
-        yield f"Utilisation {emulation.utilisation:.1%}, which {outcome} the {100 * required:g}% required."
-    if emulation.samples_per_second is not None:
-        read = _rate(emulation.read_bytes_per_second)
-        yield f"{units.number(emulation.samples_per_second)} samples/s, reading {read}."
-    if emulation.checkpoint_bytes is not None:
-        rates = (("saved", emulation.save_bytes_per_second), ("loaded", emulation.load_bytes_per_second))
-        moved = " and ".join(f"{verb} at {_rate(rate)}" for verb, rate in rates if rate is not None)
-        yield f"Checkpoints of {units.size(emulation.checkpoint_bytes)}{f', {moved}' if moved else ''}."
 
 
 def of_capacity(capacity: Capacity) -> Page:
@@ -39,8 +22,8 @@ def of_capacity(capacity: Capacity) -> Page:
     attempts = sorted(capacity.attempts, key=lambda attempt: attempt.accelerators)
     subject = "The workload's preprocessing" if capacity.limit == "preprocessing" else "This storage"
     page: Page = [
-        Heading(capacity.workload, f"{subject} {answer} {required}.", "good" if fed else "bad"),
-        Grid(("accelerators", "utilisation", "samples/s", "read", "cores busy"), list(map(_row, attempts)), left=()),
+        Verdict(capacity.workload, f"{subject} {answer} {required}.", "good" if fed else "bad"),
+        Table(("accelerators", "utilisation", "samples/s", "read", "cores busy"), list(map(_row, attempts)), left=()),
     ]
     if capacity.limit in _LIMITS:
         page.append(_LIMITS[capacity.limit])

@@ -182,8 +182,8 @@ class Timeline {
       else this.pan(event.deltaX / this.canvas.clientWidth);
     });
     for (const button of this.root.querySelectorAll("button")) {
-      const { do: action, track, start } = button.dataset;
-      const stall = this.stalls.find((one) => one.track === Number(track) && one.start === Number(start));
+      const { do: action, loader, start } = button.dataset;
+      const stall = this.stalls.find((one) => one.track === Number(loader) && one.start === Number(start));
       button.addEventListener("click", actions[action] ?? (() => this.goTo(stall)));
     }
     this.chooser?.addEventListener("change", () => {
