@@ -83,7 +83,8 @@ def _remarks(loader: Loader) -> Iterator[str]:
     has_processes = any(node.processes for node in graph)
     starts_slowly = has_processes and first_batch > _SLOW_START_SHARE * (loader.wait_seconds or math.inf)
     if starts_slowly:
-        yield f"The first batch took {units.duration(first_batch)}, with the start of the processes. That is in no share."
+        took = units.duration(first_batch)
+        yield f"The first batch took {took}, with the start of the processes. That is in no share."
     worst = worst_node(graph)
     if worst is None or len(graph) - untimed < 2:
         return
