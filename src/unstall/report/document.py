@@ -72,6 +72,8 @@ class Table:
     """The indexes of the columns that hold words. The other columns hold figures, and are aligned to the right."""
     extra: tuple[int, ...] = ()
     """The indexes of the columns that a narrow terminal may drop, in the order in which it drops them."""
+    folds: bool = False
+    """Whether long cells fold onto further lines, so that only a very narrow terminal drops the extra columns."""
 
     def filled_columns(self) -> list[int]:
         """Return the indexes of the columns that have text in at least one row."""

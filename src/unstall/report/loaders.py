@@ -100,7 +100,7 @@ def stage_table(stages: Sequence[Stage]) -> Table:
     others = stages[len(listed) :]
     if (share := sum(stage.share for stage in others)) >= _MIN_SHARE:
         rows.append((units.percent(share), units.count(len(others), "other"), "", "", ""))
-    return Table(("share", "stage", "line", "on CPU", "blocked"), rows, left=(1, 2), extra=(4, 3))
+    return Table(("share", "stage", "line", "on CPU", "blocked"), rows, left=(1, 2), extra=(4, 3), folds=True)
 
 
 def _heading(loader: Loader, report: Report) -> Heading:
@@ -175,7 +175,8 @@ def _rank_blocks(ranks: Sequence[Loader], report: Report) -> Iterator[Block]:
         for loader in listed
     ]
     yield Heading("Ranks")
-    yield Table(("rank", waiting, "for other ranks", "computes", "samples/s", "host", ""), rows, (5, 6), (5, 4, 3))
+    columns = ("rank", waiting, "for other ranks", "computes", "samples/s", "host", "")
+    yield Table(columns, rows, left=(5, 6), extra=(5, 4, 3))
     if len(ranks) > len(listed):
         yield Hint(f"{units.count(len(ranks) - len(listed), 'more rank')} in --json.")
 

@@ -31,8 +31,8 @@ _STYLES = {"good": "bold green", "bad": "bold red", "unsure": "bold yellow", "pl
 _INDENT = 2
 _COLUMN_GAP = 2
 _MIN_WIDTH = 20
-# In a narrower terminal, the details of cells would fold every row of a table into several lines.
-_MIN_WIDTH_FOR_DETAILS = 72
+# In a narrower terminal, every row of a table that folds would take several lines.
+_MIN_WIDTH_TO_FOLD = 72
 # More findings than this would push the verdict off the screen.
 _MAX_FIXES = 4
 
@@ -110,11 +110,12 @@ def _table(table: Table, width: int) -> rich.table.Table:
 
 def _columns_that_fit(table: Table, width: int) -> list[int]:
     """Return the indexes of the filled columns, less as many of the extra ones as the width demands."""
+    if table.folds:
+        return [column for column in table.filled_columns() if width >= _MIN_WIDTH_TO_FOLD or column not in table.extra]
     widths = {}
     for column in table.filled_columns():
         cells = [table.columns[column], *(row[column] for row in table.rows)]
-        # A cell's detail folds onto further lines, so it never costs the table a column.
-        widths[column] = max(len(cell.text if isinstance(cell, Cell) else cell) for cell in cells) + _COLUMN_GAP
+        widths[column] = max(len(str(cell)) for cell in cells) + _COLUMN_GAP
     for column in table.extra:
         if sum(widths.values()) > width:
             widths.pop(column, None)
@@ -125,7 +126,7 @@ def _cell(cell: str | Cell, width: int) -> Text:
     if isinstance(cell, str):
         return _text(cell)
     text = _text(cell.text, _STYLES[cell.emphasis] if cell.emphasis else "")
-    return text + _text(cell.detail, "dim not bold") if width >= _MIN_WIDTH_FOR_DETAILS else text
+    return text + _text(cell.detail, "dim not bold") if width >= _MIN_WIDTH_TO_FOLD else text
 
 
 def _text(value: str, style: str = "") -> Text:
