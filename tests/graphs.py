@@ -5,7 +5,7 @@ import sys
 
 from support import profile
 
-from unstall.report.graph_text import label
+from unstall.report.pipeline import node_label
 
 
 def profile_beside_plain(folder, *command):
@@ -28,7 +28,7 @@ def outline(graph):
 
 
 def by_label(loader):
-    return {label(node): node for node in loader.graph}
+    return {node_label(node): node for node in loader.graph}
 
 
 def worst(loader):

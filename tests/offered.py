@@ -8,7 +8,7 @@ from pathlib import Path
 
 import unstall
 from unstall import cli
-from unstall.api.formats import Result
+from unstall.api.rendering import Result
 from unstall.benchmarking.result import Benchmark
 
 

@@ -16,9 +16,9 @@ from support import TESTS, profile
 from synthetic import MS, TRAINS, Synthetic
 
 import unstall
+from unstall.api.rendering import render_text
 from unstall.capture.device import events
 from unstall.capture.launcher.gpus import Gpus, visible
-from unstall.report import terminal
 from unstall.runfile import codes, layout
 
 NVML = TESTS / "programs" / "nvml"
@@ -75,7 +75,7 @@ def test_a_wait_that_the_device_works_through_costs_nothing(gpu, recorded):
     assert (report.verdict, loader.verdict, report.findings) == ("compute-bound", "compute-bound", ())
     assert report.wait_fraction == pytest.approx(loader.device.lost_fraction)
     assert max(one.speedup for one in loader.what_if) <= report.max_speedup * 1.001
-    screen = terminal.render(report, width=120)
+    screen = render_text(report, width=120)
     assert "It had queued work for the rest of the host's wait." in screen
     assert "Look first" not in screen
     assert gpu.events <= 8
@@ -114,7 +114,7 @@ def test_copies_are_timed_and_pinned_memory_is_told_apart(gpu, recorded):
     device = report.loaders[0].device
     assert device.copy_seconds == pytest.approx(0.02, rel=0.2)
     assert (device.copy_bytes, device.pinned_fraction, device.pinned_bytes) == (4000, 0.75, 3000)
-    assert "for 4 kB a batch, 75% from pinned memory." in terminal.render(report)
+    assert "for 4 kB a batch, 75% from pinned memory." in render_text(report)
     assert sys.getprofile() is None
 
 
@@ -124,7 +124,7 @@ def test_a_copy_inside_next_is_timed_and_is_lost_to_the_step(gpu, recorded):
     loader = batches(12, 0, lambda: torch.zeros(250).to("cuda"))
     report = recorded(lambda: train(gpu, unstall.watch(loader), kernel=0.01))
     found = report.loaders[0]
-    assert "Look first at the copies and kernels that the loader gives the GPU" in terminal.render(report)
+    assert "Look first at the copies and kernels that the loader gives the GPU" in render_text(report)
     assert found.device.copy_seconds == pytest.approx(0.02, rel=0.2)
     assert found.device.copy_bytes == 1000
     assert found.device.lost_seconds == pytest.approx(0.02 * found.steady.batches, rel=0.25)
@@ -249,7 +249,7 @@ def test_a_rank_holds_the_others_up_only_if_its_device_waits(tmp_path, lost, ver
     report = unstall.load(planted(tmp_path, [20] * 20, [lost] * 20, step=10, rank=1))
     assert [report.verdict] + [loader.verdict for loader in report.loaders] == [verdict] * 3
     assert report.loaders[0].steady.peer_wait_seconds == pytest.approx(18 * lost / 1000, abs=0.003)
-    assert "GPU waits  for other ranks" in terminal.render(report)
+    assert "GPU waits  for other ranks" in render_text(report)
 
 
 @pytest.mark.parametrize(

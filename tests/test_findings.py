@@ -8,7 +8,7 @@ from support import cli
 from synthetic import Synthetic
 
 import unstall
-from unstall.report import terminal
+from unstall.api.rendering import render_text
 from unstall.runfile.codes import Seen
 
 COUNTERS = {"queued": 0, "read": 0, "storage_read": 0, "memory": 0}
@@ -48,7 +48,7 @@ def test_a_missing_counter_silences_its_rule_and_is_reported(tmp_path, offered):
     report = unstall.load(run.close())
     assert ("storage-latency" in codes(tmp_path)) is offered
     assert ({"storage-latency", "read-amplification", "memory-growth"} <= set(report.unchecked)) is not offered
-    assert ("Not checked, because the system counts no reads" in terminal.render(report, width=300)) is not offered
+    assert ("Not checked, because the system counts no reads" in render_text(report, width=300)) is not offered
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_waiting_for_a_straggler_is_not_compute(tmp_path):
     assert [loader.step_percentiles.p50 for loader in report.loaders] == approx([0.02] * 3)
     assert {loader.verdict for loader in report.loaders} == {"input-bound"}
     assert [(finding.code, finding.rank) for finding in report.findings] == [("straggler-rank", 2)]
-    (row,) = [line for line in terminal.render(report).splitlines() if line.endswith(" straggler")]
+    (row,) = [line for line in render_text(report).splitlines() if line.endswith(" straggler")]
     assert row.split()[:4] == ["2", "1.6", "s", "(80%)"]
 
 

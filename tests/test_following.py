@@ -15,7 +15,7 @@ from unstall.live import pages, process, thresholds
 from unstall.live.alerts import Alerts
 from unstall.live.follower import Follower
 from unstall.live.status import Alert, HostNow, LoaderNow, Rates, Status, Totals
-from unstall.report import terminal_page
+from unstall.report.renderers import terminal
 from unstall.runfile import layout
 from unstall.runfile.codes import UNKNOWN, Call, Seen, Weight
 from unstall.runfile.stream_file import StreamFile
@@ -274,7 +274,7 @@ def test_a_loader_s_name_stays_text_in_a_table_s_heading(tmp_path):
     run.epoch(source, [50] * 20, step=50, flags=TRAINS)
     run.spend(source, "decode", cpu=1000)
     page = pages.of_status(Follower(run.close(), 10).read(), [], rows=5)
-    assert "stage of [/x][red]?[2J" in terminal_page.render(page, width=100, colour=False)
+    assert "stage of [/x][red]?[2J" in terminal.render(page, width=100, colour=False)
 
 
 def test_a_callback_that_exits_is_reported_and_the_file_still_has_its_alert(tmp_path, monkeypatch, capfd):

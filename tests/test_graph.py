@@ -17,11 +17,12 @@ from synthetic import MS, Synthetic
 from torch.utils import data
 
 import unstall
-from unstall.api import formats
+from unstall.api.rendering import render_as
 from unstall.capture import versions
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.structure import Structure
-from unstall.report import graph_files, graph_text
+from unstall.report import graph_files
+from unstall.report.pipeline import graph_document
 from unstall.runfile import layout
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -63,7 +64,7 @@ def shares(found):
 
 
 def shown(report, width=120):
-    return formats.render(graph_text.of_report(report), "text", width=width, colour=False)
+    return render_as(graph_document(report), "text", width=width, colour=False)
 
 
 def test_nodes_on_the_loop_s_thread_share_the_wait_by_their_time(tmp_path):

@@ -21,7 +21,8 @@ import unstall
 from unstall import cli
 from unstall.analysis.timeline.views import thinning
 from unstall.common.errors import RunFileError
-from unstall.runfile import layout, source_lines
+from unstall.report.source_lines import read_excerpt
+from unstall.runfile import layout
 from unstall.runfile.codes import Call, Seen, Weight
 from unstall.runfile.writer import StreamWriter
 
@@ -162,11 +163,11 @@ def test_only_plain_python_files_of_a_sane_size_are_read(tmp_path):
     (tmp_path / "large.py").write_bytes(b"#" * (3 << 20))
     (tmp_path / "binary.py").write_bytes(b"\xff\xfe\x00")
     for name in ("notes.txt", "link.py", "pipe.py", "folder.py", "large.py", "binary.py", "nul\0.py"):
-        excerpt = source_lines.read(str(tmp_path / name), 1, None)
+        excerpt = read_excerpt(str(tmp_path / name), 1, None)
         assert excerpt.caution and not excerpt.lines, name
     (latin := tmp_path / "latin.py").write_bytes(b"# coding: latin-1\r\n\x0c\r\ncaf\xe9 = 1\r\n")
-    assert source_lines.read(str(latin), 3, None).lines[2] == "café = 1"
-    assert "no line 4" in source_lines.read(str(latin), 4, None).caution
+    assert read_excerpt(str(latin), 3, None).lines[2] == "café = 1"
+    assert "no line 4" in read_excerpt(str(latin), 4, None).caution
 
 
 def test_a_report_is_never_drawn_with_another_run_s_timeline(tmp_path):

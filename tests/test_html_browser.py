@@ -11,7 +11,7 @@ from support import TESTS
 from synthetic import Synthetic
 
 import unstall
-from unstall.api import formats
+from unstall.api import rendering
 from unstall.runfile.emulation import Attempt, Capacity, Emulation
 
 pytestmark = pytest.mark.skipif(html_runs.CHROMIUM is None, reason="needs chromium on PATH")
@@ -170,7 +170,7 @@ def test_the_theme_follows_the_system_until_it_is_switched_and_print_is_light(sh
 def test_results_show_in_a_notebook_each_in_its_own_frame(show, tmp_path):
     results = (staged(tmp_path / "run", MARKUP), unstall.Recording(RUN), unstall.compare(BENCHMARK))
     outputs = [DisplayFormatter().format(result)[0]["text/html"] for result in results]
-    assert all(hasattr(kind, "_repr_html_") for kind in formats.Result.__args__)
+    assert all(hasattr(kind, "_repr_html_") for kind in rendering.Result.__args__)
     notebook = '<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,"><style>h1 { display: none }</style>'
     with show(notebook + "".join(outputs)) as page:
         first, second, third = (page.frame_locator("iframe").nth(at) for at in range(3))

@@ -13,7 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS
 
-from unstall.runfile import masking, source_lines
+from unstall.report.source_lines import read_excerpt
+from unstall.runfile import masking
 
 # Where something says that it is a secret, even a short word must go.
 ANNOUNCED = r"""
@@ -291,7 +292,7 @@ def test_any_text_is_taken(text):
 
 def excerpt(tmp_path, source, line=1):
     (tmp_path / "train.py").write_text(source + "\n")
-    return source_lines.read(str(tmp_path / "train.py"), line, None)
+    return read_excerpt(str(tmp_path / "train.py"), line, None)
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from unstall.analysis.system.ranks import format_ranks
 from unstall.live import metrics, pages, thresholds
 from unstall.live.alerts import Alerts
 from unstall.live.follower import Follower
-from unstall.report import terminal_page
+from unstall.report.renderers import terminal
 
 TWO_OF_EIGHT = "only 2 of 8 ranks, with ranks 2-7 missing"
 
@@ -59,7 +59,7 @@ def test_a_long_list_is_cut():
 
 def test_a_growing_run_names_them(tmp_path):
     status = Follower(job(tmp_path, [0, 1]), 1).read()
-    assert TWO_OF_EIGHT in terminal_page.render(pages.of_status(status, [], rows=5), width=200, colour=False)
+    assert TWO_OF_EIGHT in terminal.render(pages.of_status(status, [], rows=5), width=200, colour=False)
     assert [one.value for one in metrics.of(status, []) if one.name == "missing_ranks"] == [6]
     alerts = Alerts(thresholds.of({"throughput-below": 1000}))
     running = dataclasses.replace(status, is_running=True, quiet_seconds=0)

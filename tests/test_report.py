@@ -5,8 +5,8 @@ from support import TESTS, cli
 from synthetic import Synthetic
 
 import unstall
+from unstall.api.rendering import render_text
 from unstall.common import units
-from unstall.report import terminal
 
 STORED = TESTS / "fixtures" / "format-1"
 
@@ -57,7 +57,7 @@ def test_a_stream_that_is_not_utf8():
 def test_names_stay_text(tmp_path):
     run = Synthetic(tmp_path)
     run.epoch(run.source("[/bold] :smile: \x1b[2J"), [5] * 10, step=1, samples=-1)
-    screen = terminal.render(unstall.load(run.close()), colour=True)
+    screen = render_text(unstall.load(run.close()), colour=True)
     assert "[/bold] :smile: ?[2J" in screen and "\x1b[1" in screen
     assert "not measured" in screen
 

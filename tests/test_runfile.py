@@ -8,8 +8,7 @@ from support import TESTS, cli
 from synthetic import Synthetic
 
 import unstall
-from unstall.report import json as json_report
-from unstall.report import terminal
+from unstall.api.rendering import render_json, render_text
 from unstall.runfile import layout
 from unstall.runfile.codes import Call
 
@@ -55,7 +54,7 @@ def test_a_truncated_file_loses_its_tail_alone(tmp_path_factory, name, kept):
     batches = sum(loader.batches for loader in report.loaders)
     assert batches <= 28 if name.startswith("consumer") else batches == 28
     assert not report.complete or name.startswith("worker")
-    assert terminal.render(report) and json.loads(json_report.render(report))
+    assert render_text(report) and json.loads(render_json(report))
 
 
 @seeded
@@ -98,7 +97,7 @@ def test_any_order_of_calls_gives_a_sound_report(tmp_path_factory, calls):
     counted = sum(source in known and epoch > 0 and kind == Call.BATCH for (source, epoch, kind, *_), _, _ in calls)
     assert sum(loader.batches for loader in report.loaders) == counted
     assert all(0 <= (loader.wait_fraction or 0) <= 1 for loader in report.loaders)
-    assert terminal.render(report) and json.loads(json_report.render(report))
+    assert render_text(report) and json.loads(render_json(report))
 
 
 def test_zeros_in_place_of_the_tail_are_a_torn_tail(copy):

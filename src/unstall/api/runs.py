@@ -21,8 +21,9 @@ T = TypeVar("T")
 def load(folder: str | os.PathLike[str]) -> Report:
     """The report on a run or benchmark: finished, cut off or still growing. Raises UnstallError if it is unreadable."""
     from unstall.analysis.summary import analyse
-    from unstall.api import extras, rendering
+    from unstall.api import rendering
     from unstall.benchmarking import loading
+    from unstall.report.run_pages import Origin
     from unstall.runfile import documents, reader
 
     path = arguments.path("folder", folder)
@@ -31,7 +32,7 @@ def load(folder: str | os.PathLike[str]) -> Report:
     run = reader.read_run(path)
     report = analyse(run)
     # The run itself may be large and most reports are never drawn, so the page reads it again.
-    origin = extras.Origin(path.absolute(), run.manifest, frozenset(stream.name for stream in run.streams))
+    origin = Origin(path.absolute(), run.manifest, frozenset(stream.name for stream in run.streams))
     object.__setattr__(report, rendering.ORIGIN, origin)
     return report
 
@@ -50,14 +51,14 @@ class Recording:
         return f"Recording({str(self.path)!r})"
 
     def __str__(self) -> str:
-        from unstall.report import terminal
+        from unstall.api.rendering import render_text
 
-        return terminal.render(self.report())
+        return render_text(self.report())
 
     def _repr_html_(self) -> str:
-        from unstall.api.rendering import inline
+        from unstall.api.rendering import render_for_notebook
 
-        return inline(self)
+        return render_for_notebook(self)
 
     def report(self) -> Report:
         """The report on what has been recorded."""

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from unstall.benchmarking.result import Attempt, Benchmark, Build, Configuration, MemoryAdvice, Rate, Stretch, Tuning
 from unstall.common import units
-from unstall.report import io_pages
-from unstall.report.page import Block, Grid, Heading, Page
+from unstall.report.document import Block, Heading, Page, Table
+from unstall.report.file_calls import loader_blocks
 
 _MAX_IN_FULL, _MAX_STAGES, _MAX_EPOCHS, _MAX_FINDINGS, _MAX_SAVINGS = 2, 5, 8, 3, 4
 _MIN_SHARE = 0.01
@@ -28,7 +28,7 @@ def of_benchmark(benchmark: Benchmark) -> Page:
     ]
     page: Page = [
         Heading("BENCHMARK", f"{text}{', interleaved' * (len(loaders) > 1 and repeats > 1)}."),
-        Grid(("", *_COLUMNS, "first batch", "peak memory", "read"), rows, left=(0, 7), extra=(4, 3, 5)),
+        Table(("", *_COLUMNS, "first batch", "peak memory", "read"), rows, left=(0, 7), extra=(4, 3, 5)),
     ]
     if not all(one.error for one in loaders):
         page.append("samples/s is after warm-up, and memory is counted from just before the factories ran.")
@@ -37,7 +37,7 @@ def of_benchmark(benchmark: Benchmark) -> Page:
         page += [f"Failed: {one.error}"] * bool(one.error)
         findings = [finding for finding in benchmark.findings if finding.loader == one.name]
         if one.repeats and len(loaders) <= _MAX_IN_FULL:
-            page += [*_in_full(one), *io_pages.of_loader(one, _MAX_FINDINGS)]
+            page += [*_in_full(one), *loader_blocks(one, _MAX_FINDINGS)]
             page += [f"{f.code}{_at(f.location)}: {f.message} Fix: {f.remedy}" for f in findings[:_MAX_FINDINGS]]
         elif one.repeats:
             top = ", ".join(f"{s.name}{_at(s.location)} {units.percent(s.share)}" for s in one.stages[:2])
@@ -65,7 +65,7 @@ def of_tuning(tuning: Tuning) -> Page:
         Heading("Use:", tuning.arguments),
         *tuning.notes,
         Heading("Trials", f"under a step of {units.duration(tuning.step_seconds)}"),
-        Grid(columns, rows, left=(0, 6), extra=(5, 2)),
+        Table(columns, rows, left=(0, 6), extra=(5, 2)),
         *(f"{row[0]} failed: {one.error}" for row, one in zip(rows, tuning.attempts, strict=True) if one.error),
     ]
 
@@ -97,14 +97,14 @@ def _in_full(one: Configuration) -> Iterator[Block]:
         if s.share >= _MIN_SHARE
     ]
     if stages:
-        yield Grid(("share", "stage", "line"), stages, left=(1, 2))
+        yield Table(("share", "stage", "line"), stages, left=(1, 2))
     spans = [
         ("all", one),
         *((f"epoch {n}", e) for n, e in enumerate(one.epochs[:_MAX_EPOCHS], 1) if len(one.epochs) > 1),
     ]
     rows = [(title, units.number(s.batches), *_rates(s), _latency(s), *_memory(s)) for title, s in spans]
     columns = ("", "batches", *_COLUMNS, "p50, p90, p99", "peak", "average", "read")
-    yield Grid(columns, rows, left=(0, 9), extra=(3, 5, 4, 8))
+    yield Table(columns, rows, left=(0, 9), extra=(3, 5, 4, 8))
     yield from filter(None, _facts(one))
     if one.memory_advice is not None:
         yield from of_memory(one.memory_advice)

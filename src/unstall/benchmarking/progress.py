@@ -10,7 +10,7 @@ from rich import progress as bars
 from rich.console import Console
 
 from unstall.benchmarking.sitting import Progress
-from unstall.report.terminal_parts import text
+from unstall.report.renderers.terminal import _text
 
 
 @contextlib.contextmanager
@@ -27,7 +27,7 @@ def shown(wanted: bool) -> Iterator[Callable[[Progress], None]]:
         task = bar.add_task("", total=None)
 
         def show(now: Progress) -> None:
-            said = text(f"{now.name}: {now.batches:,} batches" if now.batches else now.name).plain
+            said = _text(f"{now.name}: {now.batches:,} batches" if now.batches else now.name).plain
             bar.tasks[0].total = now.total  # `update` takes None for "as it was"
             bar.update(task, description=said, completed=now.done, refresh=True)
 
@@ -37,4 +37,4 @@ def shown(wanted: bool) -> Iterator[Callable[[Progress], None]]:
 def _log(now: Progress) -> None:
     if now.batches is None:
         of = "" if now.total is None else f"/{now.total}"
-        print(text(f"[{now.done + 1}{of}] {now.name}").plain, file=sys.stderr, flush=True)
+        print(_text(f"[{now.done + 1}{of}] {now.name}").plain, file=sys.stderr, flush=True)

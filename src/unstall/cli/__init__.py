@@ -16,6 +16,7 @@ from unstall.cli.emulate import emulate
 from unstall.cli.history import history
 from unstall.cli.report import report
 from unstall.cli.run import run
+from unstall.cli.screen import print_error
 from unstall.cli.top import top
 from unstall.cli.tune import tune
 from unstall.common.errors import UnstallError
@@ -53,4 +54,4 @@ def main() -> None:
     try:
         _unstall(prog_name="unstall")
     except UnstallError as error:
-        sys.exit(screen.refuse(error))
+        sys.exit(print_error(error))

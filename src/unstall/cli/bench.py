@@ -10,6 +10,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, screen, values
+from unstall.cli.screen import announce_folder
 
 
 @click.command()
@@ -63,7 +64,7 @@ def bench(
     except benchmarks.Interrupted as interrupt:
         result = interrupt.result
     screen.announce_rows(options["csv"])
-    screen.announce(Path(result.path), "compare" if sum(bool(one.repeats) for one in result.loaders) > 1 else "report")
+    announce_folder(Path(result.path), "compare" if sum(bool(one.repeats) for one in result.loaders) > 1 else "report")
     screen.show(result, sys.stdout, format)
     for failed in (one for one in result.loaders if one.error and (format or not sys.stdout.isatty())):
         screen.write(f"unstall: error: {failed.name}: {failed.error}", sys.stderr)

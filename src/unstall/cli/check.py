@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, outputs, screen, values
+from unstall.cli.outputs import check_output
 from unstall.common.errors import UnstallError, UsageError
 
 _REGRESSED = 3
@@ -42,7 +43,7 @@ def check(
     """
     from unstall.api import comparisons
 
-    page = outputs.claim("--html", html, force=force)
+    page = check_output("--html", html, force=force)
     split = [word.rpartition("=") for word in threshold]
     if len({metric for metric, _, _ in split}) < len(split):
         raise UsageError("--threshold is given twice for one metric. Name the other, as in first_batch_seconds=50%.")

@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, outputs, screen, values
+from unstall.cli.outputs import check_output
 
 
 @click.command(short_help="Rank runs, loaders or your own metrics.")
@@ -28,7 +29,7 @@ def compare(
     """
     from unstall.api import comparisons
 
-    page = outputs.claim("--html", html, force=force)
+    page = check_output("--html", html, force=force)
     result = comparisons.compare(*runs, tags=values.pairs("--tag", tags), **options)
     screen.show(result, sys.stdout, format)
     outputs.write_html(page, result)

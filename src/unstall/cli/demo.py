@@ -35,7 +35,7 @@ def demo(output: Path | None, force: bool) -> None:
 
 def _gain(slow: Report, fixed: Report) -> str:
     from unstall.common import units
-    from unstall.report.terminal_advice import describe
+    from unstall.report.advice import describe_change
 
     before, after = (report.loaders[0] if report.loaders else None for report in (slow, fixed))
     if not (before and after and before.samples_per_second and after.samples_per_second):
@@ -43,7 +43,7 @@ def _gain(slow: Report, fixed: Report) -> str:
     lines = [f"Before:     {units.number(before.samples_per_second)} samples/s"]
     lines += [
         f"Predicted:  {units.number(p.samples_per_second)} samples/s "
-        f"({units.number(p.low)} to {units.number(p.high)}), {units.ratio(p.speedup)} as fast with {describe(p)}"
+        f"({units.number(p.low)} to {units.number(p.high)}), {units.ratio(p.speedup)} as fast with {describe_change(p)}"
         for p in before.what_if
         if "removed" in p.change
     ]

@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from unstall.cli import flags, outputs, screen
+from unstall.cli import flags, screen
+from unstall.cli.outputs import write_atomically
 from unstall.cli.postprocess import postprocess
+from unstall.cli.screen import announce_folder, exit_status
 from unstall.common.errors import UsageError
 
 if TYPE_CHECKING:
@@ -87,7 +89,7 @@ def emulate(lists: bool, profiled: Path | None, launchers: Path | None, **given:
         try:
             _with_workload(ranks.join(), given)
         except ranks.SaidElsewhere as error:
-            sys.exit(screen.status_of(error.cause))
+            sys.exit(exit_status(error.cause))
 
 
 def _refuse_unused(mode: str | None, given: dict[str, Any]) -> None:
@@ -105,9 +107,9 @@ def _refuse_unused(mode: str | None, given: dict[str, Any]) -> None:
 
 def _list() -> None:
     from unstall.emulate.config import presets
-    from unstall.report.page import Grid
+    from unstall.report.document import Table
 
-    screen.show([Grid(("workload", "what it is"), presets.listed(), left=(0, 1))], sys.stdout)
+    screen.show([Table(("workload", "what it is"), presets.listed(), left=(0, 1))], sys.stdout)
 
 
 def _imitate(folder: Path, output: Path | None, *, force: bool) -> None:
@@ -125,7 +127,7 @@ def _imitate(folder: Path, output: Path | None, *, force: bool) -> None:
     # A workload is made to be edited, so even our own is kept.
     if os.path.lexists(output) and not (force and output.is_file()):
         raise UsageError(f"{output} exists. Choose another name, or replace a file with --force.")
-    with outputs.whole(output) as file:
+    with write_atomically(output) as file:
         file.write(text)
 
 
@@ -170,5 +172,5 @@ def _with_workload(ranks: Ranks, given: dict[str, Any]) -> None:
         folder = job.run(composed, ranks, ["unstall", *sys.argv[1:]], now, force=given["force"])
         workflow = composed.workload.workflow
         if ranks.rank == 0 and (workflow.train or workflow.checkpoint):
-            screen.announce(folder, "report")
+            announce_folder(folder, "report")
             screen.show(load(folder), sys.stdout, given["format"])

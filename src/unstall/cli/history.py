@@ -8,6 +8,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, outputs, screen, values
+from unstall.cli.outputs import check_output
 from unstall.common import units
 
 
@@ -61,7 +62,7 @@ def _show(
     from unstall.api.comparisons import History
     from unstall.comparison.pages import of_trends
 
-    page = outputs.claim("--html", html, force=force)
+    page = check_output("--html", html, force=force)
     trends = History(folder).trends(tags=values.pairs("--tag", tags), **options)
     screen.show(trends if format == "json" else of_trends(trends, plot=plot), sys.stdout, format)
     outputs.write_html(page, trends)

@@ -16,6 +16,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, live, screen
+from unstall.cli.screen import announce_folder
 from unstall.common.errors import RunFileError, UnstallError, UsageError
 
 _FUNCTION = re.compile(r"([^:\n]+:)?[^\W\d]\w*(\.[^\W\d]\w*)*")
@@ -153,5 +154,5 @@ def _summarise(folder: Path) -> None:
     except RunFileError as error:
         screen.write(f"unstall: no report. {error}", sys.stderr)
         return
-    screen.announce(folder, "report")
+    announce_folder(folder, "report")
     screen.show(report, sys.stderr)

@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, screen, values
+from unstall.cli.screen import announce_folder
 
 
 @click.command(short_help="Find the cheapest settings that keep a training step fed.")
@@ -36,5 +37,5 @@ def tune(
 
     cap = None if max_memory is None else int(max_memory)
     result = benchmarks.tune(factory, arguments=values.arguments(settings), max_memory=cap, folder=output, **options)
-    screen.announce(Path(result.path), "report")
+    announce_folder(Path(result.path), "report")
     screen.show(result, sys.stdout, format)

@@ -20,7 +20,7 @@ from unstall.comparison.result import (
     StageChange,
     Trends,
 )
-from unstall.report.page import Block, Grid, Heading, Page, Tone
+from unstall.report.document import Block, Heading, Page, Table, Tone
 
 _TONES: dict[Outcome, Tone] = {
     "regressed": "bad",
@@ -52,7 +52,7 @@ def of_check(check: Check) -> Page:
         ]
         page += [
             Heading("Stages that moved"),
-            Grid(("", "line", "a sample took", "now", "of all stages"), moved, (0, 1)),
+            Table(("", "line", "a sample took", "now", "of all stages"), moved, (0, 1)),
         ]
     if check.differences:
         page.append(Heading("Differences:", _differences(check.differences)))
@@ -65,7 +65,7 @@ def of_trends(trends: Trends, *, plot: bool = True) -> Page:
     return page + _notes(trends.notes)
 
 
-def _gates(gates: Sequence[Gate]) -> Grid:
+def _gates(gates: Sequence[Gate]) -> Table:
     """Names and metrics share a column, as there is no room for two."""
     adjusted = any(plain_change(gate) is not None for gate in gates)
     lone = gates[0].metric if len({gate.metric for gate in gates}) == 1 else ""
@@ -83,7 +83,7 @@ def _gates(gates: Sequence[Gate]) -> Grid:
             )
             for gate in own
         ]
-    return Grid(columns, rows, left=(0, len(columns) - 1), extra=(1, 2))
+    return Table(columns, rows, left=(0, len(columns) - 1), extra=(1, 2))
 
 
 def _gated(value: float | None, gate: Gate) -> str:
@@ -121,7 +121,7 @@ def _ranking(ranking: Ranking) -> Iterator[Block]:
         )
         for entry in ranking.entries
     ]
-    yield Grid(("rank", "", "value", "95% interval", "ratio to the first", "runs"), rows, (0, 1, 4), extra=(5, 3))
+    yield Table(("rank", "", "value", "95% interval", "ratio to the first", "runs"), rows, (0, 1, 4), extra=(5, 3))
     if any(_is_adjusted(entry, ranking.entries[0]) for entry in ranking.entries):
         yield "The ratios allow for the machine's noise, round by round, so they differ from those of the values."
     for entry in ranking.entries:
@@ -181,7 +181,7 @@ def _series(series: Series, plot: bool) -> Iterator[Block]:
         )
         for at, point in points
     ]
-    yield Grid(("UTC", "commit", "value", "" if plot else "95% interval", ""), rows, left=(0, 1, 3, 4), extra=(1,))
+    yield Table(("UTC", "commit", "value", "" if plot else "95% interval", ""), rows, left=(0, 1, 3, 4), extra=(1,))
     for step in series.steps:
         levels = " to ".join(units.quantity(value, series.unit) for value in (step.before, step.after))
         began = _when(step.created) + (f", commit {step.commit[:10]}" if step.commit else "")

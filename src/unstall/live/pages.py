@@ -8,8 +8,8 @@ from collections.abc import Iterator, Sequence
 from unstall.analysis.system.ranks import describe_missing_ranks
 from unstall.common import units
 from unstall.live.status import Alert, HostNow, LoaderNow, Status, Stuck
-from unstall.report import graph_text
-from unstall.report.page import Block, Grid, Heading, Page
+from unstall.report.document import Block, Heading, Page, Table
+from unstall.report.pipeline import node_table
 
 _MAX_LISTED = 8
 _MAX_FRAMES = 12
@@ -29,7 +29,7 @@ def of_status(status: Status, active: Sequence[Alert], *, rows: int, with_graph:
     busy = [one for one in status.main if not one.is_idle] or [one for one in status.loaders if not one.is_idle]
     loader = max(busy or status.main, key=lambda one: one.rates.wait_fraction or 0)
     page += _stages(loader, rows)
-    return [*page, *graph_text.table(loader.graph, rows)] if with_graph else page
+    return [*page, *node_table(loader.graph, rows)] if with_graph else page
 
 
 def _headline(status: Status) -> str:
@@ -66,7 +66,7 @@ def _host(host: HostNow) -> str:
     return f"Memory {units.size(host.memory_bytes)}{limit}{left}. CPU {cores}."
 
 
-def _loaders(status: Status, rows: int) -> Grid:
+def _loaders(status: Status, rows: int) -> Table:
     has_ranks = bool(status.missing_ranks) or any(one.rank for one in status.loaders)
     waiting = sorted(status.loaders, key=lambda one: (one.role != "train", -(one.rates.wait_fraction or 0)))[:rows]
     cells: list[Sequence[str]] = [
@@ -80,7 +80,7 @@ def _loaders(status: Status, rows: int) -> Grid:
     if hidden := len(status.loaders) - len(cells):
         cells.append((f"{hidden:,} more", *[""] * 7))
     columns = ("loader", "role", "rank", "batches", "samples/s", "wait", "GPU wait", "workers")
-    return Grid(columns, cells, left=(0, 1, 7), extra=(1, 3, 7))
+    return Table(columns, cells, left=(0, 1, 7), extra=(1, 3, 7))
 
 
 def _rates(loader: LoaderNow) -> tuple[str, str, str]:
@@ -114,7 +114,7 @@ def _stages(loader: LoaderNow, rows: int) -> list[Block]:
         (units.percent(one.share), one.name, one.location or "") for one in loader.stages[:rows] if one.share >= 0.01
     ]
     title = f"stage of {loader.name}" + f" on rank {loader.rank}" * bool(loader.rank)
-    return [Grid(("share", title, "at"), cells, left=(1, 2))] if cells else []
+    return [Table(("share", title, "at"), cells, left=(1, 2))] if cells else []
 
 
 def alert_lines(alert: Alert) -> list[str]:

@@ -14,6 +14,7 @@ from typing import NoReturn
 
 from unstall.capture.launcher import signals
 from unstall.cli import live, screen
+from unstall.cli.screen import print_error
 from unstall.common.errors import UnstallError
 from unstall.live import panel
 
@@ -75,7 +76,7 @@ def _exit_after(work: Callable[[], None]) -> NoReturn:
         work()
         status = 0
     except UnstallError as error:
-        status = screen.refuse(error)
+        status = print_error(error)
     except Exception:  # noqa: BLE001 - a bug of ours is shown, and the program goes on
         traceback.print_exc()
     finally:

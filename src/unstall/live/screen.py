@@ -14,8 +14,8 @@ from unstall.cli import screen
 from unstall.live import pages, panel
 from unstall.live.loop import Outlet
 from unstall.live.status import Alert, Status
-from unstall.report import terminal_page
-from unstall.report.terminal_parts import text
+from unstall.report.renderers import terminal
+from unstall.report.renderers.terminal import _text
 
 _LOG_ROWS = 10
 
@@ -27,7 +27,7 @@ class AlertLog(Outlet):
 
     def alert(self, alert: Alert) -> None:
         """With its time."""
-        screen.write("\n".join(text(line).plain for line in pages.alert_lines(alert)), sys.stderr)
+        screen.write("\n".join(_text(line).plain for line in pages.alert_lines(alert)), sys.stderr)
 
 
 class StatusLog(Outlet):
@@ -46,7 +46,7 @@ class StatusLog(Outlet):
         if is_due:
             self._due = max(self._due + self._seconds, now)
             page = pages.of_status(status, active, rows=_LOG_ROWS, with_graph=True)
-            shown = terminal_page.render(page, width=screen.width(self._stream), colour=False)
+            shown = terminal.render(page, width=screen.width(self._stream), colour=False)
             try:
                 screen.write(f"{time.strftime('%H:%M:%S')} {shown}\n", self._stream)
             except BrokenPipeError:
@@ -72,7 +72,7 @@ class StatusPanel(Outlet):
         width = screen.width(self._stream)
         for rows, with_graph in ((_LOG_ROWS, True), (5, True), (3, False), (1, False))[2 * (not self._to_the_end) :]:
             page = pages.of_status(status, active, rows=rows, with_graph=with_graph)
-            lines = terminal_page.render(page, width=width, colour=screen.has_colour(self._stream)).splitlines()
+            lines = terminal.render(page, width=width, colour=screen.has_colour(self._stream)).splitlines()
             if len(lines := lines if self._to_the_end else [line for line in lines if line]) < room:
                 break
         if status.is_running:

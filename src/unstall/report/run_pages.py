@@ -10,8 +10,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from unstall.analysis import summary
 from unstall.analysis.result import Loader, Report
+from unstall.analysis.summary import profile_loaders
 from unstall.analysis.timeline.views import view
 from unstall.common import units
 from unstall.common.errors import RunFileError
@@ -195,7 +195,7 @@ def _timeline_sections(origin: Origin | None, *, several_loaders: bool) -> list[
         return [Section("Timeline", [Hint(str(error))])]
     if not origin.streams <= {stream.name for stream in run.streams}:
         return [Section("Timeline", [Hint("The folder holds another run by now. Load it again.")])]
-    overview = view.of_run(run, summary.observe(run))
+    overview = view.of_run(run, profile_loaders(run))
     return [
         Section("Timeline", [Timeline(overview)]),
         Section("Flame graph", [FlameGraphs(overview.flames, titled=several_loaders)]),
