@@ -1,70 +1,89 @@
-"""The numbers that stand in a run's binary rows. They are stored on disk: add to them, never renumber.
+"""The numeric codes in a run's binary tables. They are stored on disk: add new ones, and never renumber.
 
-They are plain integers because they are written for every batch, where an enum lookup would show.
+They are plain integers because they are written for every batch, where an enum lookup would be measurable.
 """
 
 UNKNOWN = -1
 
 
-class Call:
-    """What a row of the `calls` table timed."""
+class CallKind:
+    """The `kind` column of the `calls` table: which call the row timed."""
 
     OPENED = 0  # iter()
-    BATCH = 1  # a next() that gave a batch
+    BATCH = 1  # a next() that returned a batch
     EXHAUSTED = 2  # a next() that ended the epoch
     FAILED = 3  # a call that raised
     RELEASED = 4  # the program dropped an unfinished iterator
     RELAYED = 5  # the trainer took a batch from the thread that drains the loader
-    FREED = 6  # the assignment after next(), which let go of the batch before
+    FREED = 6  # the assignment after next(), which freed the previous batch
     READ = 7  # the step read the data of a batch that was a lazy view
 
 
-class Seen:
-    """Flags on a row of the `calls` table. All but OFF_MAIN, GUESSED and UNTIMED are set on probed rows only."""
+class CallFlag:
+    """The bits of the `flags` column of the `calls` table. GRAPH, NO_GRAD and MAIN_RAN are set on probed rows only."""
 
-    PROBED = 1
+    PROBED = 1  # the recorder inspected the thread's state at this call
     GRAPH = 2  # this thread built an autograd graph since the epoch's last probe
-    NO_GRAD = 4
-    OFF_MAIN = 8
+    NO_GRAD = 4  # gradients were switched off
+    OFF_MAIN = 8  # the call was not made on the main thread
     MAIN_RAN = 16  # the main thread used the CPU since the epoch's last probe
-    GUESSED = 32  # the batch's structure allowed more than one count
-    UNTIMED = 64  # the loop may have waited for this batch's data elsewhere, where that could not be timed
+    GUESSED = 32  # the batch's structure allowed more than one sample count
+    UNTIMED = 64  # the loop may have waited for this batch's data at a place that could not be timed
 
 
-class Weight:
-    """What the nanoseconds in a row of the `weights` table stand for."""
+class TimeKind:
+    """The `kind` column of the `weights` table: what the row's nanoseconds measure."""
 
-    # Sampled: an estimate of time spent at one stack.
+    # Sampled: an estimate of the time spent at one stack.
     CPU = 0
     BLOCKED = 1
-    HELPER_WAIT = 2  # the producing thread waited for other threads
-    HELPER_CPU = 3  # where those ran meanwhile, as proportions
+    HELPER_WAIT = 2  # the producing thread waited for helper threads
+    HELPER_CPU = 3  # where the helper threads ran meanwhile, to be used as proportions
     HELPER_BLOCKED = 4
-    # Metered: totals of the producing thread, with no stack.
+    RIVAL = 14  # an unrelated thread ran here and kept the GIL from the producing thread
+
+    # Metered: exact totals of the producing thread, with no stack.
     TOTAL_WALL = 5
     TOTAL_CPU = 6
-    TOTAL_QUEUED = 7  # runnable, but without a core
+    TOTAL_QUEUED = 7  # runnable, but waiting for a core
     TOTAL_HAND_OFF = 8  # CPU time of a worker's threads that send batches
-    # Traced: exact timings of a few items, used as proportions.
+    TOTAL_WAKING = 12  # the part of TOTAL_QUEUED that followed a wake-up, and so belongs where the thread blocks
+
+    # Traced: exact timings of a few items, to be used as proportions.
     TRACED_OWN = 9
-    TRACED_TAIL = 10  # time at `stack` that CPU samples show at `landing`
+    TRACED_TAIL = 10  # time spent at `stack` that CPU samples attribute to the stack `landing`
     TRACED_BLOCKED = 11
-    # Metered too: the part of TOTAL_QUEUED that followed a wake-up, and so belongs where the thread blocks.
-    TOTAL_WAKING = 12
-    # Timed: one pause of the garbage collector, which ended at the row's time. It has no source and no stack.
+
+    # One pause of the garbage collector, which ended at the row's time. It has no source and no stack.
     COLLECTING = 13
-    # Sampled: another thread, which the producing one does not wait for, ran here and kept the GIL from it.
-    RIVAL = 14
-    # Timed: a fixed piece of work on the producing thread, between two calls. It has no stack, and may have no source.
+    # A fixed piece of work that measures the core's speed. It has no stack, and may have no source.
     YARDSTICK = 15
-    # Seen: a thread has been at this stack since before the last flush, without finishing a call. It has no weight.
+    # A thread has been at this stack since before the last flush, without finishing a call. It has no duration.
     STUCK = 16
 
 
-class Device:
-    """What a row of the `device` table measured."""
+class DeviceMetric:
+    """The `kind` column of the `device` table: what the row measured on the GPU."""
 
-    LOST = 0  # the stream's time between the start and the end of the call that began at the row's time
+    LOST = 0  # the CUDA stream's time between the start and the end of the call that began at the row's time
     COPY = 1  # one step's copies from pageable memory to the device
-    PINNED_COPY = 2  # the same, from pinned memory
+    PINNED_COPY = 2  # one step's copies from pinned memory to the device
     PINNED = 3  # the bytes that the process has pinned
+
+
+# The `operation` column of a file-call log, numbered from 1. A name includes its variants, as `pread` does `preadv`.
+OPERATIONS = (
+    "open", "close", "read", "pread", "write", "pwrite", "seek", "stat", "fsync", "mmap",
+    "fopen", "fclose", "fread", "fwrite", "fseek", "fflush",
+)  # fmt: skip
+
+
+def operation_codes(*names: str) -> tuple[int, ...]:
+    """Return the codes under which the named file operations are stored."""
+    return tuple(OPERATIONS.index(name) + 1 for name in names)
+
+
+OPENS = operation_codes("open", "fopen")
+READS = operation_codes("read", "pread", "fread")
+WRITES = operation_codes("write", "pwrite", "fwrite")
+MAPS = operation_codes("mmap")

@@ -1,12 +1,11 @@
-"""Tell the files that unstall wrote from the user's. Whatever deletes or replaces a file on its own asks here.
+"""Tell the files that unstall wrote from the user's. All code that deletes or replaces a file unasked checks here.
 
-A name is never proof: the content must be unstall's too, and a link is always the user's.
+A name is never proof: the content must be unstall's too, and a symbolic link is always the user's.
 """
 
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 import re
 from pathlib import Path
@@ -14,146 +13,155 @@ from typing import Any
 
 from unstall.common.errors import UsageError
 from unstall.runfile import layout
+from unstall.runfile.json_file import DamagedFileError, decode_json
 
 _HEAD_BYTES = 4096
 _MANIFEST_START = b'{\n  "format": "%s"' % layout.FORMAT_NAME.encode()
-_EMULATION_START = rb'\{\n  "workload": .*\n  "accelerators": \d+,\n  "utilisation": '
-_TRIAL_START = rb'\{"name":.*,"repeat":\d+,"factory":'
-# What a full disk or a power cut leaves of a file.
-BLANK = rb"\0*\Z"
+_EMULATION_PATTERN = rb'\{\n  "workload": .*\n  "accelerators": \d+,\n  "utilisation": '
+_TRIAL_PATTERN = rb'\{"name":.*,"repeat":\d+,"factory":'
+BLANK = rb"\0*\Z"  # matches what a full disk or a power cut leaves of a file
 
 
-def is_ours(path: Path, mark: bytes) -> bool:
-    """Whether it is a plain file whose first 4 KiB match the regular expression `mark` at their start."""
-    head = _head(path)
-    return head is not None and not path.is_symlink() and re.match(mark, head) is not None
+def is_ours(path: Path, pattern: bytes) -> bool:
+    """Return whether the path is a plain file, not a link, whose first 4 KiB match the regular expression."""
+    head = _read_head(path)
+    return head is not None and not path.is_symlink() and re.match(pattern, head) is not None
 
 
 def is_blank(path: Path) -> bool:
-    """Whether it is a file that is empty, or starts with nothing but zeros."""
-    head = _head(path)
+    """Return whether the path is a file that is empty, or whose first 4 KiB are all zeros."""
+    head = _read_head(path)
     return head is not None and re.match(BLANK, head) is not None
 
 
-def manifest_of(folder: Path) -> Path | None:
-    """The file that is, or should be, the manifest of the run in this folder. None if the folder is no run."""
+def find_manifest(folder: Path) -> Path | None:
+    """Return where the manifest of the folder's run is or should be, or None if the folder is not a run."""
     if os.path.lexists(folder / layout.MANIFEST):
         return folder / layout.MANIFEST
-    old = folder / layout.MANIFEST_1
-    if _fields(old) or _has_streams_of_format_1(folder):
-        return old
+    if _read_manifest_fields(folder / layout.MANIFEST_1) or _has_format_1_streams(folder):
+        return folder / layout.MANIFEST_1
     return folder / layout.MANIFEST if has_streams(folder) else None
 
 
 def has_streams(folder: Path) -> bool:
-    """Whether unstall has recorded there, whatever has become of the manifest."""
-    return _first_stream(folder).startswith(layout.MAGIC)
+    """Return whether unstall has recorded in the folder, whatever has become of the manifest."""
+    return _read_any_stream_head(folder).startswith(layout.MAGIC)
 
 
 def is_emulation(command: object) -> bool:
-    """Whether a manifest's command is that of `unstall emulate`."""
+    """Return whether a manifest's command is that of `unstall emulate`."""
     return isinstance(command, list | tuple) and tuple(command[:2]) == ("unstall", "emulate")
 
 
 def ran_emulation(folder: Path) -> bool:
-    """Whether the folder's run is an emulation. Without a readable manifest, its result tells."""
-    if fields := _fields(manifest_of(folder)):
+    """Return whether the folder's run is an emulation. Without a readable manifest, its result file decides."""
+    if fields := _read_manifest_fields(find_manifest(folder)):
         return is_emulation(fields.get("command"))
-    return is_ours(folder / layout.EMULATION, _EMULATION_START)
+    return is_ours(folder / layout.EMULATION, _EMULATION_PATTERN)
 
 
-def trial_folders(benchmark: Path) -> list[Path]:
-    """The runs under the names that a benchmark gives to its trials, in order."""
-    named = (path for path in (benchmark / layout.TRIALS).glob("*") if re.fullmatch(r"[0-9]{4,}", path.name))
-    return sorted(filter(manifest_of, named), key=lambda run: (len(run.name), run.name))
+def list_trial_folders(benchmark: Path) -> list[Path]:
+    """Return the runs of a benchmark's trials in order, whether or not they have ended."""
+    numbered = (path for path in (benchmark / layout.TRIALS).glob("*") if re.fullmatch(r"[0-9]{4,}", path.name))
+    return sorted(filter(find_manifest, numbered), key=lambda run: (len(run.name), run.name))
 
 
 def is_part_of_run(path: Path) -> bool:
-    """Whether it is the manifest of a run, or one of its recordings."""
-    return path == manifest_of(path.parent) or (_is_named_like_a_recording(path.name) and os.path.lexists(path))
+    """Return whether the path is the manifest of a run, or one of its recordings."""
+    return path == find_manifest(path.parent) or (_is_recording_name(path.name) and os.path.lexists(path))
 
 
-def files_of_run(folder: Path) -> list[Path]:
-    """All that unstall recorded in the folder, in the order in which to delete it; the manifests come last.
+def list_run_files(folder: Path) -> list[Path]:
+    """Return every file that unstall recorded in the folder, in a safe order for deletion: manifests come last.
 
-    Raises UsageError if another file has a name that only a run may use.
+    Raise UsageError if a file of the user's has a name that only a run may use.
     """
-    recordings = [folder / name for name in sorted(os.listdir(folder)) if _is_named_like_a_recording(name)]
-    manifest = manifest_of(folder)
-    fields = _fields(manifest)
-    has_manifest = manifest is not None and (bool(fields) or _starts_as(manifest, _MANIFEST_START))
-    # A program may have written its own over that of format 1.
-    if not has_manifest and os.path.lexists(folder / layout.MANIFEST):
-        raise in_the_way(folder / layout.MANIFEST)
+    recordings = [folder / name for name in sorted(os.listdir(folder)) if _is_recording_name(name)]
+    manifest = find_manifest(folder)
+    fields = _read_manifest_fields(manifest)
+    is_our_manifest = manifest is not None and (bool(fields) or _starts_with(manifest, _MANIFEST_START))
+    # A foreign file with the name of format 1 is no obstacle: it stays, and the new run does not need that name.
+    if not is_our_manifest and os.path.lexists(folder / layout.MANIFEST):
+        raise foreign_file_error(folder / layout.MANIFEST)
     for path in recordings:
-        if not _starts_as(path, layout.MAGIC):
-            raise in_the_way(path)
-    marks = {layout.ATTACHED: BLANK}
-    if manifest == folder / layout.MANIFEST_1 or _has_streams_of_format_1(folder):
-        marks[layout.ATTACHED_1] = BLANK
+        if not _starts_with(path, layout.MAGIC):
+            raise foreign_file_error(path)
+    patterns = {layout.ATTACHED: BLANK}
+    if manifest == folder / layout.MANIFEST_1 or _has_format_1_streams(folder):
+        patterns[layout.ATTACHED_1] = BLANK
     if ran_emulation(folder):
-        marks[layout.EMULATION] = _EMULATION_START + b"|" + BLANK
-    trials = _files_of_trials(folder, fields) if manifest is not None else []
-    if trials or fields.get("kind") == "benchmark":
-        marks[layout.FINISHED] = BLANK
-    marked = [folder / name for name, mark in marks.items() if is_ours(folder / name, mark)]
-    return [*marked, *trials, *recordings, *([manifest] if manifest and has_manifest else [])]
+        patterns[layout.EMULATION] = _EMULATION_PATTERN + b"|" + BLANK
+    trial_files = _list_trial_files(folder, fields) if manifest is not None else []
+    if trial_files or fields.get("kind") == "benchmark":
+        patterns[layout.FINISHED] = BLANK
+    extras = [folder / name for name, pattern in patterns.items() if is_ours(folder / name, pattern)]
+    return [*extras, *trial_files, *recordings, *([manifest] if manifest and is_our_manifest else [])]
 
 
-def in_the_way(path: Path) -> UsageError:
-    """The refusal for a file of the user's whose name unstall needs."""
+def foreign_file_error(path: Path) -> UsageError:
+    """Return the refusal for a file of the user's whose name unstall needs."""
     return UsageError(f"{path} exists, and unstall did not write it. Move it away, or choose another folder.")
 
 
-def _files_of_trials(folder: Path, fields: dict[str, Any]) -> list[Path]:
-    trials = [trial for trial in trial_folders(folder) if not trial.is_symlink()]
-    ended = {trial for trial in trials if is_ours(trial / layout.TRIAL, _TRIAL_START + b"|" + BLANK)}
-    if not (fields.get("kind") == "benchmark" if fields else ended):
+def _list_trial_files(folder: Path, manifest_fields: dict[str, Any]) -> list[Path]:
+    trials = [trial for trial in list_trial_folders(folder) if not trial.is_symlink()]
+    ended = {trial for trial in trials if is_ours(trial / layout.TRIAL, _TRIAL_PATTERN + b"|" + BLANK)}
+    is_benchmark = manifest_fields.get("kind") == "benchmark" if manifest_fields else bool(ended)
+    if not is_benchmark:
         return []
-    return [path for trial in trials for path in [trial / layout.TRIAL] * (trial in ended) + files_of_run(trial)]
+    files = []
+    for trial in trials:
+        if trial in ended:
+            files.append(trial / layout.TRIAL)
+        files += list_run_files(trial)
+    return files
 
 
-def _is_named_like_a_recording(name: str) -> bool:
+def _is_recording_name(name: str) -> bool:
     stem, suffix = os.path.splitext(name)
     pattern = {layout.STREAM_SUFFIX: layout.STREAM_NAME, layout.IO_SUFFIX: layout.IO_NAME}.get(suffix)
     return pattern is not None and re.fullmatch(pattern, stem) is not None
 
 
-def _has_streams_of_format_1(folder: Path) -> bool:
-    return _first_stream(folder).startswith(layout.FILE_HEADER.pack(layout.MAGIC, 1))
+def _has_format_1_streams(folder: Path) -> bool:
+    return _read_any_stream_head(folder).startswith(layout.FILE_HEADER.pack(layout.MAGIC, 1))
 
 
-def _first_stream(folder: Path) -> bytes:
-    """The start of one of its own, or of one of its first trial. That stands for all."""
+def _read_any_stream_head(folder: Path) -> bytes:
+    """Return the first bytes of one stream of the folder, or of its first trial. Return b"" if there is none."""
     trial = folder / layout.TRIALS / "0001"
-    is_benchmark = os.path.lexists(folder / layout.MANIFEST_1) or is_ours(trial / layout.TRIAL, _TRIAL_START)
-    for place in (folder, trial) if is_benchmark else (folder,):
+    may_be_benchmark = os.path.lexists(folder / layout.MANIFEST_1) or is_ours(trial / layout.TRIAL, _TRIAL_PATTERN)
+    for run in (folder, trial) if may_be_benchmark else (folder,):
         with contextlib.suppress(OSError):
-            names = (name for name in os.listdir(place) if name.endswith(layout.STREAM_SUFFIX))
-            heads = (_head(place / name) for name in names if _is_named_like_a_recording(name))
-            if head := next(filter(None, heads), None):
-                return head
+            for name in os.listdir(run):
+                if (
+                    name.endswith(layout.STREAM_SUFFIX)
+                    and _is_recording_name(name)
+                    and (head := _read_head(run / name))
+                ):
+                    return head
     return b""
 
 
-def _starts_as(path: Path, start: bytes) -> bool:
-    """Also if it was cut off before the end of `start`."""
-    head = _head(path)
-    return head is not None and not path.is_symlink() and start.startswith(head[: len(start)].rstrip(b"\0"))
+def _starts_with(path: Path, prefix: bytes) -> bool:
+    """Return whether a plain file starts with the prefix, or was cut off or zeroed within it."""
+    head = _read_head(path)
+    return head is not None and not path.is_symlink() and prefix.startswith(head[: len(prefix)].rstrip(b"\0"))
 
 
-def _fields(manifest: Path | None) -> dict[str, Any]:
-    """Those of a manifest of unstall's; none if it is damaged or another program's."""
-    data = _head(manifest, layout.MAX_MANIFEST_BYTES) if manifest else None
-    try:
-        fields = json.loads(data or b"")
-    except (ValueError, RecursionError):
+def _read_manifest_fields(path: Path | None) -> dict[str, Any]:
+    """Return the fields of a manifest of any version, or {} if it is missing, damaged or another program's."""
+    if path is None or not (data := _read_head(path, layout.MAX_MANIFEST_BYTES)):
         return {}
-    return fields if isinstance(fields, dict) and fields.get("format") == layout.FORMAT_NAME else {}
+    try:
+        fields = decode_json(data, dict[str, Any], path)
+    except DamagedFileError:
+        return {}
+    return fields if fields.get("format") == layout.FORMAT_NAME else {}
 
 
-def _head(path: Path, size: int = _HEAD_BYTES) -> bytes | None:
-    """None unless it is a file that can be read."""
+def _read_head(path: Path, size: int = _HEAD_BYTES) -> bytes | None:
+    """Return the first bytes of a file, or None if the path is not a readable file."""
     if not os.path.isfile(path):
         return None
     try:
