@@ -3,7 +3,7 @@
 import random
 import string
 
-from unstall.runfile import masking
+from unstall.common.masking.text import mask_command
 
 TOKENS = 10_000
 ALPHANUMERIC = string.ascii_letters + string.digits
@@ -20,4 +20,4 @@ if __name__ == "__main__":
     for kind, (alphabet, lengths) in KINDS.items():
         for length in lengths:
             tokens = ["".join(draw.choices(alphabet, k=length)) for _ in range(TOKENS)]
-            print(f"| {kind} | {length} | {sum(masking.command([one]) == (one,) for one in tokens)} |")
+            print(f"| {kind} | {length} | {sum(mask_command([one]) == (one,) for one in tokens)} |")

@@ -7,7 +7,7 @@ import numpy as np
 from synthetic import MS, Synthetic
 
 from unstall.runfile import layout
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 from unstall.runfile.writer import StreamWriter
 
 CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
@@ -21,10 +21,10 @@ def plant(folder, batches, spikes=(), *, rank=0, workers=0, name="Images"):
     for number, milliseconds in dict(spikes).items():
         waits[number - 1] = milliseconds * MS
     ends = np.cumsum(waits + 4 * MS) - 4 * MS
-    run.call(source, epoch, Call.OPENED, 0)
+    run.call(source, epoch, CallKind.OPENED, 0)
     run.writer.add_quick(source, epoch, np.c_[ends - waits, ends, np.full(batches, 4)].ravel().tolist())
     run.now = int(ends[-1]) + 4 * MS
-    run.call(source, epoch, Call.EXHAUSTED, 0)
+    run.call(source, epoch, CallKind.EXHAUSTED, 0)
     for number in range(workers):
         worker = StreamWriter(str(folder), "worker", consumer=run.writer.name, source=source, worker=number)
         for ticket, end in list(enumerate(ends.tolist()))[number::workers]:

@@ -6,9 +6,9 @@ from dataclasses import replace
 import numpy as np
 
 from unstall.runfile import layout
-from unstall.runfile.codes import UNKNOWN, Call
-from unstall.runfile.io_log import OPERATIONS, IoLog
-from unstall.runfile.run import End, Manifest, Process, Run, Source, Stream
+from unstall.runfile.codes import OPERATIONS, UNKNOWN, CallKind
+from unstall.runfile.events import BatchSource, ProcessInfo, StreamEnd
+from unstall.runfile.run import IoLog, Manifest, Run, Stream
 
 MS = 1_000_000
 TABLES = dict(
@@ -26,21 +26,29 @@ def table(name, rows):
 
 def stream(kind="consumer", pid=100, host="a", offset=0, of=None, worker=None, source=1, **fields):
     """`of` is a worker's trainer. A table may be a list of rows."""
-    process = Process(kind, host, pid, "3.11", 0, offset * MS)
+    process = ProcessInfo(kind, host, pid, "3.11", 0, offset * MS)
     if of is not None:
         process = replace(of.process, kind="worker", pid=pid, consumer=of.name, source=source, worker=worker)
-    empty = {"sources": {}, "stacks": {}, "operations": {}, "cards": {}, "versions": {}, "setup": None, "end": End(0)}
+    empty = {
+        "sources": {},
+        "stacks": {},
+        "operations": {},
+        "cards": {},
+        "versions": {},
+        "setup": None,
+        "end": StreamEnd(0),
+    }
     empty |= dict.fromkeys(("links", "notes", "looks", "launches"), ())
     tables = {name: table(name, fields.pop(name, [])) for name in TABLES}
     return Stream(f"stream-{next(_numbers)}", process, **{**empty, **fields, **tables})
 
 
 def loader(name="Images", id=1, **fields):
-    return {id: Source(id, **{"key": name, "name": name, "rank": 0, "role": "train", **fields})}
+    return {id: BatchSource(id, **{"key": name, "name": name, "rank": 0, "role": "train", **fields})}
 
 
-def call(start, end, kind=Call.BATCH, *, epoch=1, source=1, ticket=UNKNOWN, timed=True, samples=4, flags=0):
-    receive, samples = 5 if timed and ticket != UNKNOWN else UNKNOWN, samples if kind == Call.BATCH else UNKNOWN
+def call(start, end, kind=CallKind.BATCH, *, epoch=1, source=1, ticket=UNKNOWN, timed=True, samples=4, flags=0):
+    receive, samples = 5 if timed and ticket != UNKNOWN else UNKNOWN, samples if kind == CallKind.BATCH else UNKNOWN
     return round(start * MS), round(end * MS), source, epoch, kind, flags, samples, ticket, receive
 
 
@@ -71,7 +79,7 @@ def long_run(batches, stalls=(), workers=4):
     calls, work = table("calls", batches), table("work", batches)
     calls["end"] = np.cumsum(waits + MS) + MS
     calls["start"] = calls["end"] - waits
-    calls["source"], calls["epoch"], calls["kind"], calls["samples"], calls["receive"] = 1, 1, Call.BATCH, 4, 5
+    calls["source"], calls["epoch"], calls["kind"], calls["samples"], calls["receive"] = 1, 1, CallKind.BATCH, 4, 5
     calls["ticket"] = work["ticket"] = numbers
     work["start"] = calls["start"] - MS
     for column, before in (("fetched", 90_000), ("collated", 60_000), ("sending", 50_000), ("sent", 10_000)):

@@ -4,19 +4,19 @@ import itertools
 from dataclasses import replace
 
 from unstall.capture.launcher import manifest
-from unstall.runfile import folder as folders
 from unstall.runfile import layout
-from unstall.runfile.codes import UNKNOWN, Call, Seen, Weight
+from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind, TimeKind
+from unstall.runfile.folder import create_run
 from unstall.runfile.writer import StreamWriter
 
 MS = 1_000_000
-TRAINS = Seen.PROBED | Seen.GRAPH
+TRAINS = CallFlag.PROBED | CallFlag.GRAPH
 
 
 class Synthetic:
     def __init__(self, folder, **machine):
         if not (folder / layout.MANIFEST).exists():
-            folders.create(folder, replace(manifest.describe(["python", "train.py"]), **{"cores": 8, **machine}))
+            create_run(folder, replace(manifest.describe(["python", "train.py"]), **{"cores": 8, **machine}))
             (folder / layout.ATTACHED).touch()
         self.folder, self.now = folder, 0
         self.writer = StreamWriter(str(folder), "consumer")
@@ -32,12 +32,12 @@ class Synthetic:
         self.writer.add(layout.CALLS, self.now, end, source, epoch, kind, flags, samples, UNKNOWN, UNKNOWN)
         self.now = end + round(step * MS)
 
-    def epoch(self, source, waits, step, samples=4, flags=0, opening=0, ending=Call.EXHAUSTED, after=None):
+    def epoch(self, source, waits, step, samples=4, flags=0, opening=0, ending=CallKind.EXHAUSTED, after=None):
         """`after` maps a batch's number to something that happens in its step."""
         epoch = next(self.ids)
-        self.call(source, epoch, Call.OPENED, opening)
+        self.call(source, epoch, CallKind.OPENED, opening)
         for number, wait in enumerate(waits):
-            self.call(source, epoch, Call.BATCH, wait, step, samples, flags)
+            self.call(source, epoch, CallKind.BATCH, wait, step, samples, flags)
             (after or {}).get(number, lambda: None)()
         if ending is not None:
             self.call(source, epoch, ending, 0)
@@ -48,10 +48,10 @@ class Synthetic:
     def spend(self, source, function, cpu=0, blocked=0):
         """Plant a stage with so many milliseconds in all."""
         stack = self.stack("Set.__getitem__", function)
-        self.weigh(source, Weight.TOTAL_WALL, cpu + blocked)
-        self.weigh(source, Weight.TOTAL_CPU, cpu)
-        self.weigh(source, Weight.CPU, cpu, stack)
-        self.weigh(source, Weight.BLOCKED, blocked, stack)
+        self.weigh(source, TimeKind.TOTAL_WALL, cpu + blocked)
+        self.weigh(source, TimeKind.TOTAL_CPU, cpu)
+        self.weigh(source, TimeKind.CPU, cpu, stack)
+        self.weigh(source, TimeKind.BLOCKED, blocked, stack)
 
     def look(self, source, **counters):
         zeros = dict.fromkeys(("cpu", "own_cpu", "loading", "loading_cpu", "loading_queued", "major_faults"), 0)

@@ -4,7 +4,7 @@ from support import stage_named
 from synthetic import MS, TRAINS, Synthetic
 
 import unstall
-from unstall.runfile.codes import Call, Seen, Weight
+from unstall.runfile.codes import CallFlag, CallKind, TimeKind
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def test_validation_inside_a_step_is_neither_step_nor_wait(run):
     validation, training = run.source("Val"), run.source("Train")
 
     def validate():
-        run.epoch(validation, [50] * 30, step=50, flags=Seen.PROBED | Seen.NO_GRAD, ending=Call.RELEASED)
+        run.epoch(validation, [50] * 30, step=50, flags=CallFlag.PROBED | CallFlag.NO_GRAD, ending=CallKind.RELEASED)
 
     validate()
     run.epoch(training, [10] * 20, step=10, flags=TRAINS, after={4: validate, 14: validate})
@@ -76,15 +76,15 @@ def test_validation_inside_a_step_is_neither_step_nor_wait(run):
 
 
 def test_an_iterator_held_after_break_adds_one_step_only(run):
-    run.epoch(run.source(), [10] * 10, step=10, ending=Call.RELEASED, after={9: lambda: setattr(run, "now", 9**15)})
+    run.epoch(run.source(), [10] * 10, step=10, ending=CallKind.RELEASED, after={9: lambda: setattr(run, "now", 9**15)})
     assert unstall.load(run.close()).loaders[0].seconds == approx(0.2)
 
 
 def test_zipped_loaders_add_their_waits(run):
     first, second = run.source("A", shuffled=True), run.source("B", shuffled=False)
     for _ in range(40):
-        run.call(first, 100, Call.BATCH, 7, samples=1)
-        run.call(second, 101, Call.BATCH, 7, step=86, samples=1)
+        run.call(first, 100, CallKind.BATCH, 7, samples=1)
+        run.call(second, 101, CallKind.BATCH, 7, step=86, samples=1)
     report = unstall.load(run.close())
     assert [(loader.role, loader.verdict) for loader in report.loaders] == [("train", "compute-bound")] * 2
     assert (report.verdict, report.wait_fraction) == ("input-bound", approx(0.14, abs=0.005))
@@ -126,8 +126,10 @@ def stages_after(run, weights):
 
 def test_samples_split_the_metered_totals(run):
     decode, blur, read = (run.stack("Set.__getitem__", name) for name in ("decode", "Blur.__call__", "read"))
-    totals = [(Weight.TOTAL_WALL, 1000), (Weight.TOTAL_CPU, 600)]
-    loader = stages_after(run, [*totals, (Weight.CPU, 10, decode), (Weight.CPU, 50, blur), (Weight.BLOCKED, 300, read)])
+    totals = [(TimeKind.TOTAL_WALL, 1000), (TimeKind.TOTAL_CPU, 600)]
+    loader = stages_after(
+        run, [*totals, (TimeKind.CPU, 10, decode), (TimeKind.CPU, 50, blur), (TimeKind.BLOCKED, 300, read)]
+    )
     assert [(stage.name, stage.share) for stage in loader.stages] == [
         ("Blur", approx(0.5)),
         ("read", approx(0.4)),
@@ -139,14 +141,16 @@ def test_samples_split_the_metered_totals(run):
 
 def test_a_trace_moves_samples_back_from_the_caller(run):
     caller, scale = run.stack("Set.__getitem__"), run.stack("Set.__getitem__", "scale")
-    traced = [(Weight.TRACED_OWN, 1, caller), (Weight.TRACED_TAIL, 9, scale, caller)]
-    loader = stages_after(run, [(Weight.TOTAL_WALL, 1000), (Weight.TOTAL_CPU, 1000), (Weight.CPU, 80, caller), *traced])
+    traced = [(TimeKind.TRACED_OWN, 1, caller), (TimeKind.TRACED_TAIL, 9, scale, caller)]
+    loader = stages_after(
+        run, [(TimeKind.TOTAL_WALL, 1000), (TimeKind.TOTAL_CPU, 1000), (TimeKind.CPU, 80, caller), *traced]
+    )
     assert stage_named(loader, "scale").share == approx(0.9)
 
 
 def test_a_helper_of_several_stages_is_not_the_stage(run):
-    weights = [(Weight.CPU, ms, run.stack("Set.__getitem__", name, "spin")) for name, ms in (("a", 3), ("b", 1))]
-    loader = stages_after(run, [(Weight.TOTAL_WALL, 1000), (Weight.TOTAL_CPU, 1000), *weights])
+    weights = [(TimeKind.CPU, ms, run.stack("Set.__getitem__", name, "spin")) for name, ms in (("a", 3), ("b", 1))]
+    loader = stages_after(run, [(TimeKind.TOTAL_WALL, 1000), (TimeKind.TOTAL_CPU, 1000), *weights])
     assert [(stage.name, stage.detail) for stage in loader.stages] == [("a", "spin"), ("b", "spin")]
 
 
@@ -155,10 +159,10 @@ def test_one_stall_within_a_trace_does_not_set_the_shares(tmp_path):
     source = run.source()
     run.epoch(source, [100] * 10, step=1)
     sleeps, holds_gil = run.stack("sleeps"), run.stack("holds_gil")
-    run.weigh(source, Weight.TOTAL_WALL, 1000)
-    run.weigh(source, Weight.BLOCKED, 400, sleeps)
+    run.weigh(source, TimeKind.TOTAL_WALL, 1000)
+    run.weigh(source, TimeKind.BLOCKED, 400, sleeps)
     for slept in (400, *[4] * 19):
-        run.weigh(source, Weight.TRACED_BLOCKED, slept, sleeps)
-        run.weigh(source, Weight.TRACED_BLOCKED, 6, holds_gil)
+        run.weigh(source, TimeKind.TRACED_BLOCKED, slept, sleeps)
+        run.weigh(source, TimeKind.TRACED_BLOCKED, 6, holds_gil)
     shares = {stage.name: stage.share for stage in unstall.load(run.close()).loaders[0].stages}
     assert shares == approx({"sleeps": 0.4, "holds_gil": 0.6}, abs=0.03)

@@ -17,7 +17,7 @@ from pytest import approx
 from support import stage_named
 
 import unstall
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 from unstall.runfile.reader import read_run
 
 
@@ -239,7 +239,7 @@ def test_very_quick_batches_are_all_recorded_in_order(tmp_path):
         next(itertools.islice(held, 50_000, None))
     calls = read_run(tmp_path).streams[0].calls
     calls = calls[np.argsort(calls["epoch"], kind="stable")]
-    assert calls["samples"][calls["kind"] == Call.BATCH].tolist() == sizes + sizes[:150_001] + sizes[:50_001]
+    assert calls["samples"][calls["kind"] == CallKind.BATCH].tolist() == sizes + sizes[:150_001] + sizes[:50_001]
     assert (calls["start"][1:] >= calls["end"][:-1]).all()
     assert [epoch.batches for epoch in unstall.load(tmp_path).loaders[0].epochs] == [drained, 150_001, 50_001]
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from unstall.capture.counting import SampleCounter
-from unstall.runfile.codes import UNKNOWN, Seen
+from unstall.runfile.codes import UNKNOWN, CallFlag
 
 Pair = namedtuple("Pair", "inputs labels")
 ones = np.ones
@@ -61,7 +61,7 @@ def test_counts_when_eight_items_were_collated(batch, samples):
 def test_doubt_is_reported(batch):
     counter = SampleCounter()
     counter.survey(batch, UNKNOWN, collated=False)
-    assert counter.flags == Seen.GUESSED
+    assert counter.flags == CallFlag.GUESSED
 
 
 def test_a_generator_is_not_consumed_and_a_cycle_ends():
@@ -87,4 +87,4 @@ def test_a_batch_that_only_its_own_code_could_count_has_the_size_that_the_loader
     counter = SampleCounter()
     assert counter.survey(Unreadable(), UNKNOWN, collated=False) == UNKNOWN
     assert (counter.survey(Unreadable(), 5, 8, collated=True), counter.flags) == (5, 0)
-    assert (counter.survey(Unreadable(), UNKNOWN, 8, collated=False), counter.flags) == (8, Seen.GUESSED)
+    assert (counter.survey(Unreadable(), UNKNOWN, 8, collated=False), counter.flags) == (8, CallFlag.GUESSED)

@@ -19,7 +19,8 @@ import unstall
 from unstall.api.rendering import render_text
 from unstall.capture.device import events
 from unstall.capture.launcher.gpus import Gpus, visible
-from unstall.runfile import codes, layout
+from unstall.runfile import layout
+from unstall.runfile.codes import CallKind, DeviceMetric
 
 NVML = TESTS / "programs" / "nvml"
 MIG = f"MIG-{uuid_of(5)}"
@@ -217,12 +218,12 @@ def planted(folder, waits, losses, step, rank=0, epochs=1):
     run = Synthetic(folder)
     source = run.source(rank=rank)
     for epoch in range(100, 100 + epochs):
-        run.call(source, epoch, codes.Call.OPENED, 0)
+        run.call(source, epoch, CallKind.OPENED, 0)
         for wait, lost in zip(waits, losses, strict=True):
             if lost is not None:
-                run.writer.add(layout.DEVICE, run.now + 1, source, codes.Device.LOST, round(lost * MS), 0)
-            run.call(source, epoch, codes.Call.BATCH, wait, step, 4, TRAINS)
-        run.call(source, epoch, codes.Call.EXHAUSTED, 0)
+                run.writer.add(layout.DEVICE, run.now + 1, source, DeviceMetric.LOST, round(lost * MS), 0)
+            run.call(source, epoch, CallKind.BATCH, wait, step, 4, TRAINS)
+        run.call(source, epoch, CallKind.EXHAUSTED, 0)
     return run.close()
 
 

@@ -9,7 +9,7 @@ from synthetic import Synthetic
 
 import unstall
 from unstall.api.rendering import render_text
-from unstall.runfile.codes import Seen
+from unstall.runfile.codes import CallFlag
 
 COUNTERS = {"queued": 0, "read": 0, "storage_read": 0, "memory": 0}
 MB = 1 << 20
@@ -33,8 +33,8 @@ def test_a_slow_stage_with_its_place_and_gain(tmp_path):
 def test_a_slow_stage_that_costs_little_of_the_run_is_no_finding(tmp_path):
     run = Synthetic(tmp_path)
     training, validation = run.source("Train"), run.source("Val")
-    run.epoch(training, [1] * 500, step=100, flags=Seen.PROBED | Seen.GRAPH)
-    run.epoch(validation, [90] * 20, step=10, flags=Seen.PROBED | Seen.NO_GRAD)
+    run.epoch(training, [1] * 500, step=100, flags=CallFlag.PROBED | CallFlag.GRAPH)
+    run.epoch(validation, [90] * 20, step=10, flags=CallFlag.PROBED | CallFlag.NO_GRAD)
     run.spend(validation, "blur", cpu=1800)
     assert codes(run.close()) == []
 

@@ -17,8 +17,8 @@ from unstall.live.follower import Follower
 from unstall.live.status import Alert, HostNow, LoaderNow, Rates, Status, Totals
 from unstall.report.renderers import terminal
 from unstall.runfile import layout
-from unstall.runfile.codes import UNKNOWN, Call, Seen, Weight
-from unstall.runfile.stream_file import StreamFile
+from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind, TimeKind
+from unstall.runfile.stream_reader import StreamReader
 from unstall.runfile.writer import StreamWriter
 
 GB = 10**9
@@ -30,11 +30,11 @@ class Growing(Synthetic):
     def __init__(self, folder, rank=0, **machine):
         super().__init__(folder, **machine)
         self.id = self.source(rank=rank)
-        self.call(self.id, 1, Call.OPENED, 0)
+        self.call(self.id, 1, CallKind.OPENED, 0)
 
     def add(self, count, wait, step, samples=4):
         for _ in range(count):
-            self.call(self.id, 1, Call.BATCH, wait, step, samples, TRAINS)
+            self.call(self.id, 1, CallKind.BATCH, wait, step, samples, TRAINS)
         self.writer.flush()
 
 
@@ -93,7 +93,7 @@ def test_a_checkpoint_and_a_long_validation_are_no_drop(tmp_path):
         run.add(10, wait=5, step=95)
         run.now += 20_000 * MS * (second == 10)
         for _ in range(20 * (second == 20)):
-            run.epoch(held_out, [90] * 10, step=10, flags=Seen.PROBED | Seen.NO_GRAD)
+            run.epoch(held_out, [90] * 10, step=10, flags=CallFlag.PROBED | CallFlag.NO_GRAD)
             during = read()
         read()
     assert [(one.name, one.role, one.is_idle) for one in during.loaders] == [
@@ -114,14 +114,14 @@ def test_ranks_on_two_hosts_are_one_job(tmp_path):
 
 
 def test_no_byte_is_read_twice_and_memory_stays_flat(tmp_path, monkeypatch):
-    run, follower, read, spans = Growing(tmp_path), Follower(tmp_path, 1), StreamFile.read, []
+    run, follower, read, spans = Growing(tmp_path), Follower(tmp_path, 1), StreamReader.read, []
 
     def counted(file, *arguments):
         start, piece = file.offset, read(file, *arguments)
         spans[:] = [sum(spans) + file.offset - start]
         return piece
 
-    monkeypatch.setattr(StreamFile, "read", counted)
+    monkeypatch.setattr(StreamReader, "read", counted)
     held = []
     tracemalloc.start()
     for _ in range(2):
@@ -149,17 +149,17 @@ def test_half_a_block_is_read_once_it_is_whole(tmp_path):
 def test_the_stuck_worker_is_named_and_not_the_trainer_that_waits_for_it(tmp_path):
     run = Growing(tmp_path)
     run.add(20, wait=1, step=9)
-    run.weigh(run.id, Weight.STUCK, 0, run.stack("main", "get"))
+    run.weigh(run.id, TimeKind.STUCK, 0, run.stack("main", "get"))
     run.writer.flush()
     trainer = run.writer
     run.writer = StreamWriter(str(tmp_path), "worker", consumer=trainer.name, source=run.id, worker=3)
-    run.weigh(run.id, Weight.STUCK, 0, run.stack("Set.__getitem__", "download"))
+    run.weigh(run.id, TimeKind.STUCK, 0, run.stack("Set.__getitem__", "download"))
     run.writer.flush()
     follower = Follower(tmp_path, 1)
     [stuck] = follower.read().stuck
     assert (stuck.process, stuck.frames) == ("worker 3", ("Set.__getitem__ (train.py:7)", "download (train.py:7)"))
     run.now += MS
-    run.weigh(run.id, Weight.TOTAL_WALL, 5)
+    run.weigh(run.id, TimeKind.TOTAL_WALL, 5)
     run.writer.flush()
     run.writer = trainer
     run.add(1, wait=1, step=9)

@@ -23,7 +23,7 @@ from unstall.analysis.timeline.views import thinning
 from unstall.common.errors import RunFileError
 from unstall.report.source_lines import read_excerpt
 from unstall.runfile import layout
-from unstall.runfile.codes import Call, Seen, Weight
+from unstall.runfile.codes import CallFlag, CallKind, TimeKind
 from unstall.runfile.writer import StreamWriter
 
 RUN, BENCHMARK, HISTORY = (TESTS / "fixtures" / name for name in ("format-1", "benchmark-1", "history-1"))
@@ -111,7 +111,7 @@ def test_the_flame_graph_has_the_planted_times(tmp_path):
 
 def test_a_background_thread_s_work_is_not_drawn_as_waiting(tmp_path):
     run = Synthetic(tmp_path)
-    run.epoch(run.source(), [10] * 39 + [500], step=1, flags=Seen.OFF_MAIN | Seen.PROBED | Seen.MAIN_RAN)
+    run.epoch(run.source(), [10] * 39 + [500], step=1, flags=CallFlag.OFF_MAIN | CallFlag.PROBED | CallFlag.MAIN_RAN)
     (track,) = data_in(html_of(run.close()))[0]["tracks"]
     assert (track["loop"]["kind"], track["stalls"], len(track["curves"])) == ("work", [], 1)
 
@@ -132,7 +132,7 @@ def test_memory_keeps_a_peak_between_two_readings_and_gpus_are_averaged(tmp_path
 def test_a_run_that_was_cut_off_says_so_at_the_top(tmp_path):
     run = Synthetic(tmp_path)
     run.epoch(run.source(), [10] * 20, step=1, ending=None)
-    run.call(run.source("Empty"), 99, Call.OPENED, 1)
+    run.call(run.source("Empty"), 99, CallKind.OPENED, 1)
     run.writer.flush()
     page = html_of(tmp_path)
     assert page.index("was cut off") < page.index("<h2>") and len(data_in(page)[0]["tracks"]) == 1
@@ -145,7 +145,7 @@ def test_the_line_at_fault_is_marked_and_a_later_edit_is_noticed(tmp_path):
     at = {"function": "blur", "module": "train", "file": str(script), "short_file": "train.py", "origin": "user"}
     run.writer.event("frame", id=90, at={**at, "line": 12})
     run.writer.event("stack", id=91, frames=[90])
-    for kind, stack in ((Weight.TOTAL_WALL, 0), (Weight.TOTAL_CPU, 0), (Weight.CPU, 91)):
+    for kind, stack in ((TimeKind.TOTAL_WALL, 0), (TimeKind.TOTAL_CPU, 0), (TimeKind.CPU, 91)):
         run.weigh(source, kind, 200, stack)
     page = html_of(run.close())
     assert "<mark><i>12</i>line_12 = &#x27;&lt;b&gt;&#x27;</mark>" in page

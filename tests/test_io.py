@@ -21,8 +21,9 @@ from synthetic import MS, TRAINS, Synthetic
 import unstall
 from unstall.analysis.summary import analyse
 from unstall.capture.launcher import preload
-from unstall.runfile.io_log import OPERATIONS, IoLog
+from unstall.runfile.codes import OPERATIONS
 from unstall.runfile.reader import read_run
+from unstall.runfile.run import IoLog
 
 
 def by_name(listed):

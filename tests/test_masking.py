@@ -13,8 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS
 
+from unstall.common.masking.text import mask_command, mask_echoes, mask_keys, mask_label, mask_text, mask_value
+from unstall.common.masking.words import MASK, mask_file_name, mask_urls
 from unstall.report.source_lines import read_excerpt
-from unstall.runfile import masking
 
 # Where something says that it is a secret, even a short word must go.
 ANNOUNCED = r"""
@@ -177,35 +178,35 @@ def lines(block):
 @pytest.mark.parametrize("form", lines(ANNOUNCED))
 def test_an_announced_secret_is_masked_however_plain(form):
     for secret in ("hunter2", "swordfish", "mysecret", "48151623", *TOKENS):
-        shown = masking.command(["run.py", *planted(form, secret), "--model", "resnet50"])
+        shown = mask_command(["run.py", *planted(form, secret), "--model", "resnet50"])
         assert secret not in " ".join(shown) and shown[-2:] == ("--model", "resnet50")
-        assert masking.command(shown) == shown
+        assert mask_command(shown) == shown
 
 
 @pytest.mark.parametrize("form", lines(DOUBTFUL) + lines(NAMELESS))
 def test_a_word_needs_a_harmless_name_or_a_harmless_shape(form):
     words = ["swordfish"] if form in lines(DOUBTFUL) else []
     for secret in (*words, "hunter2", "Winter2024", "s3cr3t-VALUE", "passw0rd", *TOKENS):
-        shown = masking.command(["run.py", *planted(form, secret)])
-        assert secret not in " ".join(shown) and masking.command(shown) == shown
+        shown = mask_command(["run.py", *planted(form, secret)])
+        assert secret not in " ".join(shown) and mask_command(shown) == shown
 
 
 def test_a_token_in_the_path_of_a_file_is_masked_and_files_stay_distinct():
     for token in TOKENS:
-        shown = masking.file_name(f"/data/{token}/a.jpg")
-        assert re.fullmatch(r"/data/\*\*\*[0-9a-f]{12}(\.\w+)?/a\.jpg", shown) and masking.file_name(shown) == shown
+        shown = mask_file_name(f"/data/{token}/a.jpg")
+        assert re.fullmatch(r"/data/\*\*\*[0-9a-f]{12}(\.\w+)?/a\.jpg", shown) and mask_file_name(shown) == shown
     draw = random.Random(0)
-    hashed = {masking.file_name(f"/data/{draw.randbytes(20).hex()}.jpg") for _ in range(5000)}
+    hashed = {mask_file_name(f"/data/{draw.randbytes(20).hex()}.jpg") for _ in range(5000)}
     assert len(hashed) == 5000 and all(path.startswith("/data/***") and path.endswith(".jpg") for path in hashed)
     for path in ("/coco/COCO_train2014_000000391895.jpg", "/val/n01440764/ILSVRC2012_val_00000293.JPEG"):
-        assert masking.file_name(path) == path
+        assert mask_file_name(path) == path
 
 
 @pytest.mark.parametrize("form", lines(UNANNOUNCED))
 def test_a_token_is_masked_wherever_it_stands(form):
     for secret in TOKENS:
-        shown = masking.command(planted(form, secret))
-        assert secret[-12:] not in " ".join(shown) and masking.command(shown) == shown
+        shown = mask_command(planted(form, secret))
+        assert secret[-12:] not in " ".join(shown) and mask_command(shown) == shown
 
 
 def test_random_tokens_are_masked_with_no_name_to_go_by():
@@ -219,17 +220,17 @@ def test_random_tokens_are_masked_with_no_name_to_go_by():
             base64.urlsafe_b64encode(draw.randbytes(32)).decode(),
             "".join(draw.choices(string.ascii_letters + string.digits, k=24)),
         ]
-    assert [token for token in tokens if masking.MASK not in masking.command([token])[0]] == []
+    assert [token for token in tokens if MASK not in mask_command([token])[0]] == []
 
 
 @pytest.mark.parametrize("line", lines(ORDINARY))
 def test_an_ordinary_command_stays_as_typed(line):
-    assert list(masking.command(shlex.split(line))) == shlex.split(line)
+    assert list(mask_command(shlex.split(line))) == shlex.split(line)
 
 
 def test_the_examples_of_the_docs():
     rows = re.findall(r"^\| `(.*)` \| `(.*)` \|$", (TESTS.parent / "docs" / "secrets.md").read_text(), re.MULTILINE)
-    assert rows and [" ".join(masking.command(typed.split())) for typed, _ in rows] == [stored for _, stored in rows]
+    assert rows and [" ".join(mask_command(typed.split())) for typed, _ in rows] == [stored for _, stored in rows]
 
 
 def test_the_neighbours_of_a_secret_stay():
@@ -238,7 +239,7 @@ def test_the_neighbours_of_a_secret_stay():
         "https://me:hunter2@host/a.tar?part=1&sig=abc",
         "sh -x --token a --n 2",
     ]
-    assert masking.command(words) == (
+    assert mask_command(words) == (
         "lr=0.1,password=***,epochs=3",
         "https://***@host/a.tar?part=1&sig=***",
         "sh -x --token *** --n 2",
@@ -246,10 +247,10 @@ def test_the_neighbours_of_a_secret_stay():
 
 
 def test_only_a_long_token_has_a_digest():
-    assert len({masking.value("token", token) for token in TOKENS}) == len(TOKENS)
-    assert masking.value("token", TOKENS[0]) == "***c194"  # histories match configurations by it
+    assert len({mask_value("token", token) for token in TOKENS}) == len(TOKENS)
+    assert mask_value("token", TOKENS[0]) == "***c194"  # histories match configurations by it
     guessable = [("token", "hunter2"), ("password", "correct-horse-battery-staple"), ("db", "Tr0ub4dor!3")]
-    assert {masking.value(*pair) for pair in guessable} == {"***"}
+    assert {mask_value(*pair) for pair in guessable} == {"***"}
 
 
 @pytest.mark.parametrize(
@@ -271,12 +272,12 @@ def test_only_a_long_token_has_a_digest():
     ],
 )
 def test_a_message_keeps_its_sense(message, shown):
-    assert masking.text(message) == (shown or message)
+    assert mask_text(message) == (shown or message)
 
 
 def test_a_known_secret_is_masked_where_a_message_repeats_it():
     known = {"me:swordfish": "me:***", "resnet": "resnet"}
-    assert masking.echoes("resnet refused swordfish for me", known) == "resnet refused *** for me"
+    assert mask_echoes("resnet refused swordfish for me", known) == "resnet refused *** for me"
 
 
 @settings(derandomize=True, max_examples=300, deadline=None)
@@ -284,9 +285,9 @@ def test_a_known_secret_is_masked_where_a_message_repeats_it():
     st.lists(st.sampled_from([*" \n\"'\\=:,;@?#&/{}[]()-*", "a", "7", "token", "-p", "http://", "\ud800"])).map("".join)
 )
 def test_any_text_is_taken(text):
-    assert masking.text(text).count("\n") <= text.count("\n")
-    assert len(masking.command([text, text])) == 2
-    for mask in (masking.label, masking.keys, masking.urls, masking.file_name):
+    assert mask_text(text).count("\n") <= text.count("\n")
+    assert len(mask_command([text, text])) == 2
+    for mask in (mask_label, mask_keys, mask_urls, mask_file_name):
         assert isinstance(mask(text), str)
 
 

@@ -18,7 +18,9 @@ import unstall
 from unstall.capture.launcher import claim, liveness, manifest
 from unstall.common import sheets
 from unstall.live.follower import Follower
-from unstall.runfile import layout, lock, writer
+from unstall.runfile import folder as runfile_folder
+from unstall.runfile import layout, writer
+from unstall.runfile.folder import LOCK_NAME
 
 FIXTURES = TESTS / "fixtures"
 WAITS = """
@@ -141,8 +143,8 @@ def test_a_process_that_only_has_the_id_of_an_earlier_writer_is_none(tmp_path):
 
 
 def test_a_lock_that_was_left_behind_is_taken_over_and_moves_no_random_state(tmp_path, monkeypatch):
-    monkeypatch.setattr(lock, "_ABANDONED_SECONDS", 0.05)
-    (tmp_path / lock.NAME).touch()
+    monkeypatch.setattr(runfile_folder, "_ABANDONED_SECONDS", 0.05)
+    (tmp_path / LOCK_NAME).touch()
     state = random.getstate()
     replace(tmp_path)
     assert (list(files(tmp_path)), random.getstate()) == ([layout.MANIFEST], state)

@@ -10,7 +10,7 @@ from synthetic import Synthetic
 import unstall
 from unstall.api.rendering import render_json, render_text
 from unstall.runfile import layout
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 
 STORED = TESTS / "fixtures" / "format-1"
 FILES = sorted(path.name for path in STORED.glob("*.events"))
@@ -94,7 +94,7 @@ def test_any_order_of_calls_gives_a_sound_report(tmp_path_factory, calls):
     for row, samples, flags in calls:
         run.call(*row, samples, flags)
     report = unstall.load(run.close())
-    counted = sum(source in known and epoch > 0 and kind == Call.BATCH for (source, epoch, kind, *_), _, _ in calls)
+    counted = sum(source in known and epoch > 0 and kind == CallKind.BATCH for (source, epoch, kind, *_), _, _ in calls)
     assert sum(loader.batches for loader in report.loaders) == counted
     assert all(0 <= (loader.wait_fraction or 0) <= 1 for loader in report.loaders)
     assert render_text(report) and json.loads(render_json(report))

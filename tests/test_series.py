@@ -7,7 +7,7 @@ from synthetic import MS, TRAINS, Synthetic
 
 import unstall
 from unstall.live.follower import Follower
-from unstall.runfile.codes import Call, Seen
+from unstall.runfile.codes import CallFlag, CallKind
 
 
 def slot(run, number, **fields):
@@ -49,12 +49,12 @@ def test_the_folds_of_one_line_keep_their_roles(tmp_path):
     run = Synthetic(tmp_path)
     for fold in range(5):
         run.epoch(slot(run, 2 * fold), [1] * 6, step=19, flags=TRAINS)
-        run.epoch(slot(run, 2 * fold + 1), [9] * 2, step=1, flags=Seen.PROBED | Seen.NO_GRAD)
+        run.epoch(slot(run, 2 * fold + 1), [9] * 2, step=1, flags=CallFlag.PROBED | CallFlag.NO_GRAD)
     report = unstall.load(run.close())
     assert figures(report) == ("compute-bound", [30, 10]) and [one.role for one in report.loaders] == ["train", "eval"]
 
 
-@pytest.mark.parametrize("ending", [Call.RELEASED, Call.EXHAUSTED, None])
+@pytest.mark.parametrize("ending", [CallKind.RELEASED, CallKind.EXHAUSTED, None])
 @pytest.mark.parametrize("kept", [False, True])
 def test_the_step_that_follows_a_loader_of_one_batch_counts(tmp_path, ending, kept):
     run = Synthetic(tmp_path)
@@ -69,9 +69,9 @@ def test_loaders_that_are_read_in_turn_count_each_second_once(tmp_path):
     run = Synthetic(tmp_path)
     opened = [(slot(run, number), next(run.ids)) for number in range(10)]
     for source, epoch in opened * 20:
-        run.call(source, epoch, Call.BATCH, 5, 5, 4)
+        run.call(source, epoch, CallKind.BATCH, 5, 5, 4)
     for source, epoch in opened:
-        run.call(source, epoch, Call.EXHAUSTED, 0)
+        run.call(source, epoch, CallKind.EXHAUSTED, 0)
     report = unstall.load(run.close())
     assert figures(report) == ("input-bound", [200]) and report.wait_fraction == approx(0.5, abs=0.01)
     assert report.loaders[0].seconds == approx(2)
@@ -125,7 +125,10 @@ def test_batches_that_may_be_for_training_are_not_left_out_in_silence(tmp_path):
 
 
 def test_evaluation_is_not_pooled(tmp_path):
-    assert compared(tmp_path, [(20, 10, TRAINS), (90, 30, Seen.PROBED | Seen.NO_GRAD)]) == (approx(100, rel=0.01), "")
+    assert compared(tmp_path, [(20, 10, TRAINS), (90, 30, CallFlag.PROBED | CallFlag.NO_GRAD)]) == (
+        approx(100, rel=0.01),
+        "",
+    )
 
 
 def test_a_series_is_one_row_while_it_runs(tmp_path):

@@ -11,7 +11,7 @@ from pytest import approx
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import unstall
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 from unstall.runfile.reader import read_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -100,8 +100,8 @@ def test_each_batch_joins_its_work_in_a_worker(tmp_path, in_order):
     streams = read_run(tmp_path).streams
     calls = next(stream.calls for stream in streams if stream.process.kind == "consumer")
     work = {row["ticket"]: row for stream in streams for row in stream.work}
-    assert calls["ticket"][calls["kind"] == Call.BATCH].tolist() == tickets
-    for call in calls[calls["kind"] == Call.BATCH]:
+    assert calls["ticket"][calls["kind"] == CallKind.BATCH].tolist() == tickets
+    for call in calls[calls["kind"] == CallKind.BATCH]:
         row = work[call["ticket"]]
         assert row["start"] < row["fetched"] < row["collated"] < row["sending"] < row["sent"] < call["end"]
         assert row["items"] == call["samples"]

@@ -14,10 +14,9 @@ from trace_processor import NODE, TraceProcessor
 
 from unstall.analysis.timeline.tracks import sections
 from unstall.report import trace
-from unstall.runfile.codes import Call, Seen, Weight
-from unstall.runfile.graph import Operation
+from unstall.runfile.codes import CallFlag, CallKind, TimeKind
+from unstall.runfile.events import EMULATED, Frame, GpuCard, Operation, SourceLink, WorkerLaunch
 from unstall.runfile.reader import read_run
-from unstall.runfile.run import EMULATED, Card, Frame, Launch, Link
 
 pytestmark = pytest.mark.skipif(NODE is None, reason="Perfetto's trace processor needs Node.js, which is not on PATH")
 
@@ -30,7 +29,7 @@ from slice join thread_track on slice.track_id = thread_track.id join thread usi
 left join slice parent on parent.id = slice.parent_id
 """
 ARROWS = "from flow join spans a on a.id = slice_out join spans b on b.id = slice_in order by b.pid, b.start"
-BACKGROUND = Seen.OFF_MAIN | Seen.PROBED | Seen.MAIN_RAN
+BACKGROUND = CallFlag.OFF_MAIN | CallFlag.PROBED | CallFlag.MAIN_RAN
 
 
 @pytest.fixture(scope="module")
@@ -70,12 +69,21 @@ def counters(sql):
 
 
 def two_epochs(rank=0, **place):
-    calls = [call(0, 2, Call.OPENED), call(2, 10, ticket=0), call(15, 16, ticket=1), call(20, 21, Call.EXHAUSTED)]
-    calls += [call(30, 32, Call.OPENED, epoch=2), call(32, 40, epoch=2, ticket=0), call(40, 41, Call.FREED, epoch=2)]
-    calls += [call(45, 46, epoch=2, ticket=1), call(50, 51, Call.EXHAUSTED, epoch=2)]
+    calls = [
+        call(0, 2, CallKind.OPENED),
+        call(2, 10, ticket=0),
+        call(15, 16, ticket=1),
+        call(20, 21, CallKind.EXHAUSTED),
+    ]
+    calls += [
+        call(30, 32, CallKind.OPENED, epoch=2),
+        call(32, 40, epoch=2, ticket=0),
+        call(40, 41, CallKind.FREED, epoch=2),
+    ]
+    calls += [call(45, 46, epoch=2, ticket=1), call(50, 51, CallKind.EXHAUSTED, epoch=2)]
     sources, launches = (
         loader(rank=rank, num_workers=2, persistent_workers=True),
-        (Launch(1, 0, MS), Launch(1, MS, 2 * MS)),
+        (WorkerLaunch(1, 0, MS), WorkerLaunch(1, MS, 2 * MS)),
     )
     trainer = stream(sources=sources, calls=calls, launches=launches, **place)
     second = stream(of=trainer, pid=101, worker=1, work=[made(3, 8, 1), made(33, 38, 1)])
@@ -84,7 +92,7 @@ def two_epochs(rank=0, **place):
 
 def test_tracks_slices_and_arrows(load):
     trainer, *workers = two_epochs()
-    weights = [(19 * MS, 0, Weight.COLLECTING, 0, 0, 6 * MS), (25 * MS, 1, Weight.STUCK, 7, 0, 0)]
+    weights = [(19 * MS, 0, TimeKind.COLLECTING, 0, 0, 6 * MS), (25 * MS, 1, TimeKind.STUCK, 7, 0, 0)]
     stacks = {7: (Frame("fetch", "train", "/p/train.py", "train.py", 12, "user"),)}
     sql = load(run_of(*workers, replace(trainer, weights=stream(weights=weights).weights, stacks=stacks)))
     assert sql(
@@ -136,7 +144,7 @@ def test_hosts_share_a_clock_and_keep_equal_pids_apart(load):
     ids=["timed", "not timed", "lost in a kill"],
 )
 def test_what_a_broken_epoch_left_in_a_worker_gets_no_arrow(load, second_epoch, timed, is_killed, expected):
-    calls = [call(0, 1, Call.OPENED), call(1, 10, ticket=0), call(20, 24, Call.OPENED, epoch=2)]
+    calls = [call(0, 1, CallKind.OPENED), call(1, 10, ticket=0), call(20, 24, CallKind.OPENED, epoch=2)]
     calls += [call(24, 30, epoch=2, ticket=0), call(31, 35, epoch=2, ticket=1, timed=timed)]
     trainer = stream(sources=loader(num_workers=1, persistent_workers=True), calls=calls)
     worker = stream(of=trainer, pid=101, worker=0, work=[made(1, 9, 0), made(21, 23, 1), *second_epoch])
@@ -146,11 +154,11 @@ def test_what_a_broken_epoch_left_in_a_worker_gets_no_arrow(load, second_epoch, 
 
 
 def test_batches_out_of_order_and_loaders_of_one_line(load):
-    calls = [call(0, 1, Call.OPENED), call(1, 2, Call.OPENED, epoch=2, source=2), call(2, 6, ticket=1)]
+    calls = [call(0, 1, CallKind.OPENED), call(1, 2, CallKind.OPENED, epoch=2, source=2), call(2, 6, ticket=1)]
     calls += [
         call(6, 7, epoch=2, source=2, ticket=0),
         call(10, 14, ticket=0),
-        call(14.5, 15, Call.FAILED, epoch=2, source=2),
+        call(14.5, 15, CallKind.FAILED, epoch=2, source=2),
     ]
     trainer = stream(sources=loader(in_order=False) | loader(id=2, in_order=False), calls=calls)
     rows = {101: (1, made(2, 12, 0)), 102: (1, made(3, 5, 1)), 103: (2, made(4, 5, 0))}
@@ -169,8 +177,8 @@ def test_a_loader_that_is_built_anew_without_workers_misses_no_arrow(load):
 
 
 def test_a_wrapper_that_reads_ahead_gets_its_arrows_where_it_received_them(load):
-    calls = [call(0, 1, Call.OPENED), call(1, 10, ticket=1), call(12, 14, ticket=2), call(16, 17, ticket=2)]
-    trainer = stream(sources=loader("Ahead") | loader(id=2, num_workers=1), links=(Link(2, 1),), calls=calls)
+    calls = [call(0, 1, CallKind.OPENED), call(1, 10, ticket=1), call(12, 14, ticket=2), call(16, 17, ticket=2)]
+    trainer = stream(sources=loader("Ahead") | loader(id=2, num_workers=1), links=(SourceLink(2, 1),), calls=calls)
     sql = load(run_of(trainer, stream(of=trainer, pid=101, work=[made(1, 4, 0), made(5, 8, 1), made(9, 13, 2)])))
     assert arrows(sql) == [(101, 5, "received", 10), (101, 9, "received", 14)]
 
@@ -181,7 +189,7 @@ def test_a_wrapper_that_reads_ahead_gets_its_arrows_where_it_received_them(load)
      ("grain", "map", 1, []), ("grain", "window_shuffle", 0, [])],
 )  # fmt: skip
 def test_workers_without_tickets_get_arrows_only_where_the_order_is_certain(load, key, after, skipped, expected):
-    calls = [call(0, 1, Call.OPENED), *(call(10 + n, 10.5 + n) for n in range(4)), call(14, 15, Call.EXHAUSTED)]
+    calls = [call(0, 1, CallKind.OPENED), *(call(10 + n, 10.5 + n) for n in range(4)), call(14, 15, CallKind.EXHAUSTED)]
     nodes = {1: Operation(1, 1, ("a",), after), 2: Operation(2, 1, ("a", "0"), "mp_prefetch")}
     trainer = stream(sources=loader(key=key, num_workers=2), calls=calls, operations=nodes)
     rows = [made(1, 4), made(5, 8)]
@@ -193,7 +201,9 @@ def test_workers_without_tickets_get_arrows_only_where_the_order_is_certain(load
 @pytest.mark.parametrize("has_worker", [False, True])
 def test_a_background_thread_passes_its_batches_to_the_trainer(load, has_worker):
     calls = [call(1, 5, ticket=0, flags=BACKGROUND), call(6, 9, ticket=1, flags=BACKGROUND)]
-    calls += [call(a, b, Call.RELAYED, epoch=0) for a, b in ((0, 5.5), (20, 21), (30, 31))]  # the last is an end marker
+    calls += [
+        call(a, b, CallKind.RELAYED, epoch=0) for a, b in ((0, 5.5), (20, 21), (30, 31))
+    ]  # the last is an end marker
     trainer = stream(sources=loader(), calls=calls)
     workers = [stream(of=trainer, pid=101, work=[made(2, 4, 0), made(7, 8, 1)])] * has_worker
     sql = load(run_of(trainer, *workers))
@@ -208,13 +218,13 @@ def test_a_background_thread_passes_its_batches_to_the_trainer(load, has_worker)
 
 def test_counters(load):
     starts = [*range(0, 160, 10), *range(160, 320, 20)]  # 4 samples every 10 ms, and then every 20 ms
-    calls = [call(start, start + (1 if start < 160 else 15)) for start in starts] + [call(320, 320, Call.EXHAUSTED)]
+    calls = [call(start, start + (1 if start < 160 else 15)) for start in starts] + [call(320, 320, CallKind.EXHAUSTED)]
     usage = [
         (0, -1, -1, 0, 0, -1, 1),
         (100 * MS, 5000, 0, 150 * MS, 300, -1, 1),
         (200 * MS, 7000, 0, 200 * MS, 300, -1, 1),
     ]
-    system = stream("system", usage=usage, gpu=[(100 * MS, 1, 80, -1)], cards={1: Card(1, "H100")})
+    system = stream("system", usage=usage, gpu=[(100 * MS, 1, 80, -1)], cards={1: GpuCard(1, "H100")})
     found = counters(load(run_of(stream(sources=loader(), calls=calls), system)))
     rates, waits = found.pop("Images (train) samples/s"), found.pop("Images (train) wait %")
     assert (rates[0], rates[-2][1], rates[-1], waits[0], waits[-2][1]) == ((0, 400), 200, (320, 0), (0, 10), 75)
@@ -228,7 +238,12 @@ def test_counters(load):
 
 def test_file_calls_and_names(load):
     name, path = 'a "b" \\ <i>%s{0}\n数😀', "/d/\udcff],}.h5"
-    calls = [call(0, 4), call(10, 12, epoch=2, source=2), call(14, 15, Call.EXHAUSTED, epoch=2, source=2), call(20, 21)]
+    calls = [
+        call(0, 4),
+        call(10, 12, epoch=2, source=2),
+        call(14, 15, CallKind.EXHAUSTED, epoch=2, source=2),
+        call(20, 21),
+    ]
     trainer = stream(sources=loader(name) | loader("Held out", 2, role="eval"), calls=calls)
     worker = stream(of=trainer, pid=101, worker=0, work=[made(1, 11, 0)])
     rows = [("open", 0.25, 0.5, 9, -1, -2, 101), ("pread", 2, 3, 1, 4096, 512, 101), ("read", 2.5, 4, 1, 0, 8, 777)]
@@ -288,7 +303,7 @@ def test_past_the_limit_the_stalls_are_kept_and_the_rest_adds_up(load, monkeypat
     assert "19,800" in notes(sql)["batches were merged"] and "950" in notes(sql)["file calls were left out"]
 
 
-@pytest.mark.parametrize("calls", [None, [], [call(0, 5, Call.OPENED)], [call(0, 5, samples=-1)]], ids=range(4))
+@pytest.mark.parametrize("calls", [None, [], [call(0, 5, CallKind.OPENED)], [call(0, 5, samples=-1)]], ids=range(4))
 def test_empty_and_cut_off_runs(load, calls):
     trainer = stream(sources=loader(num_workers=1), calls=calls or [], end=None)
     worker = stream(of=trainer, pid=101, worker=0, work=[made(1, 2, 0)])
@@ -332,7 +347,7 @@ def test_a_real_torch_run(load, tmp_path):
     sql = load(run)
     ((first_step,),) = sql("select min(start) from spans where name = 'step'")
     calls = next(one.calls for one in run.streams if len(one.calls))
-    shift = first_step - calls["end"][calls["kind"] == Call.BATCH].min() / MS
+    shift = first_step - calls["end"][calls["kind"] == CallKind.BATCH].min() / MS
     found = sql(f"select b.track, b.name, b.epoch, b.batch, a.pid, a.start, a.stop {ARROWS}")
     assert len(found) == len(outcome.printed) == 24
     for (track, name, *place, start, stop), (loader_name, *truth, time) in zip(found, outcome.printed, strict=True):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unstall.runfile.emulation import Emulation
-from unstall.runfile.run import Role
+from unstall.runfile.events import Role
 
 Verdict = Literal["input-bound", "compute-bound", "inconclusive"]
 # A larger setting is not worth its memory for a gain within the predictions' error.

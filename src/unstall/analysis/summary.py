@@ -23,8 +23,9 @@ from unstall.analysis.system.ranks import missing_ranks_note, unrecorded_ranks
 from unstall.analysis.system.resources import cpu_use, describe_hosts, io_totals, memory_use, run_seconds
 from unstall.analysis.verdicts import judge_run
 from unstall.analysis.what_if.device_limits import limit_peer_waits
-from unstall.runfile.codes import Seen
-from unstall.runfile.run import ROLES, Role, Run
+from unstall.runfile.codes import CallFlag
+from unstall.runfile.events import ROLES, Role
+from unstall.runfile.run import Run
 
 _COUNT_ADVICE = "Give unstall.watch(loader, count_fn=...) a function that counts them."
 _LEAST_SHARE_OF_STEPS = 0.1
@@ -127,7 +128,7 @@ def _notes(observed: LoaderProfile, advice: str) -> list[str]:
         notes.append(f"{loader.name} has workers that were not sampled, so its stages show only the wait for them.")
     if loader.samples is None:
         notes.append(f"The samples in the batches of {loader.name} could not be counted. {advice}")
-    elif group.count_batches(Seen.GUESSED):
+    elif group.count_batches(CallFlag.GUESSED):
         notes.append(f"The batches of {loader.name} allow more than one count of their samples. {advice}")
     if loader.num_workers and loader.batches and not group.workers:
         notes.append(f"The workers of {loader.name} were not recorded, as when they start before the recording does.")

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from unstall.analysis.result import DeviceTimes, Loader, Span, Verdict
 from unstall.analysis.system.ranks import format_ranks
-from unstall.runfile.run import ROLES, Role, Run
+from unstall.runfile.events import ROLES, Role
+from unstall.runfile.run import Run
 
 MIN_BATCHES = 8
 NOTABLE_SHARE = 0.05

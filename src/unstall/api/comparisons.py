@@ -11,10 +11,12 @@ from dataclasses import replace
 from unstall.benchmarking import plan
 from unstall.common import arguments
 from unstall.common.errors import RunFileError, UsageError
+from unstall.common.masking.text import mask_label, mask_tags, mask_title, mask_value
+from unstall.common.masking.words import MASK
 from unstall.comparison import choosing, gating, ranking, sources, trends
 from unstall.comparison.result import Check, Comparison, Metric, Result, Trends
 from unstall.comparison.sources import Found, Given
-from unstall.runfile import history, masking
+from unstall.runfile import history
 
 Metrics = str | Metric | Iterable[str | Metric] | None
 Tags = Mapping[str, object] | None
@@ -104,9 +106,9 @@ def _tags(given: Tags) -> dict[str, str]:
     """Masked as stored ones are. One that is masked whole would match any value."""
     typed = arguments.tags(given)
     for key, value in typed.items():
-        if str(value) != masking.MASK and masking.value(key, str(value), lenient=True) == masking.MASK:
-            raise choosing.masked_error(masking.title(key))
-    return masking.tags(typed)
+        if str(value) != MASK and mask_value(key, str(value), lenient=True) == MASK:
+            raise choosing.masked_error(mask_title(key))
+    return mask_tags(typed)
 
 
 def _fraction(name: str, value: object) -> float:
@@ -132,14 +134,14 @@ def _baseline(found: Found, against: Given, tags: Mapping[str, object]) -> Found
     except RunFileError as error:
         if len(found.results) < 2 or found.is_history:
             raise
-        if choosing.named(found.results, masking.label(against)):
+        if choosing.named(found.results, mask_label(against)):
             return Found(found.label, sources.named(found, against))
         names = choosing.listed(result.name for result in found.results)
         raise UsageError(f"{error} Or name one of those in {found.label}: {names}.") from error
 
 
 def _chosen(results: list[Result], scenario: str | None, tags: Mapping[str, object]) -> list[Result]:
-    chosen = choosing.filtered(results, scenario and masking.title(scenario), tags)
+    chosen = choosing.filtered(results, scenario and mask_title(scenario), tags)
     if results and not chosen:
         scenarios = choosing.listed(result.scenario for result in results if result.scenario)
         known = choosing.listed(f"{key}={value}" for result in results for key, value in result.tags.items())

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from unstall.capture.sampler.labels import Labelled
 from unstall.common import arguments
-from unstall.runfile import masking
+from unstall.common.masking.text import mask_label
 
 if TYPE_CHECKING:
     from unstall.analysis.result import Report
@@ -121,7 +121,7 @@ def watch(
         raise ValueError(f"role must be 'train' or 'eval', not {role!r}.")
     if count_fn is not None and not callable(count_fn):
         raise TypeError("count_fn must be a function that takes a batch and returns its number of samples.")
-    return watching.watch(iterable, None if name is None else masking.label(str(name)), role, count_fn)
+    return watching.watch(iterable, None if name is None else mask_label(str(name)), role, count_fn)
 
 
 def stage(name: str) -> Labelled:

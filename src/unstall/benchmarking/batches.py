@@ -8,7 +8,7 @@ from typing import Any
 
 from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
 from unstall.capture.snapshots import arrays, prints
-from unstall.runfile import masking
+from unstall.common.masking.text import mask_keys
 from unstall.runfile.trial import Narrowing
 
 _MAX_VISITS = 4096
@@ -65,7 +65,7 @@ def weigh(batch: object) -> tuple[int | None, tuple[Narrowing, ...]]:
         total += values.nbytes
         if values.size and (narrower := _narrower(values)):
             saved = values.nbytes - values.size * sys.modules["numpy"].dtype(narrower[0]).itemsize
-            found.append(Narrowing(masking.keys(path)[:200], values.dtype.name, narrower[0], saved, narrower[1]))
+            found.append(Narrowing(mask_keys(path)[:200], values.dtype.name, narrower[0], saved, narrower[1]))
     found = sorted((one for one in found if one.saved_bytes > 0), key=lambda one: -one.saved_bytes)
     return total or None, tuple(found[:_MAX_NARROWINGS])
 

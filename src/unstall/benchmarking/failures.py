@@ -12,7 +12,8 @@ from unstall.capture import places
 from unstall.capture.launcher import signals
 from unstall.common import units
 from unstall.common.errors import UnstallError
-from unstall.runfile import allow_list, masked
+from unstall.common.masking import allow_list
+from unstall.runfile import masked
 
 _MAX_MESSAGE = 400
 # As tracebacks and faulthandler write a frame.

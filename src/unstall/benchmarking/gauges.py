@@ -12,7 +12,7 @@ from unstall.runfile.run import Run
 from unstall.runfile.trial import Cache, Mark, Trial
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _WARM, _COLD = 0.9, 0.1
 _STRAY_BYTES = 1 << 20  # a library's own code is read from storage as it first runs
@@ -27,7 +27,7 @@ class Gauges:
         first = trial.dataset or trial.loader
         self._baseline = self._level(first.start) if first else None
 
-    def during(self, start: int, end: int) -> Rows:
+    def during(self, start: int, end: int) -> RowArray:
         """The readings after `start`, up to `end`."""
         first, last = np.searchsorted(self.readings["time"], [start, end], "right")
         return self.readings[first:last]
@@ -66,7 +66,7 @@ class Gauges:
             cached = 1 if stored < _STRAY_BYTES else 1 - 2 * stored / max(read, 1)
         return "warm" if cached >= _WARM else "cold" if cached <= _COLD else "mixed"
 
-    def _around(self, start: int, end: int) -> Rows:
+    def _around(self, start: int, end: int) -> RowArray:
         first, last = np.searchsorted(self.readings["time"], [start, end], "right")
         return self.readings[max(first - 1, 0) : last]
 

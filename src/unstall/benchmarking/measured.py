@@ -17,7 +17,8 @@ from unstall.benchmarking.gauges import Gauges
 from unstall.benchmarking.result import MemoryAdvice, Rate, Repeat, Stretch
 from unstall.comparison import observing
 from unstall.comparison.result import Observation
-from unstall.runfile.run import Run, Source
+from unstall.runfile.events import BatchSource
+from unstall.runfile.run import Run
 from unstall.runfile.trial import Mark, Trial
 
 _COUNT_ADVICE = "Give --count-fn a function that counts them."
@@ -29,7 +30,7 @@ class Figures:
 
     repeat: Repeat
     loader: Loader
-    source: Source
+    source: BatchSource
     observation: Observation
     advice: MemoryAdvice
     busy_note: str | None

@@ -9,7 +9,7 @@ from unstall.analysis.system.resources import TREND_HORIZON
 from unstall.benchmarking.gauges import Gauges
 from unstall.benchmarking.result import MemoryAdvice, Saving
 from unstall.common import units
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 from unstall.runfile.trial import Narrowing, Trial
 
 # Below this, a process's memory moves by itself: code is paged in, and allocators keep what they were given.
@@ -81,7 +81,7 @@ def _spike(readings: np.ndarray, *, has_workers: bool) -> float:
 def _growth(observed: LoaderProfile, gauges: Gauges, start: int, end: int) -> tuple[int | None, bool]:
     """The median slope between readings, and whether it is notable and holds in both halves."""
     readings = gauges.during(start, end)
-    made = np.searchsorted(np.sort(observed.recording.call_times(Call.BATCH)[1]), readings["time"])
+    made = np.searchsorted(np.sort(observed.recording.call_times(CallKind.BATCH)[1]), readings["time"])
     # While workers start, and once they have gone, the level says nothing of growth.
     usable = (
         (made >= 2) & (readings["processes"] == np.median(readings["processes"]).round()) if len(made) else made > 0

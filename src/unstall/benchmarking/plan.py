@@ -15,7 +15,8 @@ from typing import Any, TypeGuard
 from unstall.benchmarking import data_files, factories
 from unstall.benchmarking.job import Job, Named
 from unstall.common.errors import UsageError
-from unstall.runfile import masked, masking
+from unstall.common.masking.text import mask_value
+from unstall.runfile import masked
 from unstall.runfile.trial import Limits, Trial
 
 MAX_CONFIGURATIONS, MAX_REPEATS, MAX_EPOCHS = 1000, 1000, 10_000
@@ -58,7 +59,7 @@ def jobs(
     named = _named(sources)
     for key, values in sweep.items():
         if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
-            raise UsageError(f"The sweep of {key} needs a list of values, not {masking.value(key, repr(values))}.")
+            raise UsageError(f"The sweep of {key} needs a list of values, not {mask_value(key, repr(values))}.")
         if key in common.arguments:
             raise UsageError(f"{key} is both set and swept. Give it once.")
     axes = {key: list(itertools.islice(values, MAX_CONFIGURATIONS + 1)) for key, values in sweep.items()}

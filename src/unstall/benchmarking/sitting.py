@@ -15,6 +15,7 @@ from unstall.benchmarking.result import Benchmark
 from unstall.comparison import gating
 from unstall.runfile import documents, layout
 from unstall.runfile import folder as folders
+from unstall.runfile.folder import write_atomically
 from unstall.runfile.run import Manifest
 
 # Unless told how often: so many rounds, and then more while some comparison is open and there is time.
@@ -75,7 +76,7 @@ class Sitting:
 
     def finish(self) -> None:
         """Mark that no trial is missing."""
-        folders.write_whole(self.folder / layout.FINISHED, b"")
+        write_atomically(self.folder / layout.FINISHED, b"")
 
     def report(self) -> Benchmark:
         """On the trials so far."""

@@ -15,7 +15,7 @@ from unstall.capture.epochs import Epoch
 from unstall.capture.graph.beside import Beside
 from unstall.capture.sampler.meter import Times
 from unstall.capture.sampler.stacks import MAX_DEPTH
-from unstall.runfile.codes import UNKNOWN, Call, Seen, Weight
+from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind, TimeKind
 
 _TRACED = (("cr_frame", "cr_await"), ("gi_frame", "gi_yieldfrom"), ("ag_frame", "ag_await"))
 
@@ -33,9 +33,11 @@ async def batch(epoch: Epoch, awaitable: Awaitable[Any], running: object = None)
         try:
             result = await _driven(epoch, awaitable, running or awaitable)
         except Exception as error:
-            _finish(epoch, start, Call.EXHAUSTED if isinstance(error, StopAsyncIteration) else Call.FAILED, None)
+            _finish(
+                epoch, start, CallKind.EXHAUSTED if isinstance(error, StopAsyncIteration) else CallKind.FAILED, None
+            )
             raise
-        _finish(epoch, start, Call.BATCH, result)
+        _finish(epoch, start, CallKind.BATCH, result)
         return result
     except BaseException:
         hooks.hide_frames()
@@ -135,14 +137,14 @@ def _write_blocked(epoch: Epoch, stack: int, nanoseconds: int) -> None:
         account.add(Times(wall=nanoseconds), is_short=False)
         account.sampled_blocked += nanoseconds
         lanes.accounts[account.source] = account
-        lanes.write(account, Weight.BLOCKED, nanoseconds, stack)
+        lanes.write(account, TimeKind.BLOCKED, nanoseconds, stack)
 
 
 @session.guarded
 def _finish(epoch: Epoch, start: int, kind: int, result: object) -> None:
     if epoch.feed.recorder.closed:
         return
-    samples, flags = epoch.look_at_awaited(result) if kind == Call.BATCH else (UNKNOWN, 0)
+    samples, flags = epoch.look_at_awaited(result) if kind == CallKind.BATCH else (UNKNOWN, 0)
     if not tasks.can_tell():
-        start, flags = monotonic_ns(), flags | Seen.UNTIMED
+        start, flags = monotonic_ns(), flags | CallFlag.UNTIMED
     tasks.waits_of(epoch.feed).add(start, functools.partial(epoch.write_awaited, kind, samples, flags), result)

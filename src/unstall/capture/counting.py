@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from unstall.capture import peeking, versions
 from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
-from unstall.runfile.codes import UNKNOWN, Seen
+from unstall.runfile.codes import UNKNOWN, CallFlag
 
 Step = tuple[type, Callable[[Any], Any]]
 """The class of a part of the batch, and the way on from an object of exactly that class."""
@@ -70,7 +70,7 @@ class SampleCounter:
         count, guessed = self._count(batch, expected, usual, collated)
         if count != expected:
             self._fruitless = 0
-        self.flags = Seen.GUESSED * guessed | Seen.UNTIMED * _is_unfinished(batch)
+        self.flags = CallFlag.GUESSED * guessed | CallFlag.UNTIMED * _is_unfinished(batch)
         return count
 
     def _count(self, batch: object, expected: int, usual: int, collated: bool) -> tuple[int, bool]:

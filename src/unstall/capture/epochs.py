@@ -21,7 +21,7 @@ from unstall.capture.sampler.account import Account
 from unstall.capture.sampler.lanes import Lane
 from unstall.capture.sampler.stacks import root
 from unstall.runfile import layout
-from unstall.runfile.codes import UNKNOWN, Call, Seen
+from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind
 
 _MAX_SAMPLES = 2**31 - 1
 # The backlog is drained at each probe. Once it has grown this long, probes stop thinning out, to keep memory flat.
@@ -79,7 +79,7 @@ class Epoch:
             make_iterator = functools.partial(self._node.run, make_iterator)
         if lane.account is not None:
             return self._open_inside(lane.account, make_iterator, source)
-        kind = Call.FAILED
+        kind = CallKind.FAILED
         self._find_clock(lane)
         start = monotonic_ns()
         try:
@@ -88,7 +88,7 @@ class Epoch:
             lane.account = self._account
             lane.begin(self._account)
             iterator = make_iterator(source)
-            kind = Call.OPENED
+            kind = CallKind.OPENED
             return iterator
         finally:
             lane.account = None
@@ -117,7 +117,7 @@ class Epoch:
             end = monotonic_ns()
         except BaseException as error:
             lane.account = None
-            self._finish(lane, start, Call.EXHAUSTED if isinstance(error, StopIteration) else Call.FAILED)
+            self._finish(lane, start, CallKind.EXHAUSTED if isinstance(error, StopIteration) else CallKind.FAILED)
             raise
         lane.account = None
         if self._clock is not None:
@@ -147,7 +147,7 @@ class Epoch:
             return function()
         finally:
             lane.account = None
-            self._finish(lane, start, Call.READ)
+            self._finish(lane, start, CallKind.READ)
 
     @root
     def resume(self, step: Callable[[Any], Any], value: object) -> Any:
@@ -178,7 +178,7 @@ class Epoch:
         """Write one call of an awaited source, with the time for which it held the loop up."""
         if not self._recorder.closed:
             self._rows += (start, end, self.feed.id, self._id, kind, flags, samples, UNKNOWN, UNKNOWN)
-            self.is_open = kind == Call.BATCH
+            self.is_open = kind == CallKind.BATCH
 
     @session.guarded
     def add_batch(self, batch: object, start: int, end: int) -> None:
@@ -221,7 +221,7 @@ class Epoch:
             end,
             account.source,
             self._id,
-            Call.BATCH,
+            CallKind.BATCH,
             flags,
             samples,
             account.ticket,
@@ -237,7 +237,7 @@ class Epoch:
         if self._recorder.closed:
             return
         now = monotonic_ns()
-        row = self._row(now, now, Call.RELEASED, 0) if self.is_open else ()
+        row = self._row(now, now, CallKind.RELEASED, 0) if self.is_open else ()
         self.is_open = False
         if self._backlog not in self._recorder.backlogs:
             self._rows += row
@@ -281,19 +281,19 @@ class Epoch:
             self._clock.after()
         if self._backlog.values:
             self._backlog.drain()
-        if end >= lane.due or kind == Call.OPENED:
+        if end >= lane.due or kind == CallKind.OPENED:
             lane.end(self._account, start, end)
-        elif kind == Call.READ:
+        elif kind == CallKind.READ:
             self._account.unmetered += end - start
-        if self.is_open or kind != Call.EXHAUSTED:
+        if self.is_open or kind != CallKind.EXHAUSTED:
             self._rows += self._row(start, end, kind, lane.flags)
-        self.is_open, self._quick = kind in (Call.OPENED, Call.READ), None
+        self.is_open, self._quick = kind in (CallKind.OPENED, CallKind.READ), None
 
     def _row(self, start: int, end: int, kind: int, flags: int) -> tuple[int, ...]:
         return start, end, self.feed.id, self._id, kind, flags, UNKNOWN, UNKNOWN, UNKNOWN
 
     def _write_freed(self, start: int, end: int) -> None:
-        self._rows += self._row(start, end, Call.FREED, 0)
+        self._rows += self._row(start, end, CallKind.FREED, 0)
 
     def _count(self, batch: object, items: int, account: Account) -> int:
         expected = account.inner_counts.popleft() if items < 0 and account.inner_counts else items
@@ -331,15 +331,15 @@ class Epoch:
     @session.guarded
     def _observe(self, lane: Lane) -> int:
         """What the consumer did since the last look: the evidence for whether it trains."""
-        flags = Seen.PROBED
+        flags = CallFlag.PROBED
         if (autograd := autograd_state()) is not None:
             enabled, nodes = autograd
-            flags |= 0 if enabled else Seen.NO_GRAD
-            flags |= Seen.GRAPH if self._graph_nodes not in (None, nodes) else 0
+            flags |= 0 if enabled else CallFlag.NO_GRAD
+            flags |= CallFlag.GRAPH if self._graph_nodes not in (None, nodes) else 0
             self._graph_nodes = nodes
         if not lane.is_main:
             main_cpu = kernel.cpu_ns(threading.main_thread().native_id)
-            flags |= Seen.MAIN_RAN if main_cpu is None or self._main_cpu not in (None, main_cpu) else 0
+            flags |= CallFlag.MAIN_RAN if main_cpu is None or self._main_cpu not in (None, main_cpu) else 0
             self._main_cpu = main_cpu
         return flags
 

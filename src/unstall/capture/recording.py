@@ -16,7 +16,7 @@ from unstall.capture.monitored import Line, monitored
 from unstall.capture.recorder import close_current
 from unstall.common.errors import RunFileError
 from unstall.runfile.folder import DEFAULT_PARENT
-from unstall.runfile.writer import streams_of
+from unstall.runfile.writer import find_local_streams
 
 _LAST_ROWS_SECONDS = 1.5
 
@@ -51,7 +51,7 @@ def recorded(folder: Path | None, *, force: bool) -> Iterator[Path]:
 def _living_workers(folder: Path) -> dict[str, int]:
     """The size of each one's stream."""
     sizes = {}
-    for stream, pid in streams_of(str(folder), "worker").items():
+    for stream, pid in find_local_streams(str(folder), "worker").items():
         with contextlib.suppress(OSError):
             os.kill(pid, 0)
             sizes[stream] = os.path.getsize(folder / stream)

@@ -23,7 +23,7 @@ from unstall.capture.freeing import watch_assignment
 from unstall.capture.sampler.lanes import Lane
 from unstall.capture.sampler.watcher import current_frames
 from unstall.runfile import layout
-from unstall.runfile.codes import UNKNOWN, Call
+from unstall.runfile.codes import UNKNOWN, CallKind
 
 _draining = threading.local()
 _carriers: weakref.WeakKeyDictionary[object, Feed] = weakref.WeakKeyDictionary()
@@ -58,7 +58,7 @@ def _mark(carrier: object, feed: Feed) -> None:
     if type(carrier).__hash__ is object.__hash__ and _carriers.get(carrier) is not feed:
         _carriers[carrier] = feed
         if _hooked_at is not None and _main_thread_waits_unhooked():
-            _write(feed, Call.RELAYED, _hooked_at, monotonic_ns())
+            _write(feed, CallKind.RELAYED, _hooked_at, monotonic_ns())
 
 
 def _main_frames() -> Iterator[FrameType]:
@@ -92,12 +92,12 @@ def _taken(carrier: object, item: object, start: int) -> None:
     if (outer := feed.recorder.lanes.local.lane.account) is not None:
         feed.feeds(outer)  # a watched prefetcher: it is timed itself
     elif tasks.is_between_tasks():  # an event loop passes the batch on, as for `await to_thread(next, batches)`
-        tasks.waits_of(feed).add(None, functools.partial(_write, feed, Call.RELAYED), item)
+        tasks.waits_of(feed).add(None, functools.partial(_write, feed, CallKind.RELAYED), item)
     else:
         end = monotonic_ns()
         # Freeing a tensor lets go of the GIL, and now and then the other thread keeps it: so each one is timed.
-        start_timing = watch_assignment(functools.partial(_write, feed, Call.FREED))
-        _write(feed, Call.RELAYED, start, end + feed.recorder.collections.paused_since(end))
+        start_timing = watch_assignment(functools.partial(_write, feed, CallKind.FREED))
+        _write(feed, CallKind.RELAYED, start, end + feed.recorder.collections.paused_since(end))
         if start_timing is not None:
             start_timing()
 

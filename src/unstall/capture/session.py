@@ -79,10 +79,10 @@ current: Session | None = None
 def _describe(error: BaseException) -> str:
     """Its type and its masked text, which may quote the program's data."""
     try:
-        from unstall.runfile import masking
+        from unstall.common.masking.text import mask_text
     except (ImportError, OSError):  # the interpreter is shutting down, or has no descriptor left
         return type(error).__name__
-    return f"{type(error).__name__}: {masking.text(str(error))}"
+    return f"{type(error).__name__}: {mask_text(str(error))}"
 
 
 def file_behind(descriptor: int) -> tuple[int, int] | None:

@@ -12,8 +12,8 @@ import click
 
 from unstall.cli import flags, screen, values
 from unstall.common.errors import UnstallError, UsageError
+from unstall.common.masking.text import mask_text
 from unstall.live import panel
-from unstall.runfile import masking
 
 if TYPE_CHECKING:
     from unstall.live.loop import Outlet
@@ -122,7 +122,7 @@ def _outlets(given: Options) -> Iterator[Outlet]:
         except UnstallError:
             raise
         except Exception as error:
-            cause = masking.text(repr(error))
+            cause = mask_text(repr(error))
             raise UsageError(f"Importing {given.on_alert} failed: {cause}. Check that it runs by itself.") from error
     if given.prometheus is not None:
         yield (endpoint := prometheus.Endpoint(given.prometheus))

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TextIO
 import click
 
 from unstall.common.errors import UnstallError, UsageError
-from unstall.runfile import masking
+from unstall.common.masking.text import mask_command, mask_echoes
 
 if TYPE_CHECKING:
     from unstall.api.rendering import Result
@@ -84,10 +84,10 @@ def print_error(error: UnstallError) -> int:
 def without_secrets(message: str) -> str:
     """Mask the secrets that a message repeats from this command's arguments. A path that exists is no secret."""
     replacements: dict[str, str] = {}
-    for word, masked in zip(sys.argv[1:], masking.command(sys.argv[1:], lenient=True), strict=True):
+    for word, masked in zip(sys.argv[1:], mask_command(sys.argv[1:], lenient=True), strict=True):
         if not os.path.exists(word) and not os.path.exists(word.partition("=")[2]):
             replacements |= {shlex.quote(word): shlex.quote(masked), word: masked}
-    return masking.echoes(message, replacements)
+    return mask_echoes(message, replacements)
 
 
 def exit_status(error: UnstallError) -> int:

@@ -1,13 +1,13 @@
 """Failures that unstall expects. Each message gives the cause, the place and the next step."""
 
-from unstall.runfile import masking
+from unstall.common.masking.words import mask_urls
 
 
 class UnstallError(Exception):
     """Something that unstall was asked to do cannot be done; the message says why and what to try."""
 
     def __str__(self) -> str:
-        return masking.urls(super().__str__())
+        return mask_urls(super().__str__())
 
 
 class UsageError(UnstallError):

@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from unstall.common.errors import UsageError
+from unstall.common.masking.words import is_ambiguous
 from unstall.common.words import did_you_mean
 from unstall.comparison.change import Side
 from unstall.comparison.result import CHECKPOINTS, THROUGHPUTS, Metric, Result, clash, merged
-from unstall.runfile import masking
 
 _MAX_LISTED = 16
 _UNMASK = "If it is no secret, give it another name, such as label_key for key, or give each its own --scenario."
@@ -67,7 +67,7 @@ def masked_notes(results: Iterable[Result]) -> list[str]:
         (key, value)
         for result in results
         for key, value in {**result.settings, **result.tags}.items()
-        if key != "command" and isinstance(value, str) and masking.is_ambiguous(value)
+        if key != "command" and isinstance(value, str) and is_ambiguous(value)
     )
     if not (keys := [key for (key, _), count in shared.items() if count > 1]):
         return []

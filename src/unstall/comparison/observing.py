@@ -32,7 +32,8 @@ from unstall.comparison.result import (
     Observation,
     Result,
 )
-from unstall.runfile.run import Manifest, Run, Source
+from unstall.runfile.events import BatchSource
+from unstall.runfile.run import Manifest, Run
 from unstall.runfile.trial import Setting, Trial
 
 STEP = "training step"
@@ -144,7 +145,7 @@ def versions(run: Run) -> dict[str, str]:
     return {name: version for stream in run.streams for name, version in stream.versions.items()}
 
 
-def settings(source: Source) -> dict[str, Setting]:
+def settings(source: BatchSource) -> dict[str, Setting]:
     """Those of the loader that are known."""
     return {name: value for name in _SETTINGS if (value := getattr(source, name)) is not None}
 

@@ -8,7 +8,8 @@ from unstall.analysis.batches import roles
 from unstall.analysis.batches.grouping import LoaderRecording, group_by_loader
 from unstall.analysis.batches.roles import assign_roles, feed_same_steps
 from unstall.common import units
-from unstall.runfile.run import Role, Run
+from unstall.runfile.events import Role
+from unstall.runfile.run import Run
 
 _KEY = "training"
 _NOTABLE_SHARE = 0.25

@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from unstall.common.errors import UsageError
+from unstall.common.masking.words import MASK
 from unstall.comparison import change, choosing, differences, gaps, statistics
 from unstall.comparison.change import Change, Side
 from unstall.comparison.result import Comparison, Entry, Metric, Ranking, Result
-from unstall.runfile import masking
 
 _CONFIDENCE = 0.95
 _NEGLIGIBLE = 0.01  # between two processes' timings, however steady
@@ -21,7 +21,7 @@ def compare(results: Sequence[Result], asked: Sequence[Metric], by: str | None, 
     if by is not None and all(choosing.label_of(result, by) is None for result in results):
         known = choosing.listed(key for result in results for key in (*result.tags, *result.settings))
         raise UsageError(f"No result has the tag or setting {by}. There are: {known}.")
-    if by is not None and sum(choosing.label_of(result, by) == masking.MASK for result in results) > 1:
+    if by is not None and sum(choosing.label_of(result, by) == MASK for result in results) > 1:
         raise choosing.masked_error(by)
     parts: dict[str | None, list[Result]] = {}
     for result in results:

@@ -13,11 +13,13 @@ from typing import NamedTuple
 
 from unstall.benchmarking import loading
 from unstall.common.errors import RunFileError, UsageError
+from unstall.common.masking.text import mask_label
+from unstall.common.masking.words import MASK
 from unstall.comparison import choosing, observing, records
 from unstall.comparison.record_rows import MAX_VALUES, too_many
 from unstall.comparison.result import Result
-from unstall.runfile import documents, history, masked, masking
-from unstall.runfile.reader import read_run, runs_inside
+from unstall.runfile import documents, history, masked
+from unstall.runfile.reader import find_nested_runs, read_run
 
 Given = str | os.PathLike[str] | Iterable[object]
 
@@ -59,8 +61,8 @@ def named(found: Found, name: str) -> list[Result]:
     """Raises UsageError if there is none."""
     if chosen := choosing.named(found.results, name):
         return chosen
-    if chosen := choosing.named(found.results, name := masking.label(name)):
-        if any(word.endswith(f"={masking.MASK}") for word in name.split()):
+    if chosen := choosing.named(found.results, name := mask_label(name)):
+        if any(word.endswith(f"={MASK}") for word in name.split()):
             raise choosing.masked_error(name)
         return chosen
     raise UsageError(f"{found.label} has no {name}. It has: {choosing.listed(r.name for r in found.results)}.")
@@ -100,6 +102,6 @@ def _at(path: Path, labels: Collection[str]) -> Found:
     try:
         return Found(str(path), masked.results([observing.of_run(read_run(path))]))
     except RunFileError:
-        if not (inside := runs_inside(path)):
+        if not (inside := find_nested_runs(path)):
             raise
     return together([_at(run, labels) for run in inside])._replace(label=str(path))

@@ -15,7 +15,7 @@ import numpy as np
 
 from unstall.capture.launcher import claim, launch, manifest
 from unstall.common.errors import RunFileError, UnstallError, UsageError
-from unstall.runfile import folder as folders
+from unstall.runfile.folder import create_dated_folder, write_atomically
 
 FIX = """The script blurs each photo at full size, and then keeps 64 by 64 pixels of it. The fix:
 
@@ -59,10 +59,10 @@ def prepared(folder: Path | None, *, force: bool, progress: Callable[[str], None
         )
     script = Path(__file__).with_name(_SCRIPT).read_bytes()
     try:
-        folder = folder or folders.new_folder("demo-")
+        folder = folder or create_dated_folder("demo-")
         folder.mkdir(parents=True, exist_ok=True)
         if not os.path.lexists(folder / _SCRIPT):
-            folders.write_whole(folder / _SCRIPT, script)
+            write_atomically(folder / _SCRIPT, script)
         elif (folder / _SCRIPT).read_bytes() != script:
             raise UsageError(f"{folder} already holds another {_SCRIPT}. Choose another folder.")
     except OSError as error:

@@ -14,12 +14,14 @@ import yaml
 from unstall.capture import session
 from unstall.capture.launcher import claim, manifest
 from unstall.common.errors import RunFileError, UsageError
+from unstall.common.masking.text import mask_command
 from unstall.common.version import VERSION
 from unstall.emulate.config import writing
 from unstall.emulate.config.compose import Composed
 from unstall.emulate.outputs import names, postprocess
-from unstall.runfile import folder as folders
-from unstall.runfile import layout, masking, ownership
+from unstall.runfile import layout, ownership
+from unstall.runfile.folder import create_dated_folder, write_atomically
+from unstall.runfile.ownership import find_manifest, list_run_files
 
 _SAVED = ("config.yaml", "overrides.yaml", "hydra.yaml")
 _SIGNATURE = "# Written by unstall"
@@ -60,7 +62,7 @@ def create(
             return _replaced(place, home_of(place) / subfolder, log)
 
         # Even a run that only generates ends an earlier one, whose configuration it is about to replace.
-        if is_run or ownership.manifest_of(results):
+        if is_run or find_manifest(results):
             io = session.ENVIRONMENT_IO in os.environ
             claiming = claim.claimed(results, manifest.describe(command, io=io), force=force, results=replaced)
             with contextlib.ExitStack() as briefly:
@@ -79,7 +81,7 @@ def create(
 
 def _new_home(name: str, now: datetime) -> Path:
     parent = Path("hydra_log", name.replace(os.sep, "_").lstrip(".") or "default")
-    return folders.new_folder(parent=parent, stamp=f"{now:%Y-%m-%d-%H-%M-%S}")
+    return create_dated_folder(parent=parent, stamp=f"{now:%Y-%m-%d-%H-%M-%S}")
 
 
 def _replaced(results: Path, saved: Path, log: str) -> list[Path]:
@@ -87,7 +89,7 @@ def _replaced(results: Path, saved: Path, log: str) -> list[Path]:
     was_emulation = ownership.ran_emulation(results)
     earlier = [path for path in results.glob("*") if names.is_ours(path.name)]
     foreign = [path for path in earlier if not (was_emulation and ownership.is_ours(path, _RESULT_START))]
-    if os.path.lexists(result := results / layout.EMULATION) and result not in ownership.files_of_run(results):
+    if os.path.lexists(result := results / layout.EMULATION) and result not in list_run_files(results):
         foreign.append(result)
     if not ownership.is_ours(saved / _SAVED[-1], _SIGNATURE.encode()):
         foreign += [saved / name for name in _SAVED if os.path.lexists(saved / name)]
@@ -100,7 +102,7 @@ def _replaced(results: Path, saved: Path, log: str) -> list[Path]:
 
 
 def _save(composed: Composed, home: Path, saved: Path) -> None:
-    overrides = list(masking.command(composed.overrides, lenient=True))
+    overrides = list(mask_command(composed.overrides, lenient=True))
     hydra = {
         "run": {"dir": str(home)},
         "output_subdir": saved.name,
@@ -114,4 +116,4 @@ def _save(composed: Composed, home: Path, saved: Path) -> None:
     )
     saved.mkdir(parents=True, exist_ok=True)
     for name, text in reversed(list(zip(_SAVED, texts, strict=True))):
-        folders.write_whole(saved / name, text.encode(errors="replace"))
+        write_atomically(saved / name, text.encode(errors="replace"))

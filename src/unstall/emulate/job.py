@@ -28,7 +28,7 @@ from unstall.emulate.outputs.results import Results
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.steps import Stepper
 from unstall.runfile import layout
-from unstall.runfile.folder import write_whole
+from unstall.runfile.folder import write_atomically
 
 
 def check(workload: Workload, ranks: Ranks, fewest: int | None = None) -> None:
@@ -97,7 +97,7 @@ def _measure(workload: Workload, ranks: Ranks, files: Mapping[Split, Files | Non
         ranks.barrier()
     emulation = results.finish()
     if ranks.rank == 0:
-        write_whole(output / layout.EMULATION, json.dumps(dataclasses.asdict(emulation), indent=2).encode())
+        write_atomically(output / layout.EMULATION, json.dumps(dataclasses.asdict(emulation), indent=2).encode())
     ranks.barrier()
 
 

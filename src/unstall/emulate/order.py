@@ -10,7 +10,7 @@ import numpy as np
 from unstall.emulate.config.workload import Split, Workload
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _ROUNDS = 6
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -22,7 +22,7 @@ def epoch_seed(workload: Workload, epoch: int) -> int:
     return workload.train.seed + epoch * workload.train.seed_change_epoch
 
 
-def permuted(positions: Rows, size: int, seed: int) -> Rows:
+def permuted(positions: RowArray, size: int, seed: int) -> RowArray:
     """Where a random permutation of `range(size)` sends the positions: a Feistel network, walked into range."""
     half = np.uint64(max(((size - 1).bit_length() + 1) // 2, 2))
     mask = (np.uint64(1) << half) - np.uint64(1)
@@ -65,7 +65,7 @@ class Order:
             positions = (np.array(steps[at : at + at_once])[:, None] * batch + np.arange(batch)).ravel()
             yield from self._shuffled(positions, epoch_seed(self._workload, epoch)).reshape(-1, batch).tolist()
 
-    def _shuffled(self, positions: Rows, seed: int) -> Rows:
+    def _shuffled(self, positions: RowArray, seed: int) -> RowArray:
         if self._shuffles_samples:
             return self._first + permuted(positions, self._size, seed)
         # A file that the rank shares with a neighbour stays in its place.
@@ -73,5 +73,5 @@ class Order:
         files, within = np.divmod(self._first + positions, self._per_file)
         whole = (files >= low) & (files < high)
         files[whole] = low + permuted(files[whole] - low, max(high - low, 1), seed)
-        samples: Rows = files * self._per_file + within
+        samples: RowArray = files * self._per_file + within
         return samples

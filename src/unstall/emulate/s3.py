@@ -11,10 +11,11 @@ from typing import Any, BinaryIO, ClassVar, cast
 
 from unstall.common import extras
 from unstall.common.errors import UnstallError
+from unstall.common.masking.allow_list import is_secret
+from unstall.common.masking.text import mask_echoes
+from unstall.common.masking.words import MASK
 from unstall.emulate.config.workload import StorageOptions
 from unstall.emulate.stores import Store
-from unstall.runfile import masking
-from unstall.runfile.allow_list import is_secret
 
 _CONNECT_SECONDS, _FIRST_ANSWER_SECONDS, _ANSWER_SECONDS = 5, 10, 60
 _CONNECTIONS = 64
@@ -97,7 +98,7 @@ class S3Store(Store):
     def _without_secrets(self, text: str) -> str:
         known = (self._options.secret_access_key, self._options.access_key_id)
         variables = (value for name, value in os.environ.items() if name.startswith("AWS_") and is_secret(name))
-        return masking.echoes(text, dict.fromkeys(filter(None, (*known, *variables)), masking.MASK))
+        return mask_echoes(text, dict.fromkeys(filter(None, (*known, *variables)), MASK))
 
     def _list(self, folder: str) -> Iterator[tuple[str, float]]:
         """Page by page: s3fs's own listing keeps about a kilobyte for each object."""

@@ -21,7 +21,7 @@ from unstall.emulate.config.workload import Dataset, Model, Reader, Time, Train,
 from unstall.runfile.run import Run
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _MAX_EPOCHS = 10
 _STEADY = 0.1  # a standard deviation below this part of the mean is left out
@@ -126,7 +126,7 @@ def _preprocessing(main: LoaderProfile, batch: int, size: float, *, from_storage
     return _time(on_cpu, variation), _time(asleep, variation)
 
 
-def _variation(seconds: Rows) -> float:
+def _variation(seconds: RowArray) -> float:
     """Without the rare pauses, as for a checkpoint, which no distribution would put in their places."""
     usual = np.minimum(seconds, np.percentile(seconds, 98))
     return float(usual.std() / usual.mean()) if usual.any() else 0

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from unstall.runfile import masking
+from unstall.common.masking.text import mask_text
 from unstall.throughput.meter import Meter, check_settings, samples_in
 from unstall.throughput.peaks import peak_flops
 
@@ -197,7 +197,7 @@ def _count(counter: Flops, inputs: Inputs) -> float | None:
         with torch.no_grad():
             return counter(inputs) if callable(counter) else counter
     except Exception as error:  # noqa: BLE001 - the model is also called with other inputs, as by `generate`
-        cause = masking.text(repr(error))
+        cause = mask_text(repr(error))
         warnings.warn(f"unstall cannot count a batch ({cause}), and leaves its figure out.", stacklevel=1)
         return None
 

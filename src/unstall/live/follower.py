@@ -14,7 +14,7 @@ from unstall.live.moment import Moment
 from unstall.live.recent import Recent
 from unstall.live.status import Status
 from unstall.runfile.run import Run, Stream
-from unstall.runfile.tail import Tail
+from unstall.runfile.tail import RunTail
 from unstall.runfile.writer import host_name
 
 # A live run writes every few seconds. A process id alone proves nothing: it may be another container's.
@@ -26,7 +26,7 @@ class Follower:
     """`window` is the seconds that rates cover. Raises UnstallError if the run cannot be read."""
 
     def __init__(self, folder: Path, window: float, memory_limit: int | None = None) -> None:
-        self._tail = Tail(folder)
+        self._tail = RunTail(folder)
         self._recent = Recent(window)
         self._window = window
         self._memory_limit = memory_limit or self._tail.manifest.memory_limit_bytes

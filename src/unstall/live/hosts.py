@@ -15,7 +15,7 @@ from unstall.live.status import GpuNow, HostNow
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _TREND_WINDOWS = (MEMORY_WINDOWS, 10, 3, 1)
 
@@ -46,13 +46,13 @@ def _host(moment: Moment, system: Stream) -> HostNow:
     )
 
 
-def _last(rows: Rows, seconds: float) -> Rows:
+def _last(rows: RowArray, seconds: float) -> RowArray:
     """Those that cover the last seconds."""
     first = int(np.searchsorted(rows["time"], rows["time"][-1] - seconds * 1e9, "right")) if len(rows) else 0
     return rows[max(first - 1, 0) :]
 
 
-def _growth(usage: Rows, window: float, limit: int) -> float | None:
+def _growth(usage: RowArray, window: float, limit: int) -> float | None:
     """Bytes a second over the longest stretch that shows a trend, if memory still rises now."""
     for windows in _TREND_WINDOWS:
         rows = _last(usage, windows * window)

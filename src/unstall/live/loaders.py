@@ -14,11 +14,12 @@ from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.summary import profile_loaders
 from unstall.live.moment import STAGE_WINDOWS, Moment
 from unstall.live.status import LoaderNow, Rates, Totals, WorkerNow
-from unstall.runfile.codes import Call, Weight
-from unstall.runfile.run import ROLES, Role, Run
+from unstall.runfile.codes import CallKind, TimeKind
+from unstall.runfile.events import ROLES, Role
+from unstall.runfile.run import Run
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _MIN_ROWS = 4
 _NEARLY_A_WINDOW = 0.9
@@ -70,7 +71,7 @@ def of(moment: Moment, last: Sequence[LoaderNow]) -> tuple[LoaderNow, ...]:
 
 def _without_detail(run: Run) -> Run:
     streams = (
-        replace(one, weights=one.weights[one.weights["kind"] == Weight.TOTAL_WALL], flow=one.flow[:0], operations={})
+        replace(one, weights=one.weights[one.weights["kind"] == TimeKind.TOTAL_WALL], flow=one.flow[:0], operations={})
         for one in run.streams
     )
     return replace(run, streams=tuple(streams))
@@ -82,7 +83,7 @@ def _idle(loader: LoaderNow) -> LoaderNow:
 
 
 def _last_batch(one: LoaderProfile) -> int:
-    return int(one.recording.call_times(Call.BATCH)[1].max())
+    return int(one.recording.call_times(CallKind.BATCH)[1].max())
 
 
 def _role(one: LoaderProfile, before: LoaderNow | None, *, leads: bool) -> Role:
@@ -108,7 +109,7 @@ def _totals(moment: Moment, one: LoaderProfile) -> Totals:
 def _rates(one: LoaderProfile, totals: Totals, window: float) -> tuple[Rates, Rates | None]:
     """Over the last batches that fill the window, and the same without the slowest."""
     counts = np.concatenate(
-        [part.calls["batches"][part.calls["kind"] == Call.BATCH] for part in one.recording.consumers]
+        [part.calls["batches"][part.calls["kind"] == CallKind.BATCH] for part in one.recording.consumers]
     )
     before = totals.batches - np.cumsum(counts[::-1])[::-1]
     warm = max(one.source.batches_ahead, 2)
@@ -122,7 +123,7 @@ def _rates(one: LoaderProfile, totals: Totals, window: float) -> tuple[Rates, Ra
     return _over(one, counts, rows), _over(one, counts, np.delete(rows, one.batch_times.cycle[rows].argmax()))
 
 
-def _over(one: LoaderProfile, counts: Rows, rows: Rows) -> Rates:
+def _over(one: LoaderProfile, counts: RowArray, rows: RowArray) -> Rates:
     timeline, device, steady = one.batch_times, one.loader.device, one.loader.steady
     if (seconds := float(timeline.cycle[rows].sum())) <= 0:
         return Rates(samples_per_second=None, batches_per_second=None)
@@ -144,7 +145,7 @@ def _workers(moment: Moment, one: LoaderProfile) -> Iterator[WorkerNow]:
     by_start = sorted(one.recording.workers, key=lambda worker: worker.process.started)
     for number, worker in sorted({worker.process.worker or 0: worker for worker in by_start}.items()):
         if worker.end is None and worker.name not in moment.gone and moment.is_running:
-            rows = worker.weights[worker.weights["kind"] == Weight.TOTAL_WALL]
+            rows = worker.weights[worker.weights["kind"] == TimeKind.TOTAL_WALL]
             rows = rows[rows["time"] > moment.now[worker.process.host] - STAGE_WINDOWS * moment.window * 1e9]
             # Each row holds the work since the one before.
             span = int(rows["time"][-1] - rows["time"][0]) if len(rows) else 0
@@ -153,5 +154,5 @@ def _workers(moment: Moment, one: LoaderProfile) -> Iterator[WorkerNow]:
                 number=number,
                 pid=worker.process.pid,
                 busy_fraction=min(worked / span, 1) if span else None,
-                memory_bytes=worker.looks[-1].memory if worker.looks else None,
+                memory_bytes=worker.snapshots[-1].memory if worker.snapshots else None,
             )

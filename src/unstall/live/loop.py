@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from operator import methodcaller
 from pathlib import Path
 
+from unstall.common.masking.text import mask_text
 from unstall.live.alerts import Alerts
 from unstall.live.follower import Follower
 from unstall.live.status import Alert, Status, Thresholds
-from unstall.runfile import masking
 
 _CORE_SHARE, _DETAIL_SHARE = 0.012, 0.005
 _MAX_PAUSE = 30
@@ -81,7 +81,7 @@ def follow(
             except Exception as error:  # noqa: BLE001 - the user's callback or a full disk must not end the others
                 if outlet not in failed:
                     failed.add(outlet)
-                    cause = masking.text(repr(error))
+                    cause = mask_text(repr(error))
                     print(f"unstall: warning: {outlet.name} failed: {cause}. Following goes on.", file=sys.stderr)
 
     try:

@@ -10,7 +10,7 @@ from unstall.analysis.system.ranks import largest_world_size
 from unstall.live import hosts, loaders
 from unstall.live.moment import Moment
 from unstall.live.status import Status, Stuck
-from unstall.runfile.codes import Call, Weight
+from unstall.runfile.codes import CallKind, TimeKind
 from unstall.runfile.run import Stream
 
 _MAX_STUCK = 16
@@ -38,7 +38,7 @@ def _quiet_seconds(moment: Moment) -> float | None:
     since_batch, since_start = [], []
     for stream in (stream for stream in moment.run.streams if stream.process.kind == "consumer" and stream.sources):
         now, ends = moment.now[stream.process.host], stream.calls["end"]
-        if len(given := ends[stream.calls["kind"] == Call.BATCH]):
+        if len(given := ends[stream.calls["kind"] == CallKind.BATCH]):
             since_batch.append(now - int(given.max()))
         else:
             since_start.append(now - (int(stream.calls["start"].min()) if len(ends) else stream.process.started))
@@ -64,7 +64,7 @@ def _stuck(moment: Moment, alive: list[Stream]) -> tuple[Stuck, ...]:
 def _standing(stream: Stream) -> Iterator[tuple[int, int]]:
     """The source and stack of each thread that was last seen stuck, unless a call has finished since."""
     weights = stream.weights
-    if len(rows := weights[weights["kind"] == Weight.STUCK]):
-        latest, finished = rows["time"].max(), weights["time"][weights["kind"] == Weight.TOTAL_WALL]
+    if len(rows := weights[weights["kind"] == TimeKind.STUCK]):
+        latest, finished = rows["time"].max(), weights["time"][weights["kind"] == TimeKind.TOTAL_WALL]
         if latest > max(finished.max(initial=0), stream.calls["end"].max(initial=0)):
             yield from dict.fromkeys(rows[rows["time"] == latest][["source", "stack"]].tolist())

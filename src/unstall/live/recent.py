@@ -12,11 +12,11 @@ from unstall.analysis.batches import grouping
 from unstall.live import dense
 from unstall.live.moment import MEMORY_WINDOWS, STAGE_WINDOWS
 from unstall.live.status import Totals
-from unstall.runfile.codes import Call, Weight
+from unstall.runfile.codes import CallKind, TimeKind
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _TIMED = ("weights", "usage", "flow", "device", "gpu")
 _MIN_CALLS, _MAX_ROWS = 24, 50_000
@@ -92,8 +92,8 @@ class Recent:
             return self.newest[stream.name] - MEMORY_WINDOWS * self._window
         return self._cutoffs.get(stream.process.consumer or stream.name, 0)
 
-    def _count(self, stream: Stream, calls: Rows) -> None:
-        calls = calls[calls["kind"] != Call.RELAYED]
+    def _count(self, stream: Stream, calls: RowArray) -> None:
+        calls = calls[calls["kind"] != CallKind.RELAYED]
         ids, index = np.unique(calls["source"], return_inverse=True)
         batches = calls["batches"]
         samples = np.where(batches > 0, np.where(calls["samples"] < 0, np.nan, calls["samples"]), 0)
@@ -120,7 +120,9 @@ def _joined(old: Stream, new: Stream) -> Stream:
         for name in ("calls", *_TIMED)
         if len(rows := getattr(new, name))
     }
-    return replace(old, links=old.links + new.links, looks=new.looks or old.looks, end=new.end or old.end, **tables)
+    return replace(
+        old, links=old.links + new.links, snapshots=new.snapshots or old.snapshots, end=new.end or old.end, **tables
+    )
 
 
 def _since(stream: Stream, cutoff: int) -> Stream:
@@ -130,9 +132,9 @@ def _since(stream: Stream, cutoff: int) -> Stream:
     tables["calls"] = stream.calls[stream.calls["end"] >= cutoff][-_MAX_ROWS:]
     tables.update(work=stream.work[:0].copy(), machine=stream.machine[:0].copy())
     weights = tables.get("weights", stream.weights)
-    if len(stuck := np.flatnonzero(weights["kind"] == Weight.STUCK)) > _MAX_STUCK:
+    if len(stuck := np.flatnonzero(weights["kind"] == TimeKind.STUCK)) > _MAX_STUCK:
         tables["weights"] = np.delete(weights, stuck[:-_MAX_STUCK])
-    return replace(stream, looks=stream.looks[-1:], launches=(), notes=(), **tables)
+    return replace(stream, snapshots=stream.snapshots[-1:], launches=(), notes=(), **tables)
 
 
 def _with_few_sources(stream: Stream) -> Stream:

@@ -10,7 +10,7 @@ import time
 import tokenize
 from dataclasses import dataclass
 
-from unstall.runfile import source_literals
+from unstall.common.masking.source_code import mask_source_lines
 
 _MAX_FILE_MIB = 2
 _MAX_COLUMNS = 200
@@ -43,7 +43,7 @@ def read_excerpt(file: str, line: int, run_created: str | None) -> Excerpt:
             return Excerpt(caution=f"The file is over {_MAX_FILE_MIB} MiB, so it was not read.")
         with open(real_path, "rb") as source:
             lines = importlib.util.decode_source(source.read(status.st_size)).removesuffix("\n").split("\n")
-        masked = source_literals.masked(lines, first_line, line + _LINES_AFTER)
+        masked = mask_source_lines(lines, first_line, line + _LINES_AFTER)
     except (FileNotFoundError, NotADirectoryError):
         return Excerpt(caution="The file is missing here. Make the report where the program ran to see its lines.")
     except OSError as error:

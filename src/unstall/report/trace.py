@@ -15,7 +15,7 @@ from unstall.analysis.timeline.tracks.records import Counter, Section, Slices
 from unstall.runfile.run import Run
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # Times are microseconds as floats. Eighths are exact there, so slices that touch do not come to overlap by rounding.
 _TICK_NS, _TICKS_A_MICROSECOND = 125, 8
@@ -62,7 +62,7 @@ def _naming(kind: str, where: str, name: str, place: int) -> list[str]:
     ]
 
 
-def _slices(slices: Slices, pid: int, tids: Rows, shift: int) -> list[str]:
+def _slices(slices: Slices, pid: int, tids: RowArray, shift: int) -> list[str]:
     start = _microseconds(slices.start, shift)
     length = np.maximum(_microseconds(slices.end, shift) - start, 0)
     phase = '"i","s":"t"' if slices.are_instants else '"X"'
@@ -80,7 +80,7 @@ def _slices(slices: Slices, pid: int, tids: Rows, shift: int) -> list[str]:
     ]
 
 
-def _fields(name: str, column: Rows) -> list[str]:
+def _fields(name: str, column: RowArray) -> list[str]:
     """Each with a comma before it. An unknown value is left out."""
     if column.dtype == object:
         return ["" if text is None else f',"{name}":{_text(text)}' for text in column.tolist()]
@@ -93,7 +93,7 @@ def _counter(counter: Counter, pid: int, shift: int) -> list[str]:
     return [f'{head},"ts":{ts},"args":{{{unit}:{value}}}}}' for ts, value in points]
 
 
-def _microseconds(times: Rows, shift: int) -> Rows:
+def _microseconds(times: RowArray, shift: int) -> RowArray:
     return np.maximum(times + shift, 0) // _TICK_NS / _TICKS_A_MICROSECOND  # type: ignore[no-any-return]
 
 

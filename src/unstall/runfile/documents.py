@@ -5,8 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from pathlib import Path
 
-from unstall.runfile import layout, masked, ownership
-from unstall.runfile.json_document import read_document
+from unstall.runfile import layout, masked
+from unstall.runfile.json_file import read_json
+from unstall.runfile.ownership import find_manifest, list_trial_folders
 from unstall.runfile.reader import read_manifest, read_run
 from unstall.runfile.run import Run
 from unstall.runfile.trial import Trial
@@ -14,12 +15,12 @@ from unstall.runfile.trial import Trial
 
 def is_benchmark(folder: Path) -> bool:
     """Whether it holds trials, and no streams of its own."""
-    return ownership.manifest_of(folder) is not None and read_manifest(folder).kind == "benchmark"
+    return find_manifest(folder) is not None and read_manifest(folder).kind == "benchmark"
 
 
 def trial_folders(benchmark: Path) -> list[Path]:
     """The runs of those trials that have ended, in order."""
-    return [run for run in ownership.trial_folders(benchmark) if (run / layout.TRIAL).exists()]
+    return [run for run in list_trial_folders(benchmark) if (run / layout.TRIAL).exists()]
 
 
 def read_trials(benchmark: Path) -> dict[Path, Trial]:
@@ -30,7 +31,7 @@ def read_trials(benchmark: Path) -> dict[Path, Trial]:
 
 def read_trial(folder: Path, names: masked.Names | None = None) -> Trial:
     """What was asked of the run in this folder, and what its loop saw."""
-    return masked.trial(read_document(folder / layout.TRIAL, Trial), names or masked.Names())
+    return masked.trial(read_json(folder / layout.TRIAL, Trial), names or masked.Names())
 
 
 def read_run_of(folder: Path, trial: Trial) -> Run:

@@ -16,9 +16,10 @@ import msgspec
 
 from unstall.common.errors import RunFileError, UsageError
 from unstall.comparison.result import BATCHES, Result
-from unstall.runfile import layout, masked, ownership
-from unstall.runfile.folder import write_whole
-from unstall.runfile.json_document import read_document
+from unstall.runfile import layout, masked
+from unstall.runfile.folder import write_atomically
+from unstall.runfile.json_file import read_json
+from unstall.runfile.ownership import find_manifest
 
 MARKER, SUFFIX = "history.json", ".results.json"
 FORMAT_NAME, FORMAT_VERSION = "unstall-history", 1
@@ -44,12 +45,14 @@ def add(folder: Path, results: Sequence[Result], now: int) -> int:
         names = os.listdir(folder)
     except OSError as error:
         raise RunFileError(f"Cannot keep a history in {folder}: {error.strerror}. Choose a folder.") from error
-    if ownership.manifest_of(folder) and MARKER not in names:
+    if find_manifest(folder) and MARKER not in names:
         raise UsageError(f"{folder} is a run. Name the history first: unstall history add HISTORY RUN")
     if MARKER in names:
         _check_marker(folder)
     else:
-        write_whole(folder / MARKER, json.dumps({"format": FORMAT_NAME, "version": FORMAT_VERSION}).encode() + b"\n")
+        write_atomically(
+            folder / MARKER, json.dumps({"format": FORMAT_NAME, "version": FORMAT_VERSION}).encode() + b"\n"
+        )
     sittings: dict[str, list[Result]] = {}
     for result in results:
         sittings.setdefault(result.sitting, []).append(result)
@@ -65,7 +68,7 @@ def add(folder: Path, results: Sequence[Result], now: int) -> int:
                     f"These results take over {layout.MAX_BLOCK_BYTES >> 20} MiB, the limit for one addition to "
                     f"{folder}. Split them, or give fewer repeats."
                 )
-            write_whole(path, data)
+            write_atomically(path, data)
             added += len(own)
     return added
 
@@ -87,7 +90,7 @@ def read(folder: Path) -> list[Result]:
 
 
 def _read_sitting(path: Path) -> _Sitting:
-    sitting = read_document(path, _Sitting)
+    sitting = read_json(path, _Sitting)
     for one in (one for result in sitting.results for one in result.observations):
         figures = (*one.values.values(), *(cost.seconds for cost in one.costs.values()))
         if not all(map(math.isfinite, (*figures, one.cpu_share or 0, one.core_speed or 0, one.crowded))):
@@ -110,7 +113,7 @@ def _with_batches_of_all_ranks(result: Result) -> Result:
 
 
 def _check_marker(folder: Path) -> None:
-    marker = read_document(folder / MARKER, dict[str, Any])
+    marker = read_json(folder / MARKER, dict[str, Any])
     if marker.get("format") != FORMAT_NAME or not isinstance(marker.get("version"), int):
         raise RunFileError(f"{folder} is not a history: its {MARKER} is another program's. Choose another folder.")
     if marker["version"] > FORMAT_VERSION:

@@ -6,11 +6,21 @@ import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
+from unstall.common.masking import allow_list
+from unstall.common.masking.text import (
+    mask_command,
+    mask_echoes,
+    mask_keys,
+    mask_label,
+    mask_tags,
+    mask_text,
+    mask_title,
+    mask_value,
+)
+from unstall.common.masking.words import mask_file_name
 from unstall.comparison.result import Cost, Result
-from unstall.runfile import allow_list, masking
-from unstall.runfile.graph import Operation
-from unstall.runfile.run import Frame, Manifest, Stream
-from unstall.runfile.snapshots import Look
+from unstall.runfile.events import BatchSnapshot, Frame, Operation
+from unstall.runfile.run import Manifest, Stream
 from unstall.runfile.trial import Setting, Trial
 
 _PARAMETER = re.compile(r"\b(\w+)=([-\d.]+)")
@@ -24,7 +34,7 @@ class Names:
         self._taken: set[str] = set()
         self._numbers: dict[str, int] = {}
 
-    def of(self, name: str, mask: Callable[[str], str] = masking.label) -> str:
+    def of(self, name: str, mask: Callable[[str], str] = mask_label) -> str:
         """The masked name, which is the same at each call."""
         if name not in self._shown:
             shown = plain = mask(name)
@@ -40,9 +50,9 @@ def manifest(stored: Manifest) -> Manifest:
     """With its command, scenario and tags masked."""
     return replace(
         stored,
-        command=masking.command(stored.command),
-        scenario=stored.scenario and masking.title(stored.scenario),
-        tags=masking.tags(stored.tags),
+        command=mask_command(stored.command),
+        scenario=stored.scenario and mask_title(stored.scenario),
+        tags=mask_tags(stored.tags),
     )
 
 
@@ -52,20 +62,20 @@ def stream(stored: Stream) -> Stream:
     return replace(
         stored,
         sources=sources,
-        notes=tuple(map(masking.title, stored.notes)),
-        looks=tuple(map(_look, stored.looks)),
+        notes=tuple(map(mask_title, stored.notes)),
+        snapshots=tuple(map(_look, stored.snapshots)),
         operations={id_: _operation(operation) for id_, operation in stored.operations.items()},
     )
 
 
 def source_name(name: str) -> str:
     """The name of a class or a function is code, and stays."""
-    return name if name.isidentifier() else masking.label(name)
+    return name if name.isidentifier() else mask_label(name)
 
 
 def frame(stored: Frame) -> Frame:
     """With its name masked, if the program gave that to `unstall.stage`."""
-    return replace(stored, function=masking.label(stored.function)) if stored.origin == "label" else stored
+    return replace(stored, function=mask_label(stored.function)) if stored.origin == "label" else stored
 
 
 def trial(stored: Trial, names: Names) -> Trial:
@@ -75,7 +85,7 @@ def trial(stored: Trial, names: Names) -> Trial:
         name=names.of(stored.name, source_name),
         settings=settings(stored.settings),
         error=stored.error and message(stored.error, stored.settings.items()),
-        narrowings=tuple(replace(one, field=masking.keys(one.field)) for one in stored.narrowings),
+        narrowings=tuple(replace(one, field=mask_keys(one.field)) for one in stored.narrowings),
     )
 
 
@@ -88,7 +98,7 @@ def results(stored: Iterable[Result]) -> list[Result]:
 def settings(stored: Mapping[str, Setting]) -> dict[str, Setting]:
     """A number stays a number, unless its name announces a secret."""
     return {
-        name: masking.value(name, str(value))
+        name: mask_value(name, str(value))
         if isinstance(value, str) or (type(value) in (int, float) and allow_list.is_secret(name))
         else value
         for name, value in stored.items()
@@ -97,15 +107,15 @@ def settings(stored: Mapping[str, Setting]) -> dict[str, Setting]:
 
 def message(error: str, known: Iterable[tuple[str, object]]) -> str:
     """Mask the text of an exception, which may repeat any of the `known` settings, each a name and a value."""
-    return masking.text(masking.echoes(error, {str(value): masking.value(name, str(value)) for name, value in known}))
+    return mask_text(mask_echoes(error, {str(value): mask_value(name, str(value)) for name, value in known}))
 
 
 def _result(stored: Result, names: Names) -> Result:
     return replace(
         stored,
-        name=names.of(stored.name, masking.title if stored.kind == "records" else source_name),
-        scenario=stored.scenario and masking.title(stored.scenario),
-        tags=masking.tags(stored.tags),
+        name=names.of(stored.name, mask_title if stored.kind == "records" else source_name),
+        scenario=stored.scenario and mask_title(stored.scenario),
+        tags=mask_tags(stored.tags),
         settings=settings(stored.settings),
         error=stored.error and message(stored.error, stored.settings.items()),
         observations=tuple(replace(one, costs=_costs(one.costs)) if one.costs else one for one in stored.observations),
@@ -120,16 +130,16 @@ def _costs(stored: Mapping[str, Cost]) -> dict[str, Cost]:
     }
 
 
-def _look(stored: Look) -> Look:
+def _look(stored: BatchSnapshot) -> BatchSnapshot:
     if stored.files is None or stored.files.name is None:
         return stored
-    return replace(stored, files=replace(stored.files, name=masking.file_name(stored.files.name)))
+    return replace(stored, files=replace(stored.files, name=mask_file_name(stored.files.name)))
 
 
 def _operation(stored: Operation) -> Operation:
     return replace(
         stored,
         name=source_name(stored.name),
-        parameters=_PARAMETER.sub(lambda one: f"{one[1]}={masking.value(one[1], one[2])}", stored.parameters),
-        structure=stored.structure and masking.keys(stored.structure),
+        parameters=_PARAMETER.sub(lambda one: f"{one[1]}={mask_value(one[1], one[2])}", stored.parameters),
+        structure=stored.structure and mask_keys(stored.structure),
     )

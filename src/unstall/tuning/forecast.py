@@ -11,7 +11,7 @@ from unstall.analysis.what_if import costs
 from unstall.analysis.what_if.predictor import Predictor
 from unstall.analysis.what_if.replay import replay_seconds
 from unstall.benchmarking.measured import Figures
-from unstall.runfile.run import USUAL_PREFETCH
+from unstall.runfile.events import DEFAULT_PREFETCH
 
 _MANY_EPOCHS, _LONG_EPOCH = 20, 10_000
 _STARVED = 0.05
@@ -73,6 +73,6 @@ class Forecast:
         if knobs not in self._seconds:
             changed = costs.with_worker_count(self._pipeline, knobs.workers)
             self._seconds[knobs] = replay_seconds(
-                replace(changed, prefetch=knobs.prefetch or USUAL_PREFETCH, persistent=knobs.persistent)
+                replace(changed, prefetch=knobs.prefetch or DEFAULT_PREFETCH, persistent=knobs.persistent)
             )
         return self._seconds[knobs]

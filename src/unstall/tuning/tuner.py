@@ -18,8 +18,8 @@ from unstall.benchmarking.sitting import Sitting, placed
 from unstall.capture.launcher import limits
 from unstall.common import units
 from unstall.common.errors import UnstallError, UsageError
+from unstall.runfile.events import DEFAULT_PREFETCH
 from unstall.runfile.reader import read_run
-from unstall.runfile.run import USUAL_PREFETCH
 from unstall.runfile.trial import Setting
 from unstall.tuning import data_change
 from unstall.tuning.forecast import Forecast, Knobs
@@ -114,7 +114,7 @@ class Tuner:
     def _settings(self, knobs: Knobs) -> dict[str, Setting]:
         """Without those that are torch's defaults on both sides."""
         defaults: dict[str, tuple[object, ...]] = {
-            PREFETCH: (None, USUAL_PREFETCH) if knobs.workers else (None,),
+            PREFETCH: (None, DEFAULT_PREFETCH) if knobs.workers else (None,),
             PERSISTENT: (False,),
         }
         ours, own = self._knobs(knobs), self._knobs(self._own)

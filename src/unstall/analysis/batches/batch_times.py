@@ -9,12 +9,12 @@ import numpy as np
 
 from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
 from unstall.analysis.verdicts import MIN_BATCHES
-from unstall.runfile.codes import Call, Seen
+from unstall.runfile.codes import CallFlag, CallKind
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
-    Intervals = tuple[Rows, Rows]
+    Intervals = tuple[RowArray, RowArray]
 
 _MANY_EPOCHS = 4
 _NO_STEP_NS = 1_000_000  # as long as it may take just to look at a batch and hand it on
@@ -25,22 +25,22 @@ _LARGE_WAIT = 0.3
 class BatchTimes:
     """One entry for each batch, in seconds. An epoch's `iter()` goes to its first batch, and its end to the last."""
 
-    wait: Rows
-    cycle: Rows
+    wait: RowArray
+    cycle: RowArray
     """The wait and the step that followed."""
-    samples: Rows
-    epoch_starts: Rows
+    samples: RowArray
+    epoch_starts: RowArray
     wait_is_known: bool
     background_seconds: float | None
     unused_wait: float
     """Time in the calls of a process that never got a batch."""
-    peer_wait: Rows | None = None
+    peer_wait: RowArray | None = None
     """The part of the step that went on waiting for another rank's loader."""
 
     @property
-    def step(self) -> Rows:
+    def step(self) -> RowArray:
         """What is left of the cycle."""
-        step: Rows = np.maximum(self.cycle - self.wait, 0)
+        step: RowArray = np.maximum(self.cycle - self.wait, 0)
         return step if self.peer_wait is None else step - self.peer_wait
 
 
@@ -71,23 +71,23 @@ def measure_batch_times(
                 gap -= _overlap((calls["end"], calls["end"] + gap), (starts, ends))
         cycle = wait + gap
         if background:
-            off_main = calls["flags"] & Seen.OFF_MAIN != 0
+            off_main = calls["flags"] & CallFlag.OFF_MAIN != 0
             in_background += float(wait[off_main].sum()) / 1e9
             relayed = _overlap((calls["start"], calls["start"] + cycle), (part.relayed["start"], part.relayed["end"]))
             wait = np.where(off_main, relayed, wait)
-        is_batch = calls["kind"] == Call.BATCH
+        is_batch = calls["kind"] == CallKind.BATCH
         if not (count := int(np.count_nonzero(is_batch))):
             unused_wait += float(wait.sum()) / 1e9
             continue
-        owner = np.clip(np.cumsum(is_batch) - (calls["kind"] != Call.OPENED), 0, count - 1)
+        owner = np.clip(np.cumsum(is_batch) - (calls["kind"] != CallKind.OPENED), 0, count - 1)
         waits.append(np.bincount(owner, wait, count) / 1e9)
         cycles.append(np.bincount(owner, cycle, count) / 1e9)
         samples.append(calls["samples"][is_batch])
         firsts.append(np.diff(calls["epoch"][is_batch], prepend=0) != 0)
-    relays = sum(int(np.count_nonzero(part.relayed["kind"] == Call.RELAYED)) for part in group.consumers)
+    relays = sum(int(np.count_nonzero(part.relayed["kind"] == CallKind.RELAYED)) for part in group.consumers)
     # What was timed is a lower bound, and that settles nothing unless it is large.
     is_large = sum(map(np.sum, waits)) > _LARGE_WAIT * sum(map(np.sum, cycles))
-    misses_waits = 2 * group.count_batches(Seen.UNTIMED) > group.count_batches() and not is_large
+    misses_waits = 2 * group.count_batches(CallFlag.UNTIMED) > group.count_batches() and not is_large
     return BatchTimes(
         wait=np.concatenate(waits),
         cycle=np.concatenate(cycles),
@@ -99,12 +99,12 @@ def measure_batch_times(
     )
 
 
-def steps_after(calls: Rows, *, between_epochs: bool = False) -> Rows:
+def steps_after(calls: RowArray, *, between_epochs: bool = False) -> RowArray:
     """The time after each call that belongs to a step. Where epochs are open at once, each second counts once.
 
     With `between_epochs`, a loop that takes its steps after short epochs, as with `next(iter(loader))`, gets that time.
     """
-    gap, is_batch = step_times_in_epochs(calls), calls["kind"] == Call.BATCH
+    gap, is_batch = step_times_in_epochs(calls), calls["kind"] == CallKind.BATCH
     if (firsts := np.flatnonzero(np.diff(calls["epoch"], prepend=0))).size < 2:
         return gap
     batches = np.add.reduceat(is_batch, firsts, dtype=np.int64)
@@ -118,29 +118,33 @@ def steps_after(calls: Rows, *, between_epochs: bool = False) -> Rows:
         return gap  # several threads call at once, so the next call does not end a step
     pause = np.maximum(pause, 0)
     step = np.median(np.add.reduceat(gap, firsts) / np.maximum(batches, 1))
-    takes_first_only = np.median(batches) <= 1 and 2 * np.count_nonzero(calls["kind"] == Call.EXHAUSTED) < len(firsts)
+    takes_first_only = np.median(batches) <= 1 and 2 * np.count_nonzero(calls["kind"] == CallKind.EXHAUSTED) < len(
+        firsts
+    )
     if between_epochs and are_short and (takes_first_only or step < _NO_STEP_NS):
         pause[order[-1]] = np.median(np.maximum.reduceat(pause, firsts))  # no call marks the end of the last step
         return pause
     return _overlap((calls["end"], calls["end"] + pause), (calls["end"], calls["end"] + gap))
 
 
-def step_times_in_epochs(calls: Rows) -> Rows:
+def step_times_in_epochs(calls: RowArray) -> RowArray:
     """The time from each batch to the epoch's next call."""
     gap = np.zeros(len(calls), np.int64)
     kinds = calls["kind"]
-    continued = (calls["epoch"][1:] == calls["epoch"][:-1]) & np.isin(kinds[:-1], (Call.BATCH, Call.FREED, Call.READ))
+    continued = (calls["epoch"][1:] == calls["epoch"][:-1]) & np.isin(
+        kinds[:-1], (CallKind.BATCH, CallKind.FREED, CallKind.READ)
+    )
     gap[:-1] = np.maximum(calls["start"][1:] - calls["end"][:-1], 0) * continued
     # After `break`, an iterator may be held long after its last step; a typical step bounds that one.
-    last = np.flatnonzero(continued & (kinds[1:] == Call.RELEASED))
+    last = np.flatnonzero(continued & (kinds[1:] == CallKind.RELEASED))
     if len(last):
-        continued &= ~np.isin(kinds[1:], (Call.RELEASED, Call.FREED, Call.READ))
+        continued &= ~np.isin(kinds[1:], (CallKind.RELEASED, CallKind.FREED, CallKind.READ))
         if continued.any():
             gap[last] = np.minimum(gap[last], np.median(gap[:-1][continued]))
     return gap
 
 
-def evaluation_step_times(part: ConsumerRecording, training: list[LoaderRecording]) -> Rows:
+def evaluation_step_times(part: ConsumerRecording, training: list[LoaderRecording]) -> RowArray:
     """An evaluation step ends, at the latest, when training asks for its next batch."""
     calls, gap = part.calls, steps_after(part.calls)
     resumed = [p.calls["start"] for group in training for p in group.consumers if p.stream is part.stream]
@@ -151,11 +155,11 @@ def evaluation_step_times(part: ConsumerRecording, training: list[LoaderRecordin
 
 def _busy(part: ConsumerRecording, training: list[LoaderRecording]) -> Intervals:
     """When a loader, or the step that it feeds, kept the main thread from training."""
-    on_main = part.calls["flags"] & Seen.OFF_MAIN == 0
+    on_main = part.calls["flags"] & CallFlag.OFF_MAIN == 0
     return part.calls["start"][on_main], (part.calls["end"] + evaluation_step_times(part, training))[on_main]
 
 
-def _overlap(windows: Intervals, intervals: Intervals) -> Rows:
+def _overlap(windows: Intervals, intervals: Intervals) -> RowArray:
     """How much of each window the intervals cover, with their own overlaps counted once."""
     if not len(intervals[0]):
         return np.zeros(len(windows[0]), np.int64)
@@ -164,7 +168,7 @@ def _overlap(windows: Intervals, intervals: Intervals) -> Rows:
     starts = np.maximum(intervals[0][order], np.append(intervals[0][order[0]], ends[:-1]))
     before = np.append(0, np.cumsum(ends - starts))
 
-    def covered_until(times: Rows) -> Rows:
+    def covered_until(times: RowArray) -> RowArray:
         last = np.maximum(np.searchsorted(starts, times, side="right") - 1, 0)
         return before[last] + np.clip(times - starts[last], 0, (ends - starts)[last])  # type: ignore[no-any-return]
 

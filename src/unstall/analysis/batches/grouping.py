@@ -17,8 +17,9 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from unstall.runfile.codes import Call, Seen
-from unstall.runfile.run import Launch, Run, Source, Stream
+from unstall.runfile.codes import CallFlag, CallKind
+from unstall.runfile.events import BatchSource, WorkerLaunch
+from unstall.runfile.run import Run, Stream
 
 _MOST_SPLITS = 3  # training, validation and test
 _MOST_BATCH_SIZES = 8  # that a program would try out side by side
@@ -31,7 +32,7 @@ LoaderKey = tuple[int, str, bool]
 """A loader's rank, its key, and whether it evaluates."""
 
 
-def series_keys(loaders: Iterable[tuple[Source, bool, int]]) -> dict[LoaderKey, str]:
+def series_keys(loaders: Iterable[tuple[BatchSource, bool, int]]) -> dict[LoaderKey, str]:
     """Return the key of the series for each loader in one, given each source, whether it evaluates, and its batches."""
     loaders = list(loaders)
     keys = _shared_keys(loaders, by_name=True)
@@ -47,7 +48,7 @@ def series_name(names: Collection[str]) -> str:
     return patterns.pop() if len(patterns) == 1 else "series of loaders"
 
 
-def _shared_keys(loaders: Iterable[tuple[Source, bool, int]], *, by_name: bool) -> dict[LoaderKey, str]:
+def _shared_keys(loaders: Iterable[tuple[BatchSource, bool, int]], *, by_name: bool) -> dict[LoaderKey, str]:
     alike: dict[LoaderKey, dict[str, int]] = defaultdict(lambda: defaultdict(int))
     sizes: dict[LoaderKey, set[int | None]] = defaultdict(set)
     for source, evaluates, batches in loaders:
@@ -76,7 +77,7 @@ def tally_key(key: str) -> str:
 
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _PROBES_TO_TELL = 3
 
@@ -89,16 +90,16 @@ class ConsumerRecording:
     sources: frozenset[int]
     inner_sources: frozenset[int]
     """Those that `sources` take their batches from."""
-    calls: Rows
+    calls: RowArray
     """Its `iter()` and `next()` calls, epoch by epoch."""
-    relayed: Rows
+    relayed: RowArray
 
 
 @dataclass(eq=False)
 class LoaderRecording:
     """One loader on one rank."""
 
-    source: Source
+    source: BatchSource
     evaluates: bool
     """Its consumer turned gradients off, or built no graph while another loader's did."""
     trains: bool = False
@@ -106,16 +107,16 @@ class LoaderRecording:
     """Those of its sources. There are several if it is a series of loaders, such as one for each shard."""
     consumers: list[ConsumerRecording] = field(default_factory=list)
     workers: list[Stream] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[WorkerLaunch] = field(default_factory=list)
 
     def count_batches(self, flag: int = 0) -> int:
         """How many of its batches have the flag."""
         return sum(
-            int(np.count_nonzero((part.calls["kind"] == Call.BATCH) & (part.calls["flags"] & flag == flag)))
+            int(np.count_nonzero((part.calls["kind"] == CallKind.BATCH) & (part.calls["flags"] & flag == flag)))
             for part in self.consumers
         )
 
-    def call_times(self, kind: int) -> tuple[Rows, Rows]:
+    def call_times(self, kind: int) -> tuple[RowArray, RowArray]:
         """The starts and the ends of its calls of one kind."""
         chosen = [(part.calls, part.calls["kind"] == kind) for part in self.consumers]
         starts, ends = (np.concatenate([calls[name][rows] for calls, rows in chosen]) for name in ("start", "end"))
@@ -126,7 +127,7 @@ class _Called(NamedTuple):
     """A source that the training loop called itself. `position` is its place among its stream's sorted ids."""
 
     position: int
-    source: Source
+    source: BatchSource
     inners: list[int]
     batches: int
     trains: bool
@@ -146,7 +147,7 @@ def group_by_loader(run: Run, pooled: Mapping[LoaderKey, str] | None = None) -> 
     keys |= pooled or {}
     names: dict[LoaderRecording, list[str]] = defaultdict(list)
     for stream, outermost in zip(consumers, called, strict=True):
-        launches: dict[int, list[Launch]] = defaultdict(list)
+        launches: dict[int, list[WorkerLaunch]] = defaultdict(list)
         for launch in stream.launches:
             launches[launch.source].append(launch)
         members: dict[LoaderRecording, list[int]] = defaultdict(list)
@@ -176,7 +177,7 @@ def match_across_ranks(groups: Iterable[LoaderRecording]) -> list[list[LoaderRec
     return list(same.values())
 
 
-def _source_index(stream: Stream) -> tuple[Rows, Rows]:
+def _source_index(stream: Stream) -> tuple[RowArray, RowArray]:
     """The sorted ids of its sources, and each call's position in them; one past the end if its source is not there."""
     ids, values = np.array(sorted(stream.sources), dtype=np.int64), stream.calls["source"]
     index = np.searchsorted(ids, values)
@@ -187,12 +188,15 @@ def _source_index(stream: Stream) -> tuple[Rows, Rows]:
 def _outermost(stream: Stream) -> list[_Called]:
     ids, index = _source_index(stream)
 
-    def tally(rows: Rows) -> list[int]:
+    def tally(rows: RowArray) -> list[int]:
         return np.bincount(index[rows], minlength=len(ids) + 1).tolist()  # type: ignore[no-any-return]
 
     flags = stream.calls["flags"]
-    batches, probes = tally(stream.calls["kind"] == Call.BATCH), tally(flags & Seen.PROBED != 0)
-    no_grad, graphs = tally(flags & Seen.NO_GRAD != 0), tally(flags & (Seen.GRAPH | Seen.NO_GRAD) == Seen.GRAPH)
+    batches, probes = tally(stream.calls["kind"] == CallKind.BATCH), tally(flags & CallFlag.PROBED != 0)
+    no_grad, graphs = (
+        tally(flags & CallFlag.NO_GRAD != 0),
+        tally(flags & (CallFlag.GRAPH | CallFlag.NO_GRAD) == CallFlag.GRAPH),
+    )
     inside: dict[int, list[int]] = defaultdict(list)
     for link in stream.links:
         if link.inner in stream.sources:
@@ -217,7 +221,7 @@ def _reachable(outer: int, inside: dict[int, list[int]]) -> list[int]:
     return found[1:]
 
 
-def _describe(outer: Source, inner: Source | None) -> Source:
+def _describe(outer: BatchSource, inner: BatchSource | None) -> BatchSource:
     """A wrapper has the settings of the loader inside; one that a library added has its name and place too."""
     if inner is None or outer.library in ("torch", "grain") or outer.is_emulated:
         return outer
@@ -251,7 +255,7 @@ def shared_rank_note(group: LoaderRecording) -> str | None:
     spans = sorted(
         (int(times.min()) + part.stream.process.unix_offset, int(times.max()) + part.stream.process.unix_offset)
         for part in group.consumers
-        if len(group.consumers) > 1 and len(times := part.calls["end"][part.calls["kind"] == Call.BATCH])
+        if len(group.consumers) > 1 and len(times := part.calls["end"][part.calls["kind"] == CallKind.BATCH])
     )
     if all(later[0] >= earlier[1] for earlier, later in pairwise(spans)):
         return None

@@ -7,17 +7,17 @@ from collections import defaultdict
 import numpy as np
 
 from unstall.analysis.batches.grouping import LoaderRecording
-from unstall.runfile.codes import Call, Seen
-from unstall.runfile.run import Role
+from unstall.runfile.codes import CallFlag, CallKind
+from unstall.runfile.events import Role
 
 _SHUFFLE_ORDER = {True: 2, None: 1, False: 0}
 
 
 def is_background(group: LoaderRecording) -> bool:
     """Whether a thread other than the trainer's read it: one that builds no graph, while the main thread works."""
-    if group.trains or 2 * group.count_batches(Seen.OFF_MAIN) <= group.count_batches():
+    if group.trains or 2 * group.count_batches(CallFlag.OFF_MAIN) <= group.count_batches():
         return False
-    return 4 * group.count_batches(Seen.MAIN_RAN) > group.count_batches(Seen.PROBED)
+    return 4 * group.count_batches(CallFlag.MAIN_RAN) > group.count_batches(CallFlag.PROBED)
 
 
 def assign_roles(groups: list[LoaderRecording]) -> dict[LoaderRecording, Role]:
@@ -60,7 +60,7 @@ def feed_same_steps(first: LoaderRecording, second: LoaderRecording) -> bool:
     for part in second.consumers:
         for other in first.consumers:
             if other.stream is part.stream:
-                theirs = np.sort(other.calls["start"][other.calls["kind"] == Call.BATCH])
-                ours = np.sort(part.calls["start"][part.calls["kind"] == Call.BATCH])
+                theirs = np.sort(other.calls["start"][other.calls["kind"] == CallKind.BATCH])
+                ours = np.sort(part.calls["start"][part.calls["kind"] == CallKind.BATCH])
                 between += int(np.count_nonzero(np.diff(np.searchsorted(theirs, ours))))
     return 2 * between >= max(second.count_batches(), 1) and 10 * between >= first.count_batches()

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from unstall.analysis.loaders.profile import LoaderProfile
     from unstall.analysis.result import Loader, Stage
     from unstall.libraries.library import Library
-    from unstall.runfile.run import Frame
+    from unstall.runfile.events import Frame
 
 
 class Topic(enum.Enum):

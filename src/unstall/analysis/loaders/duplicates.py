@@ -51,7 +51,7 @@ def estimate_duplicates(ranks: list[LoaderProfile]) -> Duplicates | None:
 def _collect(observed: LoaderProfile, contents: dict[int, Prints], keys: dict[int, Prints], limit: int) -> None:
     source, group = observed.source, observed.recording
     dealt = source.iterable is False
-    series = [(worker.process.worker or 0, worker.looks) for worker in group.workers]
+    series = [(worker.process.worker or 0, worker.snapshots) for worker in group.workers]
     series = series or [(0, tuple(looks)) for looks in observed.trainer_snapshots]
     for worker, looks in series:
         left = limit // len(series)

@@ -17,11 +17,11 @@ from unstall.analysis.result import Loader, Percentiles, Span, Stage, WorkerTime
 from unstall.analysis.stages.graph import build_graph
 from unstall.analysis.system.devices import measure_device_times
 from unstall.analysis.verdicts import judge_loader
-from unstall.runfile.codes import Call
-from unstall.runfile.run import Role
+from unstall.runfile.codes import CallKind
+from unstall.runfile.events import Role
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 MAX_LISTED_EPOCHS = 10_000
 
@@ -84,7 +84,7 @@ def _after_warm_ups(
     """The steady batches; and since a job warms up again after each restart, how many that took in each stream."""
     rewarmed, is_steady, first, attempt = {}, np.arange(len(timeline.wait)) >= warm, 0, 0
     for part in group.consumers:
-        name, count = part.stream.name, int(np.count_nonzero(part.calls["kind"] == Call.BATCH))
+        name, count = part.stream.name, int(np.count_nonzero(part.calls["kind"] == CallKind.BATCH))
         if count and first and attempt_of.get(name, 0) > attempt:
             rewarmed[name] = min(warm, max(count // 4, 1))
             is_steady[first : first + rewarmed[name]] = False
@@ -113,7 +113,7 @@ def measure_span(timeline: BatchTimes, first: int, last: int, more_wait: float =
     )
 
 
-def percentiles(seconds: Rows) -> Percentiles:
+def percentiles(seconds: RowArray) -> Percentiles:
     """Of at least one value."""
     p50, p90, p99, most = np.percentile(seconds, [50, 90, 99, 100]).tolist()
     return Percentiles(p50=p50, p90=p90, p99=p99, max=most)
@@ -121,7 +121,7 @@ def percentiles(seconds: Rows) -> Percentiles:
 
 def _freeing_seconds(group: LoaderRecording) -> float | None:
     """None if no freeing was slow enough to be recorded, or none could be timed."""
-    freed = [rows[rows["kind"] == Call.FREED] for part in group.consumers for rows in (part.calls, part.relayed)]
+    freed = [rows[rows["kind"] == CallKind.FREED] for part in group.consumers for rows in (part.calls, part.relayed)]
     return sum(float((rows["end"] - rows["start"]).sum()) for rows in freed) / 1e9 or None
 
 

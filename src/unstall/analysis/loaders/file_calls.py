@@ -14,11 +14,11 @@ from unstall.analysis.loaders.profile import LoaderProfile, ReopenedFiles
 from unstall.analysis.result import Io, LoaderIo
 from unstall.analysis.stages import naming
 from unstall.analysis.stages.naming import function_key
-from unstall.runfile.io_log import IoLog
-from unstall.runfile.run import Frame, Run
+from unstall.runfile.events import Frame
+from unstall.runfile.run import IoLog, Run
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 Named = tuple[str, str | None]  # a stage's name and line
 
@@ -28,7 +28,7 @@ _NOT_THE_USERS = ("-packages/", "/lib/python", "<frozen ", "/unstall/")
 _MAX_STAGES = 50
 
 
-def rows_of(observed: LoaderProfile, table: FileCallTable, by_process: dict[tuple[str, int], list[int]]) -> Rows:
+def rows_of(observed: LoaderProfile, table: FileCallTable, by_process: dict[tuple[str, int], list[int]]) -> RowArray:
     """The loader's calls. `by_process` has the positions of the logs of each host and process id."""
     found = [np.zeros(0, np.int64)]
     for place in {(worker.process.host, worker.process.pid) for worker in observed.recording.workers}:
@@ -39,7 +39,7 @@ def rows_of(observed: LoaderProfile, table: FileCallTable, by_process: dict[tupl
     return np.sort(np.concatenate(found))
 
 
-def _made_for(part: ConsumerRecording, log: IoLog) -> Rows:
+def _made_for(part: ConsumerRecording, log: IoLog) -> RowArray:
     """In the trainer: those during the loader's calls, and those of other threads during its epochs."""
     calls, times = part.calls, log.calls["start"]
     if not len(calls):
@@ -51,14 +51,14 @@ def _made_for(part: ConsumerRecording, log: IoLog) -> Rows:
     )
 
 
-def _within(times: Rows, starts: Rows, ends: Rows) -> Rows:
+def _within(times: RowArray, starts: RowArray, ends: RowArray) -> RowArray:
     order = np.argsort(starts, kind="stable")
     last = np.searchsorted(starts[order], times, "right") - 1
-    inside: Rows = (last >= 0) & (times <= np.maximum.accumulate(ends[order])[last])
+    inside: RowArray = (last >= 0) & (times <= np.maximum.accumulate(ends[order])[last])
     return inside
 
 
-def by_stage(observed: LoaderProfile, table: FileCallTable, rows: Rows) -> Iterator[tuple[Named, Rows]]:
+def by_stage(observed: LoaderProfile, table: FileCallTable, rows: RowArray) -> Iterator[tuple[Named, RowArray]]:
     """Few calls have a stack. Each other goes with the nearest of those that are most like it."""
     namer, stages = _Namer(observed), {UNSEEN: 0}
     sampled = {
@@ -84,7 +84,7 @@ def _stacks(log: IoLog) -> dict[int, tuple[tuple[str, int, str], ...]]:
     return {at: stack for at, stack in log.stacks.items() if stack or int(threads[at]) not in in_python}
 
 
-def _nearest(likeness: Rows, places: Rows, seen: Rows) -> Rows:
+def _nearest(likeness: RowArray, places: RowArray, seen: RowArray) -> RowArray:
     """For each row, what was seen at the last of the `places` with the same likeness, or else at the next; or 0."""
     keys = likeness * len(likeness) + np.arange(len(likeness))
     order = np.argsort(keys[places])
@@ -133,7 +133,7 @@ class _Namer:
 
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _MAX_FILES, _MAX_KINDS = 1000, 100
 _OPENS_AT_ONCE = 2  # a library may look into a file before it opens it for good
@@ -196,7 +196,7 @@ def _with_calls(
     return replace(observed, loader=replace(loader, io=io), reopenings=reopenings)
 
 
-def _reopenings(observed: LoaderProfile, table: FileCallTable, rows: Rows) -> ReopenedFiles | None:
+def _reopenings(observed: LoaderProfile, table: FileCallTable, rows: RowArray) -> ReopenedFiles | None:
     opens = rows[table.opens(rows)]
     counts = np.bincount(table.file[opens], minlength=len(table.paths))
     again = counts > _OPENS_AT_ONCE * observed.loader.epoch_count * max(observed.source.num_workers or 0, 1)

@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis.result import FileCalls, Percentiles
-from unstall.runfile.io_log import MAPS, OPENS, OPERATIONS, READS, WRITES, IoLog
+from unstall.runfile.codes import MAPS, OPENS, OPERATIONS, READS, WRITES
+from unstall.runfile.run import IoLog
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _UNNAMED = "(a file whose name was lost)"
 _MAX_FOLDERS = 4  # of one parent and kind; more are shown as one
@@ -27,7 +28,7 @@ class FileCallTable:
         self.firsts = np.cumsum([0, *(len(log.calls) for log in logs)])
         """Where each log's calls begin."""
 
-        def column(name: str) -> Rows:
+        def column(name: str) -> RowArray:
             return np.concatenate([np.zeros(0, np.int8), *(log.calls[name] for log in logs)])
 
         self.operation, self.size = column("operation"), column("size")
@@ -46,7 +47,7 @@ class FileCallTable:
         for first, log in zip(self.firsts.tolist(), logs, strict=False):
             self._find_order(first, log.calls)
 
-    def _find_order(self, first: int, calls: Rows) -> None:
+    def _find_order(self, first: int, calls: RowArray) -> None:
         own = slice(first, first + len(calls))
         at = np.flatnonzero(self.is_read[own] | self.opens(own))
         at = at[np.argsort(self.file[own][at], kind="stable")]
@@ -55,12 +56,12 @@ class FileCallTable:
         expected = np.where(np.diff(files, prepend=-1) == 0, np.roll(ends, 1), 0)
         self.in_order[own][at] = np.where(offsets < 0, -1, offsets == expected)
 
-    def opens(self, rows: Rows | slice) -> Rows:
+    def opens(self, rows: RowArray | slice) -> RowArray:
         """Which of these calls opened a file."""
-        opened: Rows = np.isin(self.operation[rows], OPENS) & (self.size[rows] == 0)
+        opened: RowArray = np.isin(self.operation[rows], OPENS) & (self.size[rows] == 0)
         return opened
 
-    def seconds_open(self, rows: Rows) -> float:
+    def seconds_open(self, rows: RowArray) -> float:
         """From each opening among these calls to its process's last call on that file before the next opening."""
         logs = np.searchsorted(self.firsts, rows, "right")
         order = np.lexsort((rows, self.file[rows], logs))
@@ -70,7 +71,7 @@ class FileCallTable:
         ends = np.maximum.reduceat(self.start[rows] + self.nanoseconds[rows], firsts)
         return float((ends - self.start[rows[firsts]]).sum(dtype=float)) / 1e9
 
-    def figures(self, rows: Rows, name: str, location: str | None = None) -> FileCalls:
+    def figures(self, rows: RowArray, name: str, location: str | None = None) -> FileCalls:
         """Of the calls at these positions."""
         operations, sizes, reads = self.operation[rows], np.maximum(self.size[rows], 0), rows[self.is_read[rows]]
         counts = np.bincount(operations, minlength=len(OPERATIONS) + 1)[1:].tolist()
@@ -89,7 +90,7 @@ class FileCallTable:
             sequential_fraction=float(ordered.mean()) if len(ordered) else None,
         )
 
-    def slowest(self, rows: Rows, keys: Rows, most: int) -> Iterator[tuple[int, Rows]]:
+    def slowest(self, rows: RowArray, keys: RowArray, most: int) -> Iterator[tuple[int, RowArray]]:
         """The keys whose calls took longest, each with its part of `rows`. Keys are small numbers, one for each row."""
         counts = np.bincount(keys)
         top = np.argsort(-np.bincount(keys, self.nanoseconds[rows] + 1), kind="stable")[:most]
@@ -97,14 +98,14 @@ class FileCallTable:
         return ((key, rows[order[ends[key] - counts[key] : ends[key]]]) for key in top.tolist() if counts[key])
 
 
-def _percentiles(values: Rows) -> Percentiles | None:
+def _percentiles(values: RowArray) -> Percentiles | None:
     if not len(values):
         return None
     p50, p90, p99, most = np.percentile(values, [50, 90, 99, 100], method="inverted_cdf").tolist()
     return Percentiles(p50=p50, p90=p90, p99=p99, max=most)
 
 
-def _kinds(paths: list[str]) -> tuple[list[str], Rows]:
+def _kinds(paths: list[str]) -> tuple[list[str], RowArray]:
     """Patterns such as `/data/train/*/*.jpg`, and each path's position among them. A lone file keeps its name."""
     own = [(folder, _suffix(name)) for folder, _, name in (path.rpartition("/") for path in paths)]
     siblings: dict[tuple[str, str], list[str]] = {}

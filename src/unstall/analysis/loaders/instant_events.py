@@ -11,25 +11,26 @@ import numpy as np
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Stage
 from unstall.analysis.stages.naming import choose_stage_frame, function_key
-from unstall.runfile.codes import Weight
-from unstall.runfile.run import Frame, Stream
+from unstall.runfile.codes import TimeKind
+from unstall.runfile.events import Frame
+from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
     from unstall.analysis.batches.batch_times import Intervals
     from unstall.analysis.batches.grouping import ConsumerRecording
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _LONG_PAUSE_NS = 20_000_000  # a full collection, with a framework loaded
-_SAMPLED = (Weight.CPU, Weight.BLOCKED, Weight.HELPER_CPU, Weight.HELPER_BLOCKED)
+_SAMPLED = (TimeKind.CPU, TimeKind.BLOCKED, TimeKind.HELPER_CPU, TimeKind.HELPER_BLOCKED)
 
 
-def long_gc_pauses(stream: Stream) -> Rows:
+def long_gc_pauses(stream: Stream) -> RowArray:
     """The rows of the garbage collector's long pauses."""
     rows = stream.weights
-    return rows[(rows["kind"] == Weight.COLLECTING) & (rows["nanoseconds"] >= _LONG_PAUSE_NS)]  # type: ignore[no-any-return]
+    return rows[(rows["kind"] == TimeKind.COLLECTING) & (rows["nanoseconds"] >= _LONG_PAUSE_NS)]  # type: ignore[no-any-return]
 
 
-def gc_pauses_in_epochs(part: ConsumerRecording) -> Rows:
+def gc_pauses_in_epochs(part: ConsumerRecording) -> RowArray:
     """Those of a trainer that fell into one of the loader's calls, or into a step between two."""
     rows = long_gc_pauses(part.stream)
     if not len(part.calls) or not len(rows):
@@ -44,7 +45,7 @@ def count_gil_rivals(observed: LoaderProfile) -> Counter[Frame]:
     """How often another thread was seen at each place while it kept the GIL from the loader."""
     seen: Counter[Frame] = Counter()
     for stream in observed.recording.workers or [part.stream for part in observed.recording.consumers]:
-        stacks = stream.weights["stack"][stream.weights["kind"] == Weight.RIVAL]
+        stacks = stream.weights["stack"][stream.weights["kind"] == TimeKind.RIVAL]
         seen.update(frame for stack in stacks.tolist() if (frame := _place(stream, stack)))
     return seen
 
@@ -69,7 +70,7 @@ def _place(stream: Stream, stack: int) -> Frame | None:
 
 if TYPE_CHECKING:
     from unstall.analysis.batches.batch_times import Intervals
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _FACTOR, _RARE = 4, 0.25
 _LONE_SECONDS = 1  # a single shorter one may be the machine's doing
@@ -77,7 +78,7 @@ _OF_THE_WORK, _OF_THE_WAIT = 0.3, 0.5
 
 
 class SlowBatches(NamedTuple):
-    seconds: Rows
+    seconds: RowArray
     """What each of them took."""
     usual_seconds: float
     share: float

@@ -20,12 +20,12 @@ from unstall.analysis.system.attempts import split_attempts
 from unstall.analysis.system.ranks import stated_world_size
 from unstall.analysis.system.resources import Host
 from unstall.analysis.verdicts import ORDINARY_RECEIVE_SECONDS
-from unstall.runfile.codes import Call, Weight
-from unstall.runfile.run import Run, Source
-from unstall.runfile.snapshots import Batch, Gil, Look
+from unstall.runfile.codes import CallKind, TimeKind
+from unstall.runfile.events import BatchSnapshot, BatchSource, BatchStructure, GilCounts
+from unstall.runfile.run import Run
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 
 class WorkerStartup(NamedTuple):
@@ -41,12 +41,12 @@ class WorkerStartup(NamedTuple):
     """What a stream's first batch takes over the usual one. It is paid in every epoch, also by persistent workers."""
 
 
-def split_making(group: LoaderRecording, work: Rows, epoch_times: Rows) -> tuple[Rows, WorkerStartup]:
+def split_making(group: LoaderRecording, work: RowArray, epoch_times: RowArray) -> tuple[RowArray, WorkerStartup]:
     """`work` are the workers' rows in order. What their first batches take over the usual goes to the starts."""
     if not len(work):
-        starts, ends = group.call_times(Call.BATCH)
+        starts, ends = group.call_times(CallKind.BATCH)
         return np.maximum(ends - starts, 0) / 1e9, _starts(group, 0)
-    seconds: Rows = np.maximum(work["collated"] - work["start"], 0) / 1e9
+    seconds: RowArray = np.maximum(work["collated"] - work["start"], 0) / 1e9
     firsts = np.searchsorted(work["start"], _first_starts(group, epoch_times))
     usual = float(np.median(seconds))
     excess = max(float(np.sort(seconds[firsts])[(len(firsts) - 1) // 2]) - usual, 0)
@@ -54,7 +54,7 @@ def split_making(group: LoaderRecording, work: Rows, epoch_times: Rows) -> tuple
     return seconds, _starts(group, excess)
 
 
-def _first_starts(group: LoaderRecording, epoch_times: Rows) -> Rows:
+def _first_starts(group: LoaderRecording, epoch_times: RowArray) -> RowArray:
     """When each worker's first batch began; for a stream, its first of each epoch."""
     found = []
     for worker in group.workers:
@@ -65,7 +65,7 @@ def _first_starts(group: LoaderRecording, epoch_times: Rows) -> Rows:
 
 
 def _starts(group: LoaderRecording, first_excess: float) -> WorkerStartup:
-    opening, opened = map(np.sort, group.call_times(Call.OPENED))
+    opening, opened = map(np.sort, group.call_times(CallKind.OPENED))
     began = np.array([worker.work["start"][0] for worker in group.workers if len(worker.work)], np.int64)
     # The first indices are handed out just before `iter()` returns, so a worker may begin a little earlier.
     epoch = np.searchsorted(opening, began) - 1
@@ -80,7 +80,7 @@ def _starts(group: LoaderRecording, first_excess: float) -> WorkerStartup:
 
 if TYPE_CHECKING:
     from unstall.analysis.batches.batch_times import Intervals
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _ALL_TIMED = 0.9
 _NATIVE_LIBRARIES = ("tensorflow",)
@@ -113,7 +113,7 @@ class LoaderProfile:
     """By the name and line of the stage that opened them."""
 
     @property
-    def source(self) -> Source:
+    def source(self) -> BatchSource:
         """Its settings."""
         return self.recording.source
 
@@ -123,7 +123,7 @@ class LoaderProfile:
         return float(np.maximum(ends - starts, 0).sum()) / 1e9
 
     @cached_property
-    def worker_batches(self) -> Rows:
+    def worker_batches(self) -> RowArray:
         """The batches that were timed in workers, in the order in which they began."""
         rows = np.concatenate(
             [self.recording.consumers[0].stream.work[:0], *(worker.work for worker in self.recording.workers)]
@@ -131,7 +131,7 @@ class LoaderProfile:
         return rows[np.argsort(rows["start"], kind="stable")]
 
     @cached_property
-    def fetch_times(self) -> Rows:
+    def fetch_times(self) -> RowArray:
         """The seconds that each batch took to make. A worker's first takes the usual time here; see `starts`."""
         seconds = self._making[0]
         ahead = self.source.batches_ahead * self.loader.epoch_count
@@ -176,23 +176,23 @@ class LoaderProfile:
         return frozenset(core for worker in self.recording.workers if worker.setup for core in worker.setup.cores or ())
 
     @cached_property
-    def trainer_snapshots(self) -> list[list[Look]]:
+    def trainer_snapshots(self) -> list[list[BatchSnapshot]]:
         """Those of each process that took the loader's batches."""
-        return [[x for x in part.stream.looks if x.source in part.sources] for part in self.recording.consumers]
+        return [[x for x in part.stream.snapshots if x.source in part.sources] for part in self.recording.consumers]
 
     @cached_property
-    def producer_snapshots(self) -> list[list[Look]]:
+    def producer_snapshots(self) -> list[list[BatchSnapshot]]:
         """Those of each process that made the batches."""
-        series = [list(worker.looks) for worker in self.recording.workers] or self.trainer_snapshots
+        series = [list(worker.snapshots) for worker in self.recording.workers] or self.trainer_snapshots
         return [looks for looks in series if looks]
 
     @cached_property
-    def last_snapshots(self) -> list[Look]:
+    def last_snapshots(self) -> list[BatchSnapshot]:
         """Those with the final totals: of each process, and of each time that the loader was rebuilt."""
         return [look for looks in self.producer_snapshots for look in {look.source: look for look in looks}.values()]
 
     @cached_property
-    def trainer_snapshot_pairs(self) -> list[tuple[Look, Look]]:
+    def trainer_snapshot_pairs(self) -> list[tuple[BatchSnapshot, BatchSnapshot]]:
         """Pairs of successive looks within one epoch."""
         pairs = (pair for looks in self.trainer_snapshots for pair in pairwise(looks))
         return [(a, b) for a, b in pairs if a.source == b.source and self.epoch_at(a.time) == self.epoch_at(b.time)]
@@ -202,12 +202,12 @@ class LoaderProfile:
         return max(int(np.searchsorted(self._epoch_times, time, "right")) - 1, 0)
 
     @cached_property
-    def sampled_batches(self) -> list[Batch]:
+    def sampled_batches(self) -> list[BatchStructure]:
         """Those that were looked at."""
         return [look.batch for looks in self.producer_snapshots for look in looks if look.batch]
 
     @cached_property
-    def median_batch(self) -> Batch | None:
+    def median_batch(self) -> BatchStructure | None:
         """The one of median size."""
         return (
             sorted(self.sampled_batches, key=lambda batch: batch.bytes)[len(self.sampled_batches) // 2]
@@ -216,9 +216,9 @@ class LoaderProfile:
         )
 
     @cached_property
-    def gil(self) -> Gil:
+    def gil(self) -> GilCounts:
         """Summed over the processes that made the batches."""
-        return Gil(*map(sum, zip(*(astuple(look.gil) for look in self.last_snapshots), strict=True)))
+        return GilCounts(*map(sum, zip(*(astuple(look.gil) for look in self.last_snapshots), strict=True)))
 
     @property
     def has_thread_pool(self) -> bool:
@@ -255,7 +255,7 @@ class LoaderProfile:
             for part in self.recording.consumers
         ]
         done = elapsed = 0.0
-        for rows in (table[(table["kind"] == Weight.YARDSTICK) & (table["nanoseconds"] > 0)] for table in tables):
+        for rows in (table[(table["kind"] == TimeKind.YARDSTICK) & (table["nanoseconds"] > 0)] for table in tables):
             speeds, gaps = 1e9 / rows["nanoseconds"], np.maximum(np.diff(rows["time"]), 0)
             done, elapsed = done + float(np.dot(speeds[1:] + speeds[:-1], gaps)) / 2, elapsed + float(gaps.sum())
         return done / elapsed if elapsed else None
@@ -282,10 +282,12 @@ class LoaderProfile:
             taking += min(times.receive_seconds, 1.5 * ORDINARY_RECEIVE_SECONDS)
         inner = np.ones(loader.batches, bool)
         inner[timeline.epoch_starts] = False
-        waited = float(timeline.wait[inner].sum()) - (self.seconds_in(Call.EXHAUSTED) if self.recording.workers else 0)
+        waited = float(timeline.wait[inner].sum()) - (
+            self.seconds_in(CallKind.EXHAUSTED) if self.recording.workers else 0
+        )
         return max(waited - taking * int(inner.sum()), 0) if timeline.wait_is_known else 0
 
-    def batches_before(self, look: Look) -> int:
+    def batches_before(self, look: BatchSnapshot) -> int:
         """How many batches the process that looked had made by then."""
         return int(np.searchsorted(self._batch_ends, look.time, "right")) - 1 if look.made is None else look.made
 
@@ -296,16 +298,16 @@ class LoaderProfile:
         return self._epoch_times, ends[np.searchsorted(ends, self._epoch_times).clip(max=len(ends) - 1)]
 
     @cached_property
-    def _batch_ends(self) -> Rows:
-        return np.sort(self.recording.call_times(Call.BATCH)[1])
+    def _batch_ends(self) -> RowArray:
+        return np.sort(self.recording.call_times(CallKind.BATCH)[1])
 
     @cached_property
-    def _epoch_times(self) -> Rows:
+    def _epoch_times(self) -> RowArray:
         calls = [part.calls for part in self.recording.consumers]
         return np.sort(np.concatenate([c["start"][np.diff(c["epoch"], prepend=0) != 0] for c in calls]))
 
     @cached_property
-    def _making(self) -> tuple[Rows, WorkerStartup]:
+    def _making(self) -> tuple[RowArray, WorkerStartup]:
         return split_making(self.recording, self.worker_batches, self._epoch_times)
 
 
@@ -331,7 +333,7 @@ def _seconds_in_starts(one: LoaderProfile, start_of: dict[str, _Start], is_stead
     seconds: dict[_Start, float] = {}
     first, warm = 0, one.loader.warmup.batches if is_steady and one.loader.warmup else 0
     for part in one.recording.consumers:
-        if count := int(np.count_nonzero(part.calls["kind"] == Call.BATCH)):
+        if count := int(np.count_nonzero(part.calls["kind"] == CallKind.BATCH)):
             start = start_of[part.stream.name]
             skipped = 0 if start in seconds else min(warm, max(count // 4, 1))
             seconds[start] = seconds.get(start, 0) + float(one.batch_times.cycle[first + skipped : first + count].sum())

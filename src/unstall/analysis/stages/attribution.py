@@ -10,11 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis.stages.naming import FunctionKey, Stack, function_key
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 Shares = dict[Stack, float]
 
@@ -43,7 +43,7 @@ class StackWeights:
         for row, nanoseconds in zip(rows[first][["kind", "stack", "landing"]].tolist(), sums.tolist(), strict=True):
             kind, stack, landing = row[0], stream.stacks.get(row[1], ()), stream.stacks.get(row[2], ())
             if nanoseconds > 0:
-                shares = self.tails[_leaf(landing)] if kind == Weight.TRACED_TAIL else self.by_kind[kind]
+                shares = self.tails[_leaf(landing)] if kind == TimeKind.TRACED_TAIL else self.by_kind[kind]
                 shares[stack] += nanoseconds
 
     def total(self, kind: int) -> float:
@@ -64,11 +64,11 @@ class StackTimes:
 
 def attribute_time(evidence: StackWeights, *, awaits_workers: bool) -> StackTimes:
     """If the thread `awaits_workers`, blocked time that no sample explains was spent on them, and is left out."""
-    cpu_total, queued_total = evidence.total(Weight.TOTAL_CPU), evidence.total(Weight.TOTAL_QUEUED)
-    blocked_total = max(evidence.total(Weight.TOTAL_WALL) - cpu_total - queued_total, 0)
+    cpu_total, queued_total = evidence.total(TimeKind.TOTAL_CPU), evidence.total(TimeKind.TOTAL_QUEUED)
+    blocked_total = max(evidence.total(TimeKind.TOTAL_WALL) - cpu_total - queued_total, 0)
     on_cpu = _move_tails(evidence)
     helper_cpu, helper_blocked = _in_helpers(evidence)
-    blocked = _sum(evidence.by_kind[Weight.BLOCKED], helper_blocked)
+    blocked = _sum(evidence.by_kind[TimeKind.BLOCKED], helper_blocked)
     sampled = sum(blocked.values()) + sum(helper_cpu.values())
     unseen = {} if awaits_workers or sampled >= _EXPLAINED * blocked_total else _unseen(evidence, blocked_total)
     unseen = _spread(min(sum(unseen.values()), blocked_total - sampled), unseen)
@@ -78,7 +78,7 @@ def attribute_time(evidence: StackWeights, *, awaits_workers: bool) -> StackTime
     # With nothing else to go by, the rest is taken as waits for the GIL, which fall where the thread runs.
     fallback = on_cpu or blocked
     blocked = _spread(scale * sum(blocked.values()), blocked)
-    waking = min(evidence.total(Weight.TOTAL_WAKING), queued_total) if blocked else 0
+    waking = min(evidence.total(TimeKind.TOTAL_WAKING), queued_total) if blocked else 0
     return StackTimes(
         cpu=_sum(_spread(cpu_total, on_cpu), _spread(scale * sum(helper_cpu.values()), helper_cpu)),
         blocked=_sum(blocked, unseen, _spread(rest, fallback)),
@@ -88,10 +88,10 @@ def attribute_time(evidence: StackWeights, *, awaits_workers: bool) -> StackTime
     )
 
 
-def _without_hiccups(rows: Rows) -> Rows:
+def _without_hiccups(rows: RowArray) -> RowArray:
     """The nanoseconds. Traces are so few that one stall of the machine within one would set their proportions."""
-    nanoseconds: Rows = rows["nanoseconds"].astype(float)
-    traced = np.flatnonzero(rows["kind"] == Weight.TRACED_BLOCKED)
+    nanoseconds: RowArray = rows["nanoseconds"].astype(float)
+    traced = np.flatnonzero(rows["kind"] == TimeKind.TRACED_BLOCKED)
     for stack in np.unique(rows["stack"][traced]):
         same = traced[rows["stack"][traced] == stack]
         usual = np.sort(nanoseconds[same])[(len(same) - 1) // 2]
@@ -115,10 +115,10 @@ def _spread(total: float, shares: Shares) -> Shares:
 def _move_tails(evidence: StackWeights) -> Shares:
     """Give back to a function the CPU samples that landed in its caller, by the proportions of the trace."""
     own: dict[FunctionKey | None, float] = defaultdict(float)
-    for stack, nanoseconds in evidence.by_kind[Weight.TRACED_OWN].items():
+    for stack, nanoseconds in evidence.by_kind[TimeKind.TRACED_OWN].items():
         own[_leaf(stack)] += nanoseconds
     moved: Shares = defaultdict(float)
-    for stack, weight in evidence.by_kind[Weight.CPU].items():
+    for stack, weight in evidence.by_kind[TimeKind.CPU].items():
         tails = evidence.tails.get(_leaf(stack), {})
         whole = own[_leaf(stack)] + sum(tails.values())
         moved[stack] += weight * own[_leaf(stack)] / whole if tails else weight
@@ -129,24 +129,24 @@ def _move_tails(evidence: StackWeights) -> Shares:
 
 def _in_helpers(evidence: StackWeights) -> tuple[Shares, Shares]:
     """The waits for other threads, moved to where those ran and to where they were blocked."""
-    cpu, blocked = evidence.total(Weight.HELPER_CPU), evidence.total(Weight.HELPER_BLOCKED)
+    cpu, blocked = evidence.total(TimeKind.HELPER_CPU), evidence.total(TimeKind.HELPER_BLOCKED)
     if not cpu + blocked:
-        return {}, evidence.by_kind[Weight.HELPER_WAIT]
-    scale = evidence.total(Weight.HELPER_WAIT) / (cpu + blocked)
+        return {}, evidence.by_kind[TimeKind.HELPER_WAIT]
+    scale = evidence.total(TimeKind.HELPER_WAIT) / (cpu + blocked)
     return (
-        _spread(scale * cpu, evidence.by_kind[Weight.HELPER_CPU]),
-        _spread(scale * blocked, evidence.by_kind[Weight.HELPER_BLOCKED]),
+        _spread(scale * cpu, evidence.by_kind[TimeKind.HELPER_CPU]),
+        _spread(scale * blocked, evidence.by_kind[TimeKind.HELPER_BLOCKED]),
     )
 
 
 def _unseen(evidence: StackWeights, blocked_total: float) -> Shares:
     """Where the trace found more blocking than the watcher thread did: calls that block with the GIL held."""
     seen: dict[FunctionKey | None, float] = defaultdict(float)
-    for stack, weight in evidence.by_kind[Weight.BLOCKED].items():
+    for stack, weight in evidence.by_kind[TimeKind.BLOCKED].items():
         seen[_leaf(stack)] += weight
     unseen = {}
-    waits = {_leaf(stack) for stack in evidence.by_kind[Weight.HELPER_WAIT]}
-    for stack, expected in _spread(blocked_total, evidence.by_kind[Weight.TRACED_BLOCKED]).items():
+    waits = {_leaf(stack) for stack in evidence.by_kind[TimeKind.HELPER_WAIT]}
+    for stack, expected in _spread(blocked_total, evidence.by_kind[TimeKind.TRACED_BLOCKED]).items():
         if _leaf(stack) in waits:
             continue
         explained = min(seen[_leaf(stack)], expected)

@@ -9,7 +9,7 @@ import numpy as np
 
 from unstall.analysis.batches.grouping import LoaderRecording
 from unstall.analysis.result import Node
-from unstall.runfile.graph import Operation
+from unstall.runfile.events import Operation
 from unstall.runfile.run import Stream
 
 Path = tuple[str, ...]

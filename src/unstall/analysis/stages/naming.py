@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from unstall.runfile.run import Frame
+from unstall.runfile.events import Frame
 
 Stack = tuple[Frame, ...]
 FunctionKey = tuple[str, str]  # file, qualified name

@@ -17,8 +17,8 @@ from unstall.analysis.stages.naming import (
     find_shared_helpers,
     function_key,
 )
-from unstall.runfile.codes import Weight
-from unstall.runfile.run import Frame
+from unstall.runfile.codes import TimeKind
+from unstall.runfile.events import Frame
 
 HAND_OFF = "hand-off to the trainer"
 BOOKKEEPING = "loader bookkeeping"
@@ -75,16 +75,16 @@ def measure_stages(group: LoaderRecording, timeline: BatchTimes) -> tuple[tuple[
     for worker in group.workers:
         parallel.add(worker)
     has_workers = bool(group.workers or group.source.num_workers)
-    if has_workers and not parallel.total(Weight.TOTAL_WALL):
+    if has_workers and not parallel.total(TimeKind.TOTAL_WALL):
         return ()
     tallies: _Tallies = defaultdict(_Tally)
     _add(tallies, attribute_time(serial, awaits_workers=has_workers), 1, awaits_workers=has_workers)
     serial_ns = sum(tally.blame for tally in tallies.values())
-    hand_off = parallel.total(Weight.TOTAL_HAND_OFF)
+    hand_off = parallel.total(TimeKind.TOTAL_HAND_OFF)
     weight = 1.0
     if has_workers and timeline.wait_is_known and serial_ns > _SERIAL_SHARE * seconds * 1e9:
         # The loop waits for all of its own thread's work, but for the workers' only as far as the step did not hide it.
-        weight = min(max(wait_seconds * 1e9 - serial_ns, 0) / (parallel.total(Weight.TOTAL_WALL) + hand_off), 1)
+        weight = min(max(wait_seconds * 1e9 - serial_ns, 0) / (parallel.total(TimeKind.TOTAL_WALL) + hand_off), 1)
     _add(tallies, attribute_time(parallel, awaits_workers=False), weight, awaits_workers=False)
     tallies[HAND_OFF] = _Tally(blame=weight * hand_off, cpu=hand_off)
     whole = sum(tally.blame for tally in tallies.values())

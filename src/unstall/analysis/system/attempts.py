@@ -13,12 +13,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.common import units
-from unstall.runfile.codes import UNKNOWN, Call
-from unstall.runfile.run import Card, Run, Setup, Stream
-from unstall.runfile.tasks import began, ranks_of, stopped, system_of_consumers
+from unstall.runfile.codes import UNKNOWN, CallKind
+from unstall.runfile.events import GpuCard, WorkerSetup
+from unstall.runfile.hosts import loader_ranks, start_unix_ns, stop_unix_ns, system_stream_by_consumer
+from unstall.runfile.run import Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 
 @dataclass(eq=False)
@@ -43,23 +44,23 @@ def split_attempts(run: Run) -> list[Attempt]:
 
     A task opens the next if it starts after all others have stopped, with their rank or another count of restarts.
     """
-    systems = sorted((stream for stream in run.streams if stream.process.kind == "system"), key=began)
+    systems = sorted((stream for stream in run.streams if stream.process.kind == "system"), key=start_unix_ns)
     if len(systems) < 2:
         return [Attempt([stream for stream in run.streams if stream.process.kind != "worker"])]
-    consumers, system_of = defaultdict(list), system_of_consumers(run.streams)
+    consumers, system_of = defaultdict(list), system_stream_by_consumer(run.streams)
     for stream in (stream for stream in run.streams if stream.name in system_of):
         consumers[system_of[stream.name].name].append(stream)
-    attempts, until, ranks, restarts = [Attempt()], began(systems[0]), set[int](), set[str | None]()
+    attempts, until, ranks, restarts = [Attempt()], start_unix_ns(systems[0]), set[int](), set[str | None]()
     for system in systems:
-        own, restart = ranks_of(consumers[system.name]), system.task.restart if system.task else None
+        own, restart = loader_ranks(consumers[system.name]), system.task.restart if system.task else None
         # Other ranks may only seem to come later, since the clocks of their hosts need not agree.
-        if began(system) > until and (not own or not ranks or own & ranks or restart not in restarts):
+        if start_unix_ns(system) > until and (not own or not ranks or own & ranks or restart not in restarts):
             attempts.append(Attempt())
             ranks, restarts = set(), set()
         attempts[-1].streams += [system, *consumers[system.name]]
         ranks |= own
         restarts.add(restart)
-        until = max(until, stopped(system))
+        until = max(until, stop_unix_ns(system))
     return attempts
 
 
@@ -90,7 +91,7 @@ def _merged(tasks: list[Stream]) -> Stream:
     cards, gpu = _gpus(tasks)
     return replace(
         longest,
-        setup=Setup(cores=tuple(sorted({core for cores in by_cores for core in cores or ()}))),
+        setup=WorkerSetup(cores=tuple(sorted({core for cores in by_cores for core in cores or ()}))),
         usage=_usage([task.usage for task in tasks]),
         machine=machine,
         cards=cards,
@@ -98,7 +99,7 @@ def _merged(tasks: list[Stream]) -> Stream:
     )
 
 
-def _usage(tables: list[Rows]) -> Rows:
+def _usage(tables: list[RowArray]) -> RowArray:
     """A row for each reading of any task, with what the other tasks had at that time added."""
     usage = np.concatenate(tables)
     usage = usage[np.argsort(usage["time"], kind="stable")]
@@ -112,23 +113,23 @@ def _usage(tables: list[Rows]) -> Rows:
     return usage
 
 
-def _level(tables: list[Rows], column: str, times: Rows) -> Rows:
+def _level(tables: list[RowArray], column: str, times: RowArray) -> RowArray:
     """The sum of a quantity that is 0 before a task's first reading and after its last."""
     known = (table[table[column] >= 0] for table in tables)
     levels = (np.interp(times, rows["time"], rows[column], 0, 0) for rows in known if len(rows))
     return np.rint(sum(levels, np.zeros(len(times))))
 
 
-def _total(tables: list[Rows], column: str, times: Rows) -> Rows:
+def _total(tables: list[RowArray], column: str, times: RowArray) -> RowArray:
     """The sum of what counters have gained since their first readings; unknown if no task has read its own."""
     known = [rows for table in tables if len(rows := table[table[column] >= 0])]
     gains = (np.interp(times, rows["time"], np.maximum.accumulate(rows[column]) - rows[column][0]) for rows in known)
     return np.rint(sum(gains, np.zeros(len(times)))) if known else np.full(len(times), UNKNOWN)
 
 
-def _gpus(tasks: list[Stream]) -> tuple[dict[int, Card], Rows]:
+def _gpus(tasks: list[Stream]) -> tuple[dict[int, GpuCard], RowArray]:
     """Each GPU once. A task that sees only its own calls it 0, so a number that is taken gives way to the next."""
-    cards: dict[int, Card] = {}
+    cards: dict[int, GpuCard] = {}
     tables, seen = [tasks[0].gpu[:0]], set()
     for task in tasks:
         for card in task.cards.values():
@@ -198,4 +199,4 @@ def changed_command_note(run: Run) -> str | None:
 
 def _stopped_mid_epoch(stream: Stream) -> bool:
     kinds = stream.calls["kind"][stream.calls["epoch"] != 0]
-    return bool(np.any(kinds[-1:] != Call.EXHAUSTED))
+    return bool(np.any(kinds[-1:] != CallKind.EXHAUSTED))

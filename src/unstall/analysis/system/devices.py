@@ -9,11 +9,12 @@ import numpy as np
 from unstall.analysis.batches.grouping import LoaderRecording
 from unstall.analysis.result import DeviceTimes, Gpu, Span
 from unstall.analysis.system.attempts import system_streams_by_host
-from unstall.runfile.codes import Call, Device, Seen
-from unstall.runfile.run import Card, Run, Stream
+from unstall.runfile.codes import CallFlag, CallKind, DeviceMetric
+from unstall.runfile.events import GpuCard
+from unstall.runfile.run import Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _MIN_MEASURED = 4
 
@@ -30,7 +31,10 @@ def measure_device_times(
     if not len(rows):
         return None
     lost = _lost_seconds(group, tables, warm, rewarmed, steady) if steady and steady.wait_seconds is not None else None
-    copies, pinned = rows[np.isin(rows["kind"], (Device.COPY, Device.PINNED_COPY))], rows[rows["kind"] == Device.PINNED]
+    copies, pinned = (
+        rows[np.isin(rows["kind"], (DeviceMetric.COPY, DeviceMetric.PINNED_COPY))],
+        rows[rows["kind"] == DeviceMetric.PINNED],
+    )
     batch_of = np.unique(copies["time"], return_inverse=True)[1]
     batches, copied = int(batch_of.max(initial=-1)) + 1, int(copies["bytes"].sum())
     return DeviceTimes(
@@ -40,24 +44,26 @@ def measure_device_times(
         # Few batches are timed, and one for which the allocator had to grow would outweigh the rest in a mean.
         copy_seconds=float(np.median(np.bincount(batch_of, copies["nanoseconds"]))) / 1e9 if batches else None,
         copy_bytes=copied // batches if batches else None,
-        pinned_fraction=int(copies["bytes"][copies["kind"] == Device.PINNED_COPY].sum()) / copied if copied else None,
+        pinned_fraction=int(copies["bytes"][copies["kind"] == DeviceMetric.PINNED_COPY].sum()) / copied
+        if copied
+        else None,
         pinned_bytes=int(pinned["bytes"].max()) if len(pinned) else None,
     )
 
 
 def _lost_seconds(
-    group: LoaderRecording, tables: list[Rows], warm: int, rewarmed: dict[str, int], steady: Span
+    group: LoaderRecording, tables: list[RowArray], warm: int, rewarmed: dict[str, int], steady: Span
 ) -> float | None:
     """The calls with events count as they are. The others are taken to be like those inside an epoch that have some."""
     pieces = []
     for part, table in zip(group.consumers, tables, strict=True):
-        calls = part.calls[~np.isin(part.calls["kind"], (Call.RELEASED, Call.FREED))]
+        calls = part.calls[~np.isin(part.calls["kind"], (CallKind.RELEASED, CallKind.FREED))]
         calls = calls[np.argsort(calls["start"], kind="stable")]
-        ends = calls["end"][calls["kind"] == Call.BATCH][: max(warm, rewarmed.get(part.stream.name, 0))]
+        ends = calls["end"][calls["kind"] == CallKind.BATCH][: max(warm, rewarmed.get(part.stream.name, 0))]
         warm = max(warm - len(ends), 0)
-        inner = (calls["kind"] == Call.BATCH) & (np.roll(calls["kind"], 1) != Call.OPENED)
-        kept = (calls["start"] >= ends.max(initial=0)) & (calls["flags"] & Seen.OFF_MAIN == 0)
-        calls, inner, rows = calls[kept], inner[kept], table[table["kind"] == Device.LOST]
+        inner = (calls["kind"] == CallKind.BATCH) & (np.roll(calls["kind"], 1) != CallKind.OPENED)
+        kept = (calls["start"] >= ends.max(initial=0)) & (calls["flags"] & CallFlag.OFF_MAIN == 0)
+        calls, inner, rows = calls[kept], inner[kept], table[table["kind"] == DeviceMetric.LOST]
         at = np.searchsorted(calls["end"], rows["time"])
         within = np.append(calls["start"], np.iinfo(np.int64).max)[at] <= rows["time"]
         nanoseconds = np.full(len(calls), np.nan)
@@ -96,7 +102,7 @@ def measure_gpus(run: Run) -> tuple[Gpu, ...]:
     return tuple(found)
 
 
-def _in_use(run: Run, system: Stream) -> list[Card]:
+def _in_use(run: Run, system: Stream) -> list[GpuCard]:
     """None of them if the program chose other GPUs for itself."""
     trainers = (s for s in run.streams if s.process.kind == "consumer" and s.process.host == system.process.host)
     used = {card.uuid for stream in trainers for card in stream.cards.values() if card.uuid}
@@ -106,7 +112,7 @@ def _in_use(run: Run, system: Stream) -> list[Card]:
     return matched or [card for card in cards if not used or (card.uuid or "").startswith("MIG-")]
 
 
-def _utilisation(rows: Rows, first: float, last: float) -> float | None:
+def _utilisation(rows: RowArray, first: float, last: float) -> float | None:
     """Readings thin out as a run goes on, so each counts for the time since the one before."""
     times = rows["time"]
     seconds = np.diff(np.maximum(times, first if np.isfinite(first) else 0), prepend=times[:1])
@@ -117,7 +123,7 @@ def _utilisation(rows: Rows, first: float, last: float) -> float | None:
 def _training_time(run: Run, system: Stream) -> tuple[float, float]:
     """From the host's first batch to its last; all the time if it had none."""
     tables = (stream.calls for stream in run.streams if stream.process.host == system.process.host)
-    ends = [times for calls in tables if len(times := calls["end"][calls["kind"] == Call.BATCH])]
+    ends = [times for calls in tables if len(times := calls["end"][calls["kind"] == CallKind.BATCH])]
     return (min(t.min() for t in ends), max(t.max() for t in ends)) if ends else (-np.inf, np.inf)
 
 

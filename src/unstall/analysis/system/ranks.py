@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 
 from unstall.analysis.system.attempts import split_attempts
+from unstall.runfile.hosts import loader_ranks
 from unstall.runfile.run import Run, Stream
-from unstall.runfile.tasks import ranks_of
 
 MAX_RANKS = 1 << 20
 _MAX_RANGES = 8
@@ -64,4 +64,4 @@ def missing_ranks_note(run: Run) -> str | None:
 
 def _missing_in_starts(run: Run) -> list[tuple[int, ...]]:
     starts = [attempt.streams for attempt in split_attempts(run)]
-    return [missing_ranks(seen, stated_world_size(streams)) for streams in starts if (seen := ranks_of(streams))]
+    return [missing_ranks(seen, stated_world_size(streams)) for streams in starts if (seen := loader_ranks(streams))]

@@ -13,7 +13,7 @@ from unstall.analysis.system.attempts import longest_attempt_by_host, split_atte
 from unstall.runfile.run import Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _PARTS = 4
 _STILL_GROWING = 0.1  # of the whole gain, in each later part of the time
@@ -63,7 +63,7 @@ def _seconds(stream: Stream) -> float:
     return (int(stream.usage["time"][-1]) - int(stream.usage["time"][0])) / 1e9
 
 
-def average_memory(usage: Rows) -> int | None:
+def average_memory(usage: RowArray) -> int | None:
     """Over the time from the first reading to the last."""
     readings = usage[usage["memory"] >= 0]
     spans = np.diff(readings["time"]).astype(float)
@@ -73,7 +73,7 @@ def average_memory(usage: Rows) -> int | None:
     return int(np.dot((values[1:] + values[:-1]) / 2, spans) / spans.sum())
 
 
-def steady_rise(times: Rows, values: Rows, least_part: float = _STILL_GROWING) -> tuple[int, float] | None:
+def steady_rise(times: RowArray, values: RowArray, least_part: float = _STILL_GROWING) -> tuple[int, float] | None:
     """The gain and its seconds, if the lowest reading rises from each quarter of the time to the next."""
     if len(times) <= _PARTS or (span := int(times[-1] - times[0])) <= 0:
         return None
@@ -87,7 +87,7 @@ def steady_rise(times: Rows, values: Rows, least_part: float = _STILL_GROWING) -
     return gain, max(int(times[starts[-1]] - times[0]), 1) / 1e9
 
 
-def growth_towards_limit(usage: Rows, limit: int) -> float | None:
+def growth_towards_limit(usage: RowArray, limit: int) -> float | None:
     """Return memory's growth in bytes a second, if these readings are evidence enough that it will reach the limit."""
     seconds = int(usage["time"][-1] - usage["time"][0]) / 1e9 if len(usage) else 0
     if seconds < MIN_TREND_SECONDS or not (trend := steady_rise(usage["time"], usage["memory"], _STILL_AS_FAST)):
@@ -96,7 +96,7 @@ def growth_towards_limit(usage: Rows, limit: int) -> float | None:
     return growth if growth > 0 and limit - int(usage["memory"][-1]) <= growth * TREND_HORIZON * seconds else None
 
 
-def counter_gain(counter: Rows) -> int | None:
+def counter_gain(counter: RowArray) -> int | None:
     """Its highest reading, since it falls back when a process is orphaned, less its first."""
     known = counter[counter >= 0]
     return int(known.max()) - int(known[0]) if len(known) > 1 else None
@@ -108,7 +108,7 @@ def _gained(run: Run, column: str) -> int | None:
 
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _BUSY_SHARE = 0.25
 _IDLE_LOAD = 0.1  # unstall's own monitor, and the error of reading two counters at two moments
@@ -133,7 +133,7 @@ class Host:
     shared_free: int | None = None
     """Of /dev/shm, before the program began."""
     shared_peak: int | None = None
-    usage: Rows | None = field(default=None, compare=False)
+    usage: RowArray | None = field(default=None, compare=False)
     """The readings of the process tree."""
 
     @property
@@ -188,7 +188,7 @@ def _host(run: Run, ranks: int, system: Stream | None) -> Host:
     )
 
 
-def _later_load(usage: Rows) -> float:
+def _later_load(usage: RowArray) -> float:
     later = usage[len(usage) // 2 :]  # past the imports
     elapsed = counter_gain(later["time"])
     return (counter_gain(later["cpu"]) or 0) / elapsed if elapsed else 0

@@ -10,10 +10,10 @@ import numpy as np
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.stages.totals import DEFAULT_COLLATE, HAND_OFF
 from unstall.analysis.what_if.replay import MAX_BATCHES, Pipeline
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # What a loader without workers cannot show, in seconds. From torch 2.13 on the machine of docs/performance.md.
 _LAUNCH, _START_UP, _SHUTDOWN = 0.011, 0.012, 0.008
@@ -57,7 +57,7 @@ def build_pipeline(observed: LoaderProfile) -> Pipeline | None:
         receive_delay=_GIL_WAIT_A_TENSOR * tensors * (gil.held / gil.looks if gil.looks else 0.5) ** 2,
         freeing=_FREE_A_BYTE * size,
         sharing=_SHARE_A_BYTE * size,
-        opening=observed.seconds_in(Call.OPENED) / loader.epoch_count,
+        opening=observed.seconds_in(CallKind.OPENED) / loader.epoch_count,
         launch=_LAUNCH,
         start_up=0,
         shutdown=_SHUTDOWN,
@@ -66,7 +66,9 @@ def build_pipeline(observed: LoaderProfile) -> Pipeline | None:
     )
     if workers:
         return _with_workers(pipeline, observed)
-    return replace(pipeline, serial=observed.seconds_in(Call.READ) / loader.batches)  # workers would not take that over
+    return replace(
+        pipeline, serial=observed.seconds_in(CallKind.READ) / loader.batches
+    )  # workers would not take that over
 
 
 def with_worker_count(pipeline: Pipeline, count: int) -> Pipeline:
@@ -103,11 +105,11 @@ def _with_workers(pipeline: Pipeline, observed: LoaderProfile) -> Pipeline:
         refill=starts.refill_seconds / crowding,
         launch=starts.launch_seconds,
         start_up=starts.start_up_seconds / crowding,
-        shutdown=observed.seconds_in(Call.EXHAUSTED) / stops if stops else _SHUTDOWN,
+        shutdown=observed.seconds_in(CallKind.EXHAUSTED) / stops if stops else _SHUTDOWN,
     )
 
 
-def _typical(costs: Rows) -> Rows:
+def _typical(costs: RowArray) -> RowArray:
     """A few unbroken stretches from all over the run, which keeps its bursts, scaled to its mean."""
     if len(costs) <= MAX_BATCHES:
         return costs
@@ -139,7 +141,7 @@ def _receive_times(observed: LoaderProfile) -> tuple[float | None, float | None]
     """The mean seconds to receive a batch from a worker that is idle by then, and from one that is busy."""
     part = observed.recording.consumers[0]
     calls = part.calls[:_JOINED_BATCHES]
-    calls = calls[(calls["kind"] == Call.BATCH) & (calls["receive"] >= 0)]
+    calls = calls[(calls["kind"] == CallKind.BATCH) & (calls["receive"] >= 0)]
     by_ticket: dict[int, list[tuple[int, int]]] = {}
     for ticket, end, receive in calls[["ticket", "end", "receive"]].tolist():
         by_ticket.setdefault(ticket, []).append((end, receive))

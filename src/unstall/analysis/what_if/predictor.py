@@ -18,7 +18,7 @@ from unstall.analysis.what_if.costs import build_pipeline
 from unstall.analysis.what_if.replay import Pipeline, replay_seconds
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _WORKER_COUNTS = (0, 1, 2, 4, 8)
 _MORE_WORKER_COUNTS = (12, 16, 24, 32, 48, 64, 96, 128)
@@ -111,7 +111,7 @@ class Predictor:
         work = self._work_with(stage, share, kept)
         return replace(pipeline, work=work, work_cores=cores, refill=pipeline.refill * left)
 
-    def _work_with(self, stage: Stage, share: float, kept: float) -> Rows:
+    def _work_with(self, stage: Stage, share: float, kept: float) -> RowArray:
         """A stage that every batch has does not shorten the outliers, which may be all that the loop waits for."""
         work, found = self.pipeline.work, self.slow_batches
         if found is None or found.stage is None:
@@ -119,7 +119,7 @@ class Predictor:
         usual = without_peaks(work, found.share)
         in_peaks = min(share, found.share) if stage == found.stage else 0
         in_usual = min((share - in_peaks) / (1 - found.share), 1)
-        gone: Rows = usual * in_usual + (work - usual) * in_peaks / found.share
+        gone: RowArray = usual * in_usual + (work - usual) * in_peaks / found.share
         return work - (1 - kept) * gone
 
     def worker_counts(self) -> list[int]:
@@ -184,7 +184,7 @@ def to_predictions(outcomes: list[Outcome], loader: Loader) -> tuple[Prediction,
     )
 
 
-def without_peaks(work: Rows, share: float) -> Rows:
+def without_peaks(work: RowArray, share: float) -> RowArray:
     """The costs with their highest cut down to one level, so that `share` of the whole goes."""
     ranked = np.sort(work)[::-1]
     levels = (np.cumsum(ranked) - min(share, 1) * ranked.sum()) / np.arange(1, len(ranked) + 1)

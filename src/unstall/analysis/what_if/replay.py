@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +21,11 @@ class Pipeline:
 
     epochs: tuple[int, ...]
     """The batches in each."""
-    work: Rows
+    work: RowArray
     """To make each of a run of typical batches."""
     work_cores: float
     """How many cores that keeps busy: under 1 if it blocks, and over 1 if it has threads."""
-    step: Rows
+    step: RowArray
     step_on_cpu: float
     """The part of a step that needs the CPU; the rest is the accelerator's."""
     step_cores: float
@@ -66,7 +66,7 @@ class Pipeline:
 
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 MAX_BATCHES = 500
 _MAX_EPOCHS = 20
@@ -238,7 +238,7 @@ class _Replay:
             yield None
 
 
-def _fit(costs: Rows, count: int) -> list[float]:
+def _fit(costs: RowArray, count: int) -> list[float]:
     """The costs repeated or cut to `count`, with their mean kept."""
     fitted = np.resize(costs, count)
     return (fitted * (costs.mean() / fitted.mean()) if fitted.any() else fitted).tolist()  # type: ignore[no-any-return]

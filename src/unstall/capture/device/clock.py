@@ -16,7 +16,7 @@ from unstall.capture import session
 from unstall.capture.device import copies, memory
 from unstall.capture.device.events import Spans
 from unstall.runfile import layout
-from unstall.runfile.codes import Device
+from unstall.runfile.codes import DeviceMetric
 from unstall.runfile.writer import StreamWriter
 
 # A pair of events costs some tens of microseconds. Of batches that come more quickly, a random part gets one.
@@ -69,7 +69,7 @@ class Clock:
         copies.stop()
         if self._event is not None:
             time, event, self._event = self._time, self._event, None
-            self._spans.end(event, lambda nanoseconds: self._write(time, Device.LOST, nanoseconds, 0))
+            self._spans.end(event, lambda nanoseconds: self._write(time, DeviceMetric.LOST, nanoseconds, 0))
             if time >= self._survey_due:
                 self._survey(time)
 
@@ -82,7 +82,7 @@ class Clock:
     def _survey(self, time: int) -> None:
         self._survey_due, self._survey_period = time + self._survey_period, min(2 * self._survey_period, _SURVEY_NS)
         if (pinned := memory.pinned(self._cuda)) is not None:
-            self._write(time, Device.PINNED, 0, pinned)
+            self._write(time, DeviceMetric.PINNED, 0, pinned)
         for index in range(self._cuda.device_count()):
             if index not in self._cards and memory.on_device(self._cuda, index):
                 self._name_card(index)

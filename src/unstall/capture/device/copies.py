@@ -15,7 +15,7 @@ from unstall.capture import session
 from unstall.capture.device import memory
 from unstall.capture.device.events import Spans
 from unstall.capture.sampler import tracer
-from unstall.runfile.codes import Device
+from unstall.runfile.codes import DeviceMetric
 
 _SKIPPED_BATCHES, _FIRST_BATCHES, _LATER_EVERY_NS = 3, 6, 30_000_000_000
 _MAX_EVENTS = 4000  # Lightning makes some thousand calls between the loader and the copy
@@ -71,7 +71,7 @@ class Copies:
         if self._copying is not None or type(tensor) is not torch.Tensor or not spans.may_call_cuda():
             return
         if tensor.is_cpu and tensor.layout == torch.strided:
-            kind = Device.PINNED_COPY if tensor.is_pinned() else Device.COPY
+            kind = DeviceMetric.PINNED_COPY if tensor.is_pinned() else DeviceMetric.COPY
             size, before = tensor.numel() * tensor.element_size(), memory.on_device(spans.cuda, spans.index) or 0
             self._copying = (spans.begin(), kind, size, before)
 

@@ -13,7 +13,7 @@ from zlib import crc32
 from unstall.capture import hooks, places, session
 from unstall.capture.graph.beside import Beside
 from unstall.capture.peeking import members
-from unstall.runfile import allow_list
+from unstall.common.masking import allow_list
 
 _MAX_PARAMETERS, _MAX_NUMBERS, _MAX_ATTRIBUTES, _MAX_WRAPPINGS = 6, 4, 64, 8
 _METHODS = ("forward", "map", "random_map", "filter", "flat_map", "__call__", "__getitem__", "__iter__", "next", "run")

@@ -11,7 +11,7 @@ from typing import Any
 
 from unstall.capture import peeking
 from unstall.capture.peeking import members
-from unstall.runfile import masking
+from unstall.common.masking.text import mask_label
 
 _MAX_DEPTH, _MAX_FIELDS, _MAX_VISITS, _MAX_KEY, _MAX_TEXT = 5, 12, 200, 32, 400
 _MAX_LISTED = 4  # a longer list is a sequence of like things, and its first few stand for it
@@ -156,7 +156,7 @@ def _readable_bases(kind: type) -> set[tuple[str, str]]:
 def _label(key: object, brackets: str) -> str:
     if type(key) is not str:
         return f"{(key[0] if type(key) is tuple else type(key)).__name__}: "
-    shown = masking.label(key[:_MAX_TEXT])[:_MAX_KEY]
+    shown = mask_label(key[:_MAX_TEXT])[:_MAX_KEY]
     return f"{json.dumps(shown, ensure_ascii=False)}: " if brackets == "{}" else f"{shown}="
 
 

@@ -20,7 +20,9 @@ from unstall.capture.launcher import jobs, liveness, membership
 from unstall.capture.launcher.membership import Member
 from unstall.common.errors import RunFileError, UsageError
 from unstall.runfile import folder as folders
-from unstall.runfile import layout, lock, ownership
+from unstall.runfile import layout, ownership
+from unstall.runfile.folder import create_dated_folder, lock_folder, renew_lock, unwritable_folder_error
+from unstall.runfile.ownership import find_manifest, foreign_file_error, list_run_files, list_trial_folders
 from unstall.runfile.run import Manifest
 
 _used_here: set[Path] = set()
@@ -96,10 +98,10 @@ def say(text: str) -> None:
 
 def _enter_alone(folder: Path | None, request: _Request) -> tuple[Path, str]:
     try:
-        folder = folder or folders.new_folder()
+        folder = folder or create_dated_folder()
         return folder, _enter(folder, request, may_replace=request.force)
     except OSError as error:
-        raise folders.cannot_write(folder or Path(folders.DEFAULT_PARENT), error) from error
+        raise unwritable_folder_error(folder or Path(folders.DEFAULT_PARENT), error) from error
 
 
 def _enter_in_job(folder: Path | None, request: _Request, member: Member) -> tuple[Path, str]:
@@ -165,7 +167,7 @@ def _numbered(stem: Path) -> list[Path]:
 
 def _joins(folder: Path, request: _Request) -> bool:
     member = request.member
-    if member is None or not member.shares or not ownership.manifest_of(folder):
+    if member is None or not member.shares or not find_manifest(folder):
         return False
     if not request.may_restart:
         return member.is_in_step(folder)
@@ -183,7 +185,7 @@ def _enter(folder: Path, request: _Request, *, may_replace: bool) -> str:
     folder.mkdir(parents=True, exist_ok=True)
     # The many tasks of a large job need not queue for a lock once the first has started the run.
     is_expected = member is not None and member.continues(folder) and _joins(folder, request)
-    with contextlib.nullcontext() if is_expected else lock.held(folder):
+    with contextlib.nullcontext() if is_expected else lock_folder(folder):
         if not (is_expected or _joins(folder, request) or _is_twin(folder, request)):
             _make_room(folder, request, may_replace)
             folders.write_manifest(folder, request.manifest)
@@ -201,15 +203,15 @@ def _is_twin(folder: Path, request: _Request) -> bool:
 
 
 def _make_room(folder: Path, request: _Request, may_replace: bool) -> None:
-    member, files = request.member, ownership.files_of_run(folder)
+    member, files = request.member, list_run_files(folder)
     if files and (recorder := liveness.recorder_of(folder)):
         raise UsageError(f"{folder} is still being recorded by {recorder}. Wait for its end, or choose another folder.")
     files = [*request.results(folder), *files]
     if request.manifest.kind == "benchmark":
-        trials = filter(None, map(ownership.manifest_of, ownership.trial_folders(folder)))
+        trials = filter(None, map(find_manifest, list_trial_folders(folder)))
         for path in {folder / layout.FINISHED, *trials}.difference(files):
             if os.path.lexists(path):
-                raise ownership.in_the_way(path)
+                raise foreign_file_error(path)
     if not all(map(ownership.is_blank, files)):
         if member and (member.is_in_array_with(folder) or member.is_in_restart(folder) or member.is_in_step(folder)):
             raise UsageError(f"{folder} holds the run of another part of this job. Choose another folder.")
@@ -218,7 +220,7 @@ def _make_room(folder: Path, request: _Request, may_replace: bool) -> None:
                 f"{folder} already holds a run. Choose another folder, or replace it with {request.force_name}."
             )
     for path in [*membership.markers(folder), *liveness.markers(folder), *files]:
-        lock.renew(folder)
+        renew_lock(folder)
         path.unlink(missing_ok=True)
         if path.parent != folder:
             with contextlib.suppress(OSError):  # a trial's folder has more files, or the user keeps something there

@@ -14,7 +14,7 @@ from zlib import crc32
 
 from unstall.capture.launcher import limits
 from unstall.runfile import layout
-from unstall.runfile.writer import host_name, streams_of
+from unstall.runfile.writer import find_local_streams, host_name
 
 if TYPE_CHECKING:
     import psutil
@@ -58,7 +58,7 @@ def recorder_of(folder: Path) -> str | None:
 def writers(folder: Path, kind: str) -> list[psutil.Process]:
     """The running processes of this host that have written a stream of this kind there."""
     found = {}
-    for name, pid in streams_of(str(folder), kind).items():
+    for name, pid in find_local_streams(str(folder), kind).items():
         with contextlib.suppress(OSError):
             # A process that began after the last write only has the id of the writer, as after a restart.
             if (process := _running(pid)) and process.create_time() <= os.path.getmtime(folder / name):

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from unstall.capture.launcher import limits
+from unstall.common.masking.text import mask_command, mask_tags, mask_title
 from unstall.common.version import VERSION
-from unstall.runfile import layout, masking
+from unstall.runfile import layout
 from unstall.runfile.run import Manifest
 
 _MAX_ARGUMENTS, _MAX_ARGUMENT_LENGTH = 500, 1000
@@ -32,7 +33,7 @@ def describe(
         version=layout.FORMAT_VERSION,
         unstall=VERSION,
         created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        command=tuple(word[:_MAX_ARGUMENT_LENGTH] for word in masking.command(command[:_MAX_ARGUMENTS])),
+        command=tuple(word[:_MAX_ARGUMENT_LENGTH] for word in mask_command(command[:_MAX_ARGUMENTS])),
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.release()} {platform.machine()}",
         cpu=model[1] if model else None,
@@ -41,8 +42,8 @@ def describe(
         memory_limit_bytes=limits.memory_bytes(),
         git_commit=_git_commit(),
         sources=tuple(sources),
-        scenario=scenario and masking.title(scenario),
-        tags=masking.tags(tags or {}),
+        scenario=scenario and mask_title(scenario),
+        tags=mask_tags(tags or {}),
         io=io,
     )
 

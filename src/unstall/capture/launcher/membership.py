@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from unstall.capture.launcher.jobs import Job, Restarts
-from unstall.runfile.run import Task
+from unstall.runfile.events import JobTask
 
 _PREFIX = ".unstall-job-"
 _HIDDEN_VALUE = re.compile(r"\*\*\*(?![0-9a-f]{4})")  # masked, and without a digest
@@ -40,7 +40,7 @@ class Member:
         self._program = _name("program", *whole, *_program_of(line))
         self.hides_values = _HIDDEN_VALUE.search(line) is not None
         """Whether another command may look the same. A digest of the whole would let a short secret be guessed."""
-        self.task = Task(
+        self.task = JobTask(
             job=self._program.removeprefix(_PREFIX),
             restart=job.restart,
             counts_restarts=job.restarts is Restarts.COUNTED,

@@ -9,12 +9,18 @@ from typing import TYPE_CHECKING
 from unstall.capture.sampler.files import Files
 from unstall.capture.sampler.meter import Times
 from unstall.capture.sampler.stacks import Stack
-from unstall.runfile.codes import UNKNOWN, Weight
+from unstall.runfile.codes import UNKNOWN, TimeKind
 
 if TYPE_CHECKING:
     from unstall.capture.graph.nodes import Node
 
-_KINDS = (Weight.TOTAL_WALL, Weight.TOTAL_CPU, Weight.TOTAL_QUEUED, Weight.TOTAL_WAKING, Weight.TOTAL_HAND_OFF)
+_KINDS = (
+    TimeKind.TOTAL_WALL,
+    TimeKind.TOTAL_CPU,
+    TimeKind.TOTAL_QUEUED,
+    TimeKind.TOTAL_WAKING,
+    TimeKind.TOTAL_HAND_OFF,
+)
 _PRIOR_NS = 40_000_000  # keeps the first few samples, all from one long call, from looking like a clear lead
 _MAX_SAMPLE_WORTH = 5
 

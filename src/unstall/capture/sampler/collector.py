@@ -8,7 +8,7 @@ import gc
 from time import monotonic_ns
 
 from unstall.runfile import layout
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 from unstall.runfile.writer import StreamWriter
 
 _NOTABLE_NS = 5_000_000
@@ -44,7 +44,7 @@ class Collections:
             for start, stop in zip(starts, stops, strict=False):
                 if stop - start >= _NOTABLE_NS:
                     self._written = (start, stop)
-                    writer.add(layout.WEIGHTS, stop, 0, Weight.COLLECTING, 0, 0, stop - start)
+                    writer.add(layout.WEIGHTS, stop, 0, TimeKind.COLLECTING, 0, 0, stop - start)
 
     def paused_since(self, moment: int) -> int:
         """The nanoseconds of the collections that began after `moment`. Nothing is looked up if that was just now."""

@@ -6,7 +6,7 @@ import os
 import stat
 from collections import Counter
 
-from unstall.runfile import masking
+from unstall.common.masking.words import mask_file_name
 
 _FOLDER = "/proc/self/fd"
 _NO_DATA = ("/dev/", "/proc/", "/sys/", "/memfd:")
@@ -65,7 +65,7 @@ class Files:
             "passing": self._passing.total(),
             "reopened": sum(again.values()),
             "reopened_files": len(again),
-            "name": masking.file_name(os.path.basename(max(again, key=again.__getitem__))) if again else None,
+            "name": mask_file_name(os.path.basename(max(again, key=again.__getitem__))) if again else None,
             "bytes": sum(self._sizes.values()),
         }
 

@@ -17,7 +17,7 @@ from unstall.capture.sampler.pace import Pace
 from unstall.capture.sampler.stacks import StackTable
 from unstall.capture.sampler.ticker import Ticker, has_wakeup_descriptor
 from unstall.runfile import layout
-from unstall.runfile.codes import Seen, Weight
+from unstall.runfile.codes import CallFlag, TimeKind
 from unstall.runfile.writer import StreamWriter
 
 # Metering a call costs up to 200 microseconds, so after the first few it runs at most this often, and thins out too.
@@ -63,7 +63,7 @@ class Lanes:
         """Time the yardstick, unless that was just done. Not from a tick: the other cores are all awake then."""
         if (now := monotonic_ns()) >= self._gauge_due:
             self._gauge_due = now + GAUGE_EVERY_NS
-            self.writer.add(layout.WEIGHTS, now, source, Weight.YARDSTICK, 0, 0, yardstick_ns())
+            self.writer.add(layout.WEIGHTS, now, source, TimeKind.YARDSTICK, 0, 0, yardstick_ns())
 
     def write_totals(self) -> bool:
         """Bring the stream's totals up to date. Returns whether some call has ended since the last time."""
@@ -73,7 +73,7 @@ class Lanes:
             changes = account.take_changes()
             for kind, nanoseconds in changes:
                 self.write(account, kind, nanoseconds)
-                moved |= kind == Weight.TOTAL_WALL
+                moved |= kind == TimeKind.TOTAL_WALL
             if changes:
                 self.accounts[source] = account
         return moved
@@ -113,7 +113,7 @@ class Lane:
         self.thread = threading.get_ident()
         self.native_id = threading.get_native_id()
         self.is_main = self.thread == threading.main_thread().ident
-        self.flags = 0 if self.is_main else Seen.OFF_MAIN
+        self.flags = 0 if self.is_main else CallFlag.OFF_MAIN
         self.has_batch = False
         """Off the main thread: whether it has read one since it last handed something over."""
         self.ticker: Ticker | None = None
@@ -222,7 +222,7 @@ class Lane:
             return
         if account is not None and weight and self.trace is None:
             stack = self._lanes.stacks.number(frame, self.thread, interrupted=True)
-            self._lanes.write(account, Weight.CPU, weight, stack.id)
+            self._lanes.write(account, TimeKind.CPU, weight, stack.id)
             account.count_ticks(stack, weight)
             if account.files.wants_glance:
                 account.files.glance()
@@ -237,7 +237,7 @@ class Lane:
         worked = 0
         for kind, stack, landing, nanoseconds in trace.stop():
             self._lanes.write(account, kind, nanoseconds, stack, landing)
-            worked += nanoseconds if kind != Weight.TRACED_BLOCKED else 0
+            worked += nanoseconds if kind != TimeKind.TRACED_BLOCKED else 0
         # The tracer's own time is left out of the totals. No sample was taken meanwhile, and none is missed.
         times = self.meter.read()
         cpu, spent = times.cpu, max(times.cpu - worked, 0)

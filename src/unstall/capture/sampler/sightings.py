@@ -9,7 +9,7 @@ from typing import NamedTuple
 from unstall.capture.sampler import kernel, threads
 from unstall.capture.sampler.account import Account
 from unstall.capture.sampler.lanes import Lane, Lanes
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 
 _SECOND_LOOK_SECONDS = 0.0003
 _LONG_WAIT_NS = 1_000_000
@@ -67,16 +67,16 @@ class Sightings:
             if not runs and not gil_wait:
                 self._blocking.add(stack)
             if is_helper:
-                self._lanes.write(account, Weight.HELPER_CPU if runs else Weight.HELPER_BLOCKED, weight, stack)
+                self._lanes.write(account, TimeKind.HELPER_CPU if runs else TimeKind.HELPER_BLOCKED, weight, stack)
             elif runs:
-                self._lanes.write(account, Weight.CPU, weight, stack)
+                self._lanes.write(account, TimeKind.CPU, weight, stack)
 
     def write_rivals(self, others: dict[int, FrameType], account: Account, weight: int) -> bool:
         """Write where those threads are that have been busy since the last look. Returns whether there were any."""
         others = {thread: frame for thread, frame in others.items() if not threads.sends_batches(frame)}
         busy = [t for t, (_, elapsed, used) in self._read(others, threads.native_ids()).items() if 3 * used > elapsed]
         for thread in busy:
-            self._lanes.write(account, Weight.RIVAL, weight, self._lanes.stacks.number(others[thread], thread).id)
+            self._lanes.write(account, TimeKind.RIVAL, weight, self._lanes.stacks.number(others[thread], thread).id)
         return bool(busy)
 
     def _read(

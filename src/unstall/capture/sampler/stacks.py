@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeVar
 
 from unstall.capture import places
 from unstall.capture.sampler import labels
-from unstall.runfile import masking
+from unstall.common.masking.text import mask_label
 from unstall.runfile.writer import StreamWriter
 
 MAX_STACKS = 20_000
@@ -93,7 +93,7 @@ class StackTable:
             collating |= id(frame.f_code) in _collators
             if places.origin_of(frame.f_code) != "own":
                 ids.append(self._frame(frame, collating))
-        ids += [self._place(masking.label(name), "", file, line, "label", collating) for name, file, line in label]
+        ids += [self._place(mask_label(name), "", file, line, "label", collating) for name, file, line in label]
         frames = [frame for frame in frames if places.origin_of(frame.f_code) != "own"]
         stage = label[0] if label else next((id(frame.f_code) for frame in frames if _may_be_stage(frame)), ids[-1:])
         stack = Stack(next(self._ids), not frames or _dispatches(frames[0]), hash(str(stage)))

@@ -8,7 +8,7 @@ from unstall.capture.sampler import threads
 from unstall.capture.sampler.lanes import Lanes
 from unstall.capture.sampler.watcher import current_frames
 from unstall.runfile import layout
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 
 _MAX_HELPERS = 4
 
@@ -23,4 +23,4 @@ def write(lanes: Lanes, now: int, *, is_worker: bool) -> None:
             helpers = threads.helpers(frame, frames, frozenset()) if source and threads.waits_for_threads(frame) else []
             for seen in helpers[:_MAX_HELPERS] or [thread]:
                 stack = lanes.stacks.number(frames.get(seen, frame), seen)
-                lanes.writer.add(layout.WEIGHTS, now, source, Weight.STUCK, stack.id, 0, 0)
+                lanes.writer.add(layout.WEIGHTS, now, source, TimeKind.STUCK, stack.id, 0, 0)

@@ -21,7 +21,7 @@ from unstall.capture import session
 from unstall.capture.definitions import OnReturn
 from unstall.capture.sampler.kernel import RunQueue
 from unstall.capture.sampler.stacks import StackTable, visible
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 
 _NOTABLE_NS = 20_000
 _DENSE_EVENTS = 400
@@ -67,7 +67,7 @@ class Trace:
         self._stopped = True
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
-        timings = self._timings + [(Weight.TRACED_OWN, stack, 0, ns) for stack, ns in self._own.values()]
+        timings = self._timings + [(TimeKind.TRACED_OWN, stack, 0, ns) for stack, ns in self._own.values()]
         totals: Counter[tuple[int, int, int]] = Counter()
         for kind, stack, landing, nanoseconds in timings:
             totals[kind, stack, landing] += nanoseconds
@@ -77,7 +77,7 @@ class Trace:
         return [
             (*key, nanoseconds)
             for key, nanoseconds in totals.items()
-            if key[0] != Weight.TRACED_BLOCKED or nanoseconds > length * _BLOCKED_SHARES[counts[key] > 1]
+            if key[0] != TimeKind.TRACED_BLOCKED or nanoseconds > length * _BLOCKED_SHARES[counts[key] > 1]
         ]
 
     def _on_event(self, frame: FrameType, event: str, _: object) -> None:
@@ -126,7 +126,7 @@ class Trace:
             own[1] += gap
             while self._tails:
                 stack, ns = self._tails.pop()
-                self._timings.append((Weight.TRACED_TAIL, stack, own[0], ns))
+                self._timings.append((TimeKind.TRACED_TAIL, stack, own[0], ns))
         self._offsets[id(frame)] = frame.f_lasti
         self._offsets[id(runner)] = runner.f_lasti
         return True
@@ -135,7 +135,7 @@ class Trace:
         (blocked_before, queued_before), self._off_cpu = self._off_cpu, self._read_off_cpu()
         blocked = min(self._off_cpu[0] - blocked_before, gap)
         if blocked > _NOTABLE_NS:
-            self._timings.append((Weight.TRACED_BLOCKED, self._stacks.number(runner, self._thread).id, 0, blocked))
+            self._timings.append((TimeKind.TRACED_BLOCKED, self._stacks.number(runner, self._thread).id, 0, blocked))
         return min(max(blocked, 0) + self._off_cpu[1] - queued_before, gap)
 
     def _read_off_cpu(self) -> tuple[int, int]:

@@ -17,7 +17,7 @@ from unstall.capture.sampler import kernel, switch_interval, threads
 from unstall.capture.sampler.account import Account
 from unstall.capture.sampler.lanes import Lane, Lanes
 from unstall.capture.sampler.sightings import Sightings
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 
 _FAST_NS = 3_000_000
 _SEARCHING_NS = 50_000_000  # the meter shows blocked time, but looks have not found it for a while
@@ -126,12 +126,12 @@ class Watcher:
                 self._sightings.add(seen, lane, account, int((weight + gil_wait) / self._duty), gil_wait)
                 del seen
         if helpers:
-            self._write_blocked(account, Weight.HELPER_WAIT, weight + gil_wait, self._stack(frame, lane.thread))
+            self._write_blocked(account, TimeKind.HELPER_WAIT, weight + gil_wait, self._stack(frame, lane.thread))
         elif not gil_wait:  # or else the thread ran at the chosen moment, and has moved on since
             stack = self._stack(frame, lane.thread)
             del frame, frames  # a frame that is held keeps its variables alive
             if kernel.is_asleep(lane.native_id):
-                self._write_blocked(account, Weight.BLOCKED, weight, stack)
+                self._write_blocked(account, TimeKind.BLOCKED, weight, stack)
                 self._sightings.found_asleep(lane.native_id)
 
     def _stack(self, frame: FrameType, thread: int) -> int:

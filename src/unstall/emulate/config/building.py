@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from unstall.common.masking import allow_list
+from unstall.common.masking.words import MASK
 from unstall.emulate.config import keys, values
 from unstall.emulate.config.nodes import Key, Node, refusal
 from unstall.emulate.config.workload import Time, Workload
-from unstall.runfile import allow_list, masking
 
 
 @dataclass
@@ -72,7 +73,7 @@ def _take(node: Node, name: str, given: Given) -> None:
         )
     if name in keys.WITHOUT_EFFECT:
         given.notes.append(f"workload.{name} has no effect here.")
-    if allow_list.is_secret(name) and value == masking.MASK:
+    if allow_list.is_secret(name) and value == MASK:
         given.notes.append(f"workload.{name} is masked, as in a saved configuration, so it counts as not set.")
     else:
         given.values[name] = value

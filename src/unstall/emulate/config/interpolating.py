@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterator
 from datetime import datetime
 
+from unstall.common.masking.allow_list import is_secret
 from unstall.emulate.config import editing, keys, overrides
 from unstall.emulate.config.nodes import Budget, Key, Node, refusal, shortened
-from unstall.runfile.allow_list import is_secret
 
 MAX_STEPS = 100
 """Levels of nesting, and interpolations that lead to further ones, together."""

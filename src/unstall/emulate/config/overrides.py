@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 
 from unstall.common.errors import UsageError
+from unstall.common.masking.text import mask_title
 from unstall.emulate.config.nodes import MAX_DEPTH, MAX_NUMBER_LENGTH, Key, Node, refusal, shortened
-from unstall.runfile import masking
 
 MAX_LENGTH = 65_536
 
@@ -50,7 +50,7 @@ def parse(argument: str) -> Override:
         raise UsageError(f"An override has over {MAX_LENGTH:,} characters. Put its value in a workload file.")
     head = _HEAD.match(argument)
     if not head or not (head[3] or head[1] == "~"):
-        shown = shortened(masking.title(argument).partition("=")[0].partition(" ")[0])
+        shown = shortened(mask_title(argument).partition("=")[0].partition(" ")[0])
         raise UsageError(f"{shown!r} is not an override. Write workload=NAME or ++workload.SECTION.KEY=VALUE.")
     prefix, key = "++" if head[1] == "--" else head[1], tuple(re.split(r"[./]", head[2]))
     place = f"Override {head[1]}{head[2][:200]}"

@@ -7,12 +7,13 @@ from typing import Any
 
 import yaml
 
+from unstall.common.masking import allow_list
+from unstall.common.masking.words import MASK, mask_urls
 from unstall.emulate.config import keys
 from unstall.emulate.config.interpolating import escaped
 from unstall.emulate.config.overrides import scalar_of
 from unstall.emulate.config.values import PARAMETERS
 from unstall.emulate.config.workload import Time, Workload
-from unstall.runfile import allow_list, masking
 
 __all__ = ["dump", "masked_tree", "query", "tree_of"]
 
@@ -41,8 +42,8 @@ def masked_tree(tree: Any, name: str = "") -> Any:
     if isinstance(tree, list | tuple):
         return [masked_tree(value, name) for value in tree]
     if tree is not None and allow_list.is_secret(name):
-        return masking.MASK
-    return masking.urls(tree) if isinstance(tree, str) else tree
+        return MASK
+    return mask_urls(tree) if isinstance(tree, str) else tree
 
 
 def tree_of(workload: Workload, *, with_defaults: bool) -> dict[str, Any]:

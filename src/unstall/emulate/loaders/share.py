@@ -17,7 +17,7 @@ from unstall.emulate.order import Order
 from unstall.emulate.outputs.trace import ItemTrace
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _MODULES = {"pytorch": "through_torch", "tensorflow": "through_tf", "builtin": "builtin", "synthetic": "builtin"}
 
@@ -54,7 +54,7 @@ class Share:
         """Whether the steps take no time, so that the run asks only how fast the files can be read."""
         return self.workload.step_time(self.split).is_zero
 
-    def stand_in(self) -> Rows | None:
+    def stand_in(self) -> RowArray | None:
         """The array that is handed on for each sample. A run that only reads has none, unless it names a size."""
         reader, resize = self.workload.reader, self.workload.dataset.record_length_bytes_resize
         if reader.transformed_record_dims:

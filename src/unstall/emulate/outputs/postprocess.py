@@ -10,7 +10,7 @@ from types import MappingProxyType
 
 from unstall.common.errors import UsageError
 from unstall.emulate.outputs import iostat_file, names, report_text, settings, stored
-from unstall.runfile.folder import write_whole
+from unstall.runfile.folder import write_atomically
 
 
 def write_report(
@@ -32,7 +32,7 @@ def write_report(
         steps=stored.steps(folder, summary.num_accelerators, list(epochs)),
         iostat=iostat_file.read(folder / names.IOSTAT) if os.path.lexists(folder / names.IOSTAT) else None,
     )
-    write_whole(path, report_text.text(contents).encode())
+    write_atomically(path, report_text.text(contents).encode())
     return path
 
 

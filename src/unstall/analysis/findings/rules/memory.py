@@ -18,9 +18,9 @@ from unstall.analysis.result import Loader
 from unstall.analysis.system import resources
 from unstall.analysis.system.resources import growth_towards_limit
 from unstall.common.units import count, duration, size
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
+from unstall.runfile.events import BatchSnapshot
 from unstall.runfile.run import Stream
-from unstall.runfile.snapshots import Look
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,8 +49,8 @@ class CopyOnWriteGrowth(Finding):
 
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
-        workers = [worker for worker in context.profile.recording.workers if worker.looks]
-        copied = [max(snapshot.copied or 0 for snapshot in worker.looks) for worker in workers]
+        workers = [worker for worker in context.profile.recording.workers if worker.snapshots]
+        copied = [max(snapshot.copied or 0 for snapshot in worker.snapshots) for worker in workers]
         avoidable = [total - cls._copied_by_collection(worker) for worker, total in zip(workers, copied, strict=True)]
         if not workers or median_high(avoidable) < cls.MIN_COPIED_MIB << 20:
             return None
@@ -62,8 +62,8 @@ class CopyOnWriteGrowth(Finding):
         collection_times = long_gc_pauses(worker)["time"]
         if not len(collection_times):
             return 0
-        before = max((s.copied or 0 for s in worker.looks if s.time < collection_times[0]), default=0)
-        after = next((s.copied for s in worker.looks if s.copied and s.copied > before), before)
+        before = max((s.copied or 0 for s in worker.snapshots if s.time < collection_times[0]), default=0)
+        after = next((s.copied for s in worker.snapshots if s.copied and s.copied > before), before)
         return min(after - before, cls.MAX_LIBRARY_MIB << 20)
 
     def message(self, loader: Loader) -> str:
@@ -108,9 +108,9 @@ class MemoryGrowth(Finding):
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
         profile = context.profile
-        processes: list[tuple[Literal["trainer", "worker"], Sequence[Look]]]
+        processes: list[tuple[Literal["trainer", "worker"], Sequence[BatchSnapshot]]]
         processes = [("trainer", snapshots) for snapshots in profile.trainer_snapshots]
-        processes += [("worker", worker.looks) for worker in profile.recording.workers]
+        processes += [("worker", worker.snapshots) for worker in profile.recording.workers]
         rises = [(*rise, process) for process, snapshots in processes if (rise := _measure_steady_rise(snapshots))]
         if not rises or profile.loader.verdict == "inconclusive":
             return None
@@ -145,7 +145,7 @@ class MemoryGrowth(Finding):
         return remedy
 
 
-def _measure_steady_rise(snapshots: Sequence[Look]) -> tuple[int, float] | None:
+def _measure_steady_rise(snapshots: Sequence[BatchSnapshot]) -> tuple[int, float] | None:
     """Return the bytes gained and the seconds that took, if memory rose steadily after the first batch."""
     measured = [snapshot for snapshot in snapshots[1:] if snapshot.memory is not None]
     return resources.steady_rise(
@@ -158,7 +158,7 @@ def _seconds_until_full(profile: LoaderProfile) -> float | None:
     usage, limit = profile.host.usage, profile.host.memory_bytes
     if usage is None or not limit:
         return None
-    _, batch_ends = profile.recording.call_times(Call.BATCH)
+    _, batch_ends = profile.recording.call_times(CallKind.BATCH)
     usage = usage[(usage["memory"] >= 0) & (usage["time"] >= batch_ends.min()) & (usage["time"] <= batch_ends.max())]
     bytes_per_second = growth_towards_limit(usage, limit)
     return max(limit - int(usage["memory"][-1]), 0) / bytes_per_second if bytes_per_second else None

@@ -14,7 +14,7 @@ from unstall.analysis.findings.rules.making_batches import EMULATED_PREPROCESSIN
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import FileCalls, Loader, Stage
 from unstall.common.units import count, duration, number, percent, ratio, size
-from unstall.runfile.snapshots import Files
+from unstall.runfile.events import OpenFileCounts
 
 
 class ReadTotals(NamedTuple):
@@ -39,7 +39,7 @@ def sum_reads(profile: LoaderProfile, epochs: range | None = None) -> ReadTotals
     return ReadTotals(batches, read_bytes, storage_bytes) if batches > 0 else None
 
 
-def open_file_counts(profile: LoaderProfile) -> list[Files]:
+def open_file_counts(profile: LoaderProfile) -> list[OpenFileCounts]:
     """Return what each process that made batches saw of its open files."""
     return [snapshot.files for snapshot in profile.last_snapshots if snapshot.files]
 

@@ -16,7 +16,7 @@ from unstall.analysis.result import NEARLY_BEST, Loader
 from unstall.analysis.what_if import costs
 from unstall.common.units import count, duration, size
 from unstall.libraries.library import Library
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 
 # Starting workers takes some 70 ms, and more on a busy machine.
 ORDINARY_START_SECONDS = 0.2
@@ -292,7 +292,7 @@ class EpochBoundaryStall(Finding):
         profile = context.profile
         waits, starts, workers = profile.batch_times.wait, profile.worker_startup, profile.source.num_workers or 0
         # The first epoch of each process follows no other: a restart of the job is no boundary.
-        batch_counts = (np.count_nonzero(part.calls["kind"] == Call.BATCH) for part in profile.recording.consumers)
+        batch_counts = (np.count_nonzero(part.calls["kind"] == CallKind.BATCH) for part in profile.recording.consumers)
         process_starts = np.cumsum([0, *batch_counts])
         boundaries = np.setdiff1d(profile.batch_times.epoch_starts, process_starts)
         if not len(boundaries) or not profile.batch_times.wait_is_known:

@@ -9,11 +9,11 @@ import numpy as np
 from unstall.analysis.timeline.tracks import thinning
 from unstall.analysis.timeline.tracks.loaders import Reading
 from unstall.analysis.timeline.tracks.records import Counter
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 MAX_POINTS = 2000
 _BATCHES_A_POINT = 8  # workers deliver in bursts, so the rate of one batch says little
@@ -23,7 +23,7 @@ _RATES = (("cpu", "CPU", "cores", 1e-9), ("read", "reads", "bytes/s", 1), ("stor
 def of_loader(reading: Reading) -> list[Counter]:
     """Over windows that run from one request for a batch to a later one."""
     calls = reading.part.calls
-    is_batch = calls["kind"] == Call.BATCH
+    is_batch = calls["kind"] == CallKind.BATCH
     if not is_batch.any():
         return []
     asked, first, last = np.sort(calls["start"][is_batch]), calls["start"].min(), calls["end"].max()
@@ -33,7 +33,7 @@ def of_loader(reading: Reading) -> list[Counter]:
     if len(edges) < 2:
         return []
 
-    def per_second(times: Rows, amounts: Rows) -> Rows:
+    def per_second(times: RowArray, amounts: RowArray) -> RowArray:
         sums = np.bincount(np.searchsorted(edges[1:-1], times, "right"), amounts, len(edges) - 1)
         return np.append(sums / np.diff(edges) * 1e9, 0)
 
@@ -61,12 +61,12 @@ def of_host(system: Stream) -> list[Counter]:
     return [counter for counter in found if len(counter.times)]
 
 
-def _readings(name: str, unit: str, rows: Rows, column: str) -> Counter:
+def _readings(name: str, unit: str, rows: RowArray, column: str) -> Counter:
     known = rows[rows[column] >= 0]
     return _thinned(name, unit, known["time"], known[column])
 
 
-def _thinned(name: str, unit: str, times: Rows, values: Rows) -> Counter:
+def _thinned(name: str, unit: str, times: RowArray, values: RowArray) -> Counter:
     """The highest and the lowest value of each stretch are kept, for a stall may show as either."""
     if len(times) <= MAX_POINTS:
         return Counter(name, unit, times, values)

@@ -10,10 +10,11 @@ import numpy as np
 
 from unstall.analysis.timeline.tracks import lanes, thinning
 from unstall.analysis.timeline.tracks.records import Slices, Track
-from unstall.runfile.io_log import OPERATIONS, IoLog
+from unstall.runfile.codes import OPERATIONS
+from unstall.runfile.run import IoLog
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _WAITING = ("wait", "iter()")
 
@@ -30,7 +31,7 @@ def add(tracks: list[Track], log: IoLog, most: int) -> None:
             tracks.append(Track(f"thread {thread}", [_slices(own, log)]))
 
 
-def _add_to_main(tracks: list[Track], calls: Rows, log: IoLog) -> None:
+def _add_to_main(tracks: list[Track], calls: RowArray, log: IoLog) -> None:
     """A trainer has a track for each loader. A call goes under the wait that it is in, or else under the step."""
     mains = [track for track in tracks if track.is_main]
     if not mains:
@@ -45,7 +46,7 @@ def _add_to_main(tracks: list[Track], calls: Rows, log: IoLog) -> None:
         track.layers.append(_slices(calls[home == number], log))
 
 
-def _slices(calls: Rows, log: IoLog) -> list[Slices]:
+def _slices(calls: RowArray, log: IoLog) -> list[Slices]:
     files = np.array([log.paths.get(file) for file in calls["file"].tolist()], object)
     errors = np.array([errno.errorcode.get(-n, str(-n)) if n < 0 else None for n in calls["size"].tolist()], object)
     details = {"file": files, "size": calls["size"], "offset": calls["offset"], "error": errors}

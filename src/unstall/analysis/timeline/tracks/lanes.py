@@ -10,18 +10,18 @@ import numpy as np
 from unstall.analysis.timeline.tracks.records import Slices, Track
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
-    Spans = tuple[Rows, Rows]
+    Spans = tuple[RowArray, RowArray]
 
 _NONE = np.zeros(0, np.int64)
 _NEVER = np.iinfo(np.int64).max
 
 
-def split(track: Track) -> list[tuple[Slices, Rows]]:
+def split(track: Track) -> list[tuple[Slices, RowArray]]:
     """Its slices with the lane of each. In lane 0 the layers nest; in the others nothing overlaps at all."""
     above: list[Spans] = []
-    found: list[tuple[Slices, Rows]] = []
+    found: list[tuple[Slices, RowArray]] = []
     used = 0
     for layer in track.layers:
         start, end = bounds(layer)
@@ -44,14 +44,14 @@ def bounds(layer: list[Slices]) -> Spans:
     return np.concatenate([_NONE, *(s.start for s in layer)]), np.concatenate([_NONE, *(s.end for s in layer)])
 
 
-def inside(start: Rows, end: Rows, layer: list[Slices]) -> Rows:
+def inside(start: RowArray, end: RowArray, layer: list[Slices]) -> RowArray:
     """Which of the spans lie within a slice of the layer."""
     starts, ends = bounds(layer)
     order = np.lexsort((ends, starts))
     return _relate(start, end, (starts[order], ends[order]))[0]
 
 
-def _relate(start: Rows, end: Rows, spans: Spans) -> tuple[Rows, Rows]:
+def _relate(start: RowArray, end: RowArray, spans: Spans) -> tuple[RowArray, RowArray]:
     """Which lie inside one of the ordered spans, and which either do so or touch none."""
     after = np.searchsorted(spans[0], start, "right")
     reach, following = np.append(-_NEVER, spans[1])[after], np.append(spans[0], _NEVER)[after]
@@ -59,7 +59,7 @@ def _relate(start: Rows, end: Rows, spans: Spans) -> tuple[Rows, Rows]:
     return within, within | ((start >= reach) & (end <= following))
 
 
-def _side_by_side(start: Rows, end: Rows) -> Rows:
+def _side_by_side(start: RowArray, end: RowArray) -> RowArray:
     """For ordered spans, the lowest lane that is free when each begins."""
     if (start[1:] >= end[:-1]).all():
         return np.zeros(len(start), np.int64)

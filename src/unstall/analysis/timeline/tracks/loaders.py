@@ -11,14 +11,20 @@ from unstall.analysis.batches.batch_times import evaluation_step_times, step_tim
 from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
 from unstall.analysis.timeline.tracks import journeys, thinning
 from unstall.analysis.timeline.tracks.records import Slices, Track
-from unstall.runfile.codes import UNKNOWN, Call, Seen
-from unstall.runfile.run import Source, Stream
+from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind
+from unstall.runfile.events import BatchSource
+from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
-_WAITS = {Call.OPENED: "iter()", Call.BATCH: "wait", Call.EXHAUSTED: "end of epoch", Call.FAILED: "failed"}
-_IN_A_STEP = {Call.FREED: "free the batch before", Call.READ: "lazy read"}
+_WAITS = {
+    CallKind.OPENED: "iter()",
+    CallKind.BATCH: "wait",
+    CallKind.EXHAUSTED: "end of epoch",
+    CallKind.FAILED: "failed",
+}
+_IN_A_STEP = {CallKind.FREED: "free the batch before", CallKind.READ: "lazy read"}
 _LEAST_FLIGHT_NS = 1000  # a viewer needs an arrow to start before it ends
 
 
@@ -27,7 +33,7 @@ class Reading:
     """One process's use of one loader."""
 
     label: str
-    source: Source
+    source: BatchSource
     part: ConsumerRecording
     workers: list[Stream]
     is_background: bool
@@ -49,20 +55,20 @@ class Drawn:
 class _Calls:
     """Columns of a thread's waits. `until` is the end of the step that follows each."""
 
-    rows: Rows
-    until: Rows
-    kept: Rows
-    details: dict[str, Rows]
+    rows: RowArray
+    until: RowArray
+    kept: RowArray
+    details: dict[str, RowArray]
 
 
 def draw(reading: Reading, most: int, first_arrow: int) -> Drawn:
     """It keeps `most` rows of each table, and the rows that those are joined to. An arrow takes a number per call."""
     part, calls = reading.part, reading.part.calls
     epoch, batch = journeys.places(calls)
-    is_batch = calls["kind"] == Call.BATCH
+    is_batch = calls["kind"] == CallKind.BATCH
     details = {"epoch": epoch + 1, "batch": np.where(is_batch, batch, UNKNOWN), "samples": calls["samples"]}
     own = _Calls(calls, _step_ends(reading), thinning.notable(_lengths(calls), most), details)
-    taken = part.relayed[part.relayed["kind"] == Call.RELAYED]
+    taken = part.relayed[part.relayed["kind"] == CallKind.RELAYED]
     relay = journeys.relays(calls, taken["end"]) if reading.is_background else np.full(len(calls), UNKNOWN)
     relayed = _relayed(taken, relay, own, most)
     maker = journeys.makers(reading.source, part, reading.workers)
@@ -77,78 +83,78 @@ def draw(reading: Reading, most: int, first_arrow: int) -> Drawn:
     is_used &= (relay != UNKNOWN) | (not reading.is_background)
     tracks = _worker_tracks(reading.workers, maker, arrow, own, most)
     received = Slices("received", calls["end"], calls["end"], details, arrow)[(arrow != 0) & ~is_used]
-    on_main = 2 * np.count_nonzero(calls["flags"] & Seen.OFF_MAIN) <= len(calls)
+    on_main = 2 * np.count_nonzero(calls["flags"] & CallFlag.OFF_MAIN) <= len(calls)
     if reading.is_background:
-        making = _waits(own, {**_WAITS, Call.BATCH: "fetch"}, arrow if passes_on else None)
+        making = _waits(own, {**_WAITS, CallKind.BATCH: "fetch"}, arrow if passes_on else None)
         arrows = _scatter(np.where(is_used, arrow, 0), relay, len(taken), 0)
-        steps = [*_waits(relayed, {**_WAITS, Call.RELAYED: "wait"}), _steps(relayed, Call.RELAYED, arrows)]
+        steps = [*_waits(relayed, {**_WAITS, CallKind.RELAYED: "wait"}), _steps(relayed, CallKind.RELAYED, arrows)]
         tracks[part.stream.name] = [
             Track(f"main thread: {reading.label}", [steps], is_main=True),
             Track(f"background thread: {reading.label}", [making, [received]]),
         ]
     else:
-        steps = [*_waits(own, _WAITS), _steps(own, Call.BATCH, np.where(is_used, arrow, 0))]
+        steps = [*_waits(own, _WAITS), _steps(own, CallKind.BATCH, np.where(is_used, arrow, 0))]
         name = f"{'main' if on_main else 'other'} thread: {reading.label}"
         tracks[part.stream.name] = [Track(name, [steps, [*_within_steps(own), received]], is_main=bool(on_main))]
     unjoined = np.count_nonzero(is_batch & own.kept & ~joined & (passes_on | _from_workers(reading)))
     return Drawn(tracks, int(np.count_nonzero(is_batch & ~own.kept)), int(unjoined))
 
 
-def _from_workers(reading: Reading) -> Rows:
+def _from_workers(reading: Reading) -> RowArray:
     """Which calls had workers. A loader may have been built anew without any."""
     sources = reading.part.sources if reading.part.inner_sources else {w.process.source or 0 for w in reading.workers}
     return np.isin(reading.part.calls["source"], list(sources) if reading.workers else [])
 
 
-def _lengths(calls: Rows) -> Rows:
+def _lengths(calls: RowArray) -> RowArray:
     return np.maximum(calls["end"] - calls["start"], 0)  # type: ignore[no-any-return]
 
 
-def _scatter(values: Rows, positions: Rows, length: int, empty: int) -> Rows:
+def _scatter(values: RowArray, positions: RowArray, length: int, empty: int) -> RowArray:
     """The values at their positions in another table; UNKNOWN is no position."""
     column = np.full(length + 1, empty, np.int64)
     column[positions] = values
     return column[:-1]
 
 
-def _step_ends(reading: Reading) -> Rows:
+def _step_ends(reading: Reading) -> RowArray:
     """A step goes on through the freeing and the lazy reads that follow its batch."""
     calls = reading.part.calls
     if reading.is_background:
         return np.asarray(calls["end"])
     gaps = evaluation_step_times(reading.part, reading.training) if reading.training else step_times_in_epochs(calls)
-    ends: Rows = np.maximum(calls["end"], calls["start"]) + gaps
+    ends: RowArray = np.maximum(calls["end"], calls["start"]) + gaps
     heads = np.flatnonzero(~np.isin(calls["kind"], list(_IN_A_STEP)))
     ends[heads] = np.maximum.reduceat(ends, heads)
     return ends
 
 
-def _relayed(taken: Rows, relay: Rows, own: _Calls, most: int) -> _Calls:
+def _relayed(taken: RowArray, relay: RowArray, own: _Calls, most: int) -> _Calls:
     """The trainer's waits for a background thread. A batch that is kept on either side is kept on both."""
     kept = thinning.notable(_lengths(taken), most) | (_scatter(own.kept, relay, len(taken), 0) != 0)
     own.kept[np.append(kept, False)[relay]] = True
     until = np.maximum(np.append(taken["start"], 0)[1:], taken["end"])
     details = {name: _scatter(column, relay, len(taken), UNKNOWN) for name, column in own.details.items()}
     markers = 1 + np.flatnonzero((details["epoch"][:-1] != UNKNOWN) & (details["epoch"][1:] == UNKNOWN))
-    taken["kind"][markers], until[markers] = Call.EXHAUSTED, taken["end"][markers]
+    taken["kind"][markers], until[markers] = CallKind.EXHAUSTED, taken["end"][markers]
     return _Calls(taken, until, kept, details)
 
 
-def _waits(calls: _Calls, names: dict[int, str], arrow: Rows | None = None) -> list[Slices]:
+def _waits(calls: _Calls, names: dict[int, str], arrow: RowArray | None = None) -> list[Slices]:
     rows = calls.rows
     every = Slices("", rows["start"], rows["end"], calls.details, arrow, sends=True)
     found = [replace(every[calls.kept & (rows["kind"] == kind)], name=name) for kind, name in names.items()]
     # What lies within a step is covered by that step, whether it is kept or merged.
     heads = np.flatnonzero(~np.isin(rows["kind"], list(_IN_A_STEP)))
     totals = {
-        "batches": np.isin(rows["kind"][heads], (Call.BATCH, Call.RELAYED)),
+        "batches": np.isin(rows["kind"][heads], (CallKind.BATCH, CallKind.RELAYED)),
         "wait_seconds": _lengths(rows)[heads] / 1e9,
     }
     spans = rows["start"][heads], calls.until[heads]
     return [*found, thinning.merged("merged batches", *spans, calls.kept[heads], **totals)]
 
 
-def _steps(calls: _Calls, kind: int, arrow: Rows) -> Slices:
+def _steps(calls: _Calls, kind: int, arrow: RowArray) -> Slices:
     every = Slices("step", calls.rows["end"], calls.until, calls.details, arrow)
     return every[calls.kept & (calls.rows["kind"] == kind)]
 
@@ -158,7 +164,9 @@ def _within_steps(calls: _Calls) -> list[Slices]:
     return [Slices(name, rows["start"], rows["end"]) for name, rows in chosen.items()]
 
 
-def _worker_tracks(workers: list[Stream], maker: Rows, arrow: Rows, calls: _Calls, most: int) -> dict[str, list[Track]]:
+def _worker_tracks(
+    workers: list[Stream], maker: RowArray, arrow: RowArray, calls: _Calls, most: int
+) -> dict[str, list[Track]]:
     counts = [len(worker.work) for worker in workers]
     taker = _scatter(np.arange(len(maker)), maker, sum(counts), UNKNOWN)
     takers = np.split(taker, np.cumsum(counts, dtype=int))[:-1]
@@ -185,7 +193,7 @@ def _worker_tracks(workers: list[Stream], maker: Rows, arrow: Rows, calls: _Call
     return tracks
 
 
-def _gather(column: Rows, positions: Rows, empty: int) -> Rows:
+def _gather(column: RowArray, positions: RowArray, empty: int) -> RowArray:
     found = np.full(len(positions), empty, np.int64)
     found[positions != UNKNOWN] = column[positions[positions != UNKNOWN]]
     return found

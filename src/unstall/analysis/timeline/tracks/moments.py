@@ -7,7 +7,7 @@ import numpy as np
 from unstall.analysis.timeline.tracks import journeys
 from unstall.analysis.timeline.tracks.loaders import Reading
 from unstall.analysis.timeline.tracks.records import Slices
-from unstall.runfile.codes import Call, Weight
+from unstall.runfile.codes import CallKind, TimeKind
 from unstall.runfile.run import Stream
 
 
@@ -15,7 +15,7 @@ def epochs(reading: Reading) -> Slices:
     """From `iter()` to the end, or to the last call that was recorded."""
     calls = reading.part.calls
     firsts, _ = journeys.epoch_bounds(calls)
-    batches = np.add.reduceat(calls["kind"] == Call.BATCH, firsts)
+    batches = np.add.reduceat(calls["kind"] == CallKind.BATCH, firsts)
     details = {"epoch": np.arange(len(firsts)) + 1, "batches": batches}
     return Slices("epoch", calls["start"][firsts], np.maximum.reduceat(calls["end"], firsts), details)
 
@@ -23,8 +23,8 @@ def epochs(reading: Reading) -> Slices:
 def of_process(stream: Stream) -> dict[str, Slices]:
     """By the name of their track."""
     launches = np.array([(one.start, one.end, one.pickled_bytes) for one in stream.launches], np.int64).reshape(-1, 3)
-    pauses = stream.weights[stream.weights["kind"] == Weight.COLLECTING]
-    stuck = stream.weights[stream.weights["kind"] == Weight.STUCK]
+    pauses = stream.weights[stream.weights["kind"] == TimeKind.COLLECTING]
+    stuck = stream.weights[stream.weights["kind"] == TimeKind.STUCK]
     texts = {id_: _stack_text(stream, id_) for id_ in np.unique(stuck["stack"]).tolist()}
     stacks = np.array([texts[id_] for id_ in stuck["stack"].tolist()], object)
     return {

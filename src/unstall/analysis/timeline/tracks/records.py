@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 
 @dataclass(frozen=True)
@@ -14,11 +14,11 @@ class Slices:
     """Spans of one name."""
 
     name: str
-    start: Rows
-    end: Rows
-    details: dict[str, Rows] = field(default_factory=dict)
+    start: RowArray
+    end: RowArray
+    details: dict[str, RowArray] = field(default_factory=dict)
     """Numbers, of which a negative one is unknown, or text."""
-    arrow: Rows | None = None
+    arrow: RowArray | None = None
     """An arrow joins the two slices that have its number. 0 is none."""
     sends: bool = False
     """Whether their arrows start here."""
@@ -27,7 +27,7 @@ class Slices:
     def __len__(self) -> int:
         return len(self.start)
 
-    def __getitem__(self, chosen: Rows | slice) -> Slices:
+    def __getitem__(self, chosen: RowArray | slice) -> Slices:
         details = {name: column[chosen] for name, column in self.details.items()}
         arrow = None if self.arrow is None else self.arrow[chosen]
         return replace(self, start=self.start[chosen], end=self.end[chosen], details=details, arrow=arrow)
@@ -49,8 +49,8 @@ class Counter:
 
     name: str
     unit: str
-    times: Rows
-    values: Rows
+    times: RowArray
+    values: RowArray
 
 
 @dataclass

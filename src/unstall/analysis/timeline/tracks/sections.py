@@ -17,7 +17,8 @@ from unstall.analysis.system.ranks import missing_ranks_note
 from unstall.analysis.timeline.tracks import clocks, counters, files, loaders, moments, thinning
 from unstall.analysis.timeline.tracks.loaders import Reading
 from unstall.analysis.timeline.tracks.records import Section, Slices, Track
-from unstall.runfile.run import ROLES, Run, Stream
+from unstall.runfile.events import ROLES
+from unstall.runfile.run import Run, Stream
 
 # In all the run. Perfetto loads what these allow in well under a minute, and within a browser tab's memory.
 MAX_CALLS, MAX_FILE_CALLS, MAX_MOMENTS = 100_000, 200_000, 50_000

@@ -9,7 +9,7 @@ import numpy as np
 from unstall.analysis.timeline.tracks.records import Slices
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 
 def cap(counts: list[int], limit: int) -> int:
@@ -21,7 +21,7 @@ def cap(counts: list[int], limit: int) -> int:
     return max(counts, default=0)
 
 
-def notable(lengths: Rows, most: int) -> Rows:
+def notable(lengths: RowArray, most: int) -> RowArray:
     """Which to keep: the first few as they come, the longest of each stretch, and then the longest of all."""
     if len(lengths) <= most:
         return np.ones(len(lengths), bool)
@@ -34,14 +34,14 @@ def notable(lengths: Rows, most: int) -> Rows:
     return kept
 
 
-def peaks(values: Rows, count: int) -> Rows:
+def peaks(values: RowArray, count: int) -> RowArray:
     """The position of the largest value in each of at most `count` stretches."""
     width = -(-len(values) // count)
     padded = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
     return padded.argmax(axis=1) + np.arange(0, len(values), width)  # type: ignore[no-any-return]
 
 
-def merged(name: str, start: Rows, end: Rows, kept: Rows, **totals: Rows) -> Slices:
+def merged(name: str, start: RowArray, end: RowArray, kept: RowArray, **totals: RowArray) -> Slices:
     """One slice for each unbroken run of the rows that are not kept, with the sums of `totals`."""
     rest = np.flatnonzero(~kept)
     firsts = np.flatnonzero(np.diff(rest, prepend=-2) > 1)

@@ -10,11 +10,11 @@ from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.timeline.tracks.clocks import Clock
 from unstall.analysis.timeline.views import thinning
 from unstall.analysis.timeline.views.records import Curve
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _WINDOWS = 500
 
@@ -24,7 +24,7 @@ def of_loader(observed: LoaderProfile, clock: Clock, limit: int) -> list[Curve]:
     timeline, counted = observed.batch_times, observed.loader.samples is not None
     parts = observed.recording.consumers
     times = np.concatenate(
-        [p.calls["end"][p.calls["kind"] == Call.BATCH] + clock.of_stream[p.stream.name] for p in parts]
+        [p.calls["end"][p.calls["kind"] == CallKind.BATCH] + clock.of_stream[p.stream.name] for p in parts]
     )
     # Workers deliver in bursts, so a rate is taken over whole rounds of them.
     burst = max(observed.loader.num_workers or 0, 1)
@@ -51,12 +51,12 @@ def of_host(stream: Stream, clock: Clock, limit: int) -> list[Curve]:
     ]
 
 
-def _rolling(values: Rows, window: int) -> Rows:
-    sums: Rows = np.append(0, np.cumsum(values, dtype=float))
+def _rolling(values: RowArray, window: int) -> RowArray:
+    sums: RowArray = np.append(0, np.cumsum(values, dtype=float))
     return sums[window:] - sums[:-window]
 
 
-def _curve(title: str, unit: Literal["", "s", "B", "%"], times: Rows, values: Rows, limit: int) -> list[Curve]:
+def _curve(title: str, unit: Literal["", "s", "B", "%"], times: RowArray, values: RowArray, limit: int) -> list[Curve]:
     """None if nothing was measured."""
     kept = thinning.extremes(values, limit)
     kept = kept[np.argsort(times[kept], kind="stable")]

@@ -12,33 +12,33 @@ from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.timeline.tracks.clocks import Clock
 from unstall.analysis.timeline.views import thinning
 from unstall.analysis.timeline.views.records import Lane, Stall
-from unstall.runfile.codes import Call, Seen
+from unstall.runfile.codes import CallFlag, CallKind
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _MAX_STALLS = 10
 # A stall takes at least a millisecond, clearly more than most waits, and a good part of the usual batch.
 _LEAST_STALL, _OVER_WAIT, _OF_CYCLE = 0.001, 1.25, 0.25
-_BATCHES = (Call.BATCH, Call.RELAYED)
+_BATCHES = (CallKind.BATCH, CallKind.RELAYED)
 _CAUSES = {
-    Call.OPENED: "starting an epoch",
-    Call.EXHAUSTED: "ending an epoch",
-    Call.RELEASED: "ending an epoch",
-    Call.FAILED: "a call that failed",
-    Call.FREED: "freeing batch {:,}",
-    Call.READ: "reading batch {:,}",
+    CallKind.OPENED: "starting an epoch",
+    CallKind.EXHAUSTED: "ending an epoch",
+    CallKind.RELEASED: "ending an epoch",
+    CallKind.FAILED: "a call that failed",
+    CallKind.FREED: "freeing batch {:,}",
+    CallKind.READ: "reading batch {:,}",
 }
 
 
 class _Calls(NamedTuple):
     """In nanoseconds. Each is busy from its start, and with what follows it takes `length`."""
 
-    start: Rows
-    busy: Rows
-    length: Rows
-    kind: Rows
+    start: RowArray
+    busy: RowArray
+    length: RowArray
+    kind: RowArray
 
 
 def of_loop(observed: LoaderProfile, title: str, clock: Clock, limit: int) -> tuple[Lane, list[Stall]]:
@@ -74,7 +74,7 @@ def of_worker(number: int, streams: list[Stream], clock: Clock, limit: int) -> L
     for stream in streams:
         busy = np.maximum(stream.work["collated"] - stream.work["start"], 0)
         parts.append(
-            _Calls(stream.work["start"] + clock.of_stream[stream.name], busy, busy, np.full(len(busy), Call.BATCH))
+            _Calls(stream.work["start"] + clock.of_stream[stream.name], busy, busy, np.full(len(busy), CallKind.BATCH))
         )
     return _lane(f"worker {number}", "work", _in_order(parts), limit, np.zeros(0, int))
 
@@ -82,10 +82,10 @@ def of_worker(number: int, streams: list[Stream], clock: Clock, limit: int) -> L
 def _of_part(part: ConsumerRecording, clock: Clock, *, relayed: bool) -> _Calls:
     rows = part.calls
     if relayed:
-        rows = np.concatenate([rows[rows["flags"] & Seen.OFF_MAIN == 0], part.relayed])
+        rows = np.concatenate([rows[rows["flags"] & CallFlag.OFF_MAIN == 0], part.relayed])
     busy, kind = np.maximum(rows["end"] - rows["start"], 0), rows["kind"]
     # A dropped iterator may have been held long after its last step.
-    continued = (rows["epoch"][1:] == rows["epoch"][:-1]) & (kind[1:] != Call.RELEASED)
+    continued = (rows["epoch"][1:] == rows["epoch"][:-1]) & (kind[1:] != CallKind.RELEASED)
     length = busy.copy()
     length[:-1] = np.maximum(np.diff(rows["start"]) * continued, busy[:-1])
     return _Calls(rows["start"] + clock.of_stream[part.stream.name], busy, length, kind)
@@ -99,14 +99,14 @@ def _in_order(parts: list[_Calls]) -> _Calls:
     return _Calls(*(column[order] for column in calls))
 
 
-def _stalled(observed: LoaderProfile, calls: _Calls) -> Rows:
+def _stalled(observed: LoaderProfile, calls: _Calls) -> RowArray:
     wait, cycle = float(np.percentile(observed.batch_times.wait, 75)), float(np.median(observed.batch_times.cycle))
     longest = thinning.largest(calls.busy, _MAX_STALLS)
     return longest[calls.busy[longest] >= 1e9 * max(_LEAST_STALL, _OVER_WAIT * wait, _OF_CYCLE * cycle)]
 
 
-def _lane(title: str, kind: Literal["wait", "work"], calls: _Calls, limit: int, kept: Rows) -> Lane:
-    def micro(nanoseconds: Rows) -> Rows:
+def _lane(title: str, kind: Literal["wait", "work"], calls: _Calls, limit: int, kept: RowArray) -> Lane:
+    def micro(nanoseconds: RowArray) -> RowArray:
         return np.rint(nanoseconds / 1e3).astype(np.int64)
 
     rest = np.diff(calls.start, append=calls.start[-1:]) - calls.busy

@@ -9,10 +9,10 @@ import numpy as np
 from unstall.analysis.timeline.tracks.thinning import peaks
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 
-def extremes(values: Rows, limit: int) -> Rows:
+def extremes(values: RowArray, limit: int) -> RowArray:
     """The positions of at most `limit` values, in order: both ends, and the least and greatest of each equal part."""
     if len(values) <= limit:
         return np.arange(len(values))
@@ -20,7 +20,7 @@ def extremes(values: Rows, limit: int) -> Rows:
     return np.unique(np.concatenate([[0, len(values) - 1], peaks(values, parts), peaks(-values, parts)]))
 
 
-def cuts(busy: Rows, rest: Rows, limit: int, kept: Rows) -> Rows:
+def cuts(busy: RowArray, rest: RowArray, limit: int, kept: RowArray) -> RowArray:
     """Where the stretches begin, about `limit` at most. These stand alone: `kept`, and each part's longest call.
 
     So do the longest calls and the longest rests of all, since a part may have several.
@@ -34,7 +34,7 @@ def cuts(busy: Rows, rest: Rows, limit: int, kept: Rows) -> Rows:
     return found[found < count]
 
 
-def largest(values: Rows, count: int) -> Rows:
+def largest(values: RowArray, count: int) -> RowArray:
     """The positions of the `count` largest, largest first."""
     found = np.argpartition(values, -count)[-count:] if len(values) > count else np.arange(len(values))
     return found[np.argsort(-values[found], kind="stable")]
