@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from unstall.capture.counting import SampleCounter
+from unstall.capture.inspection.batches import SampleCounter
 from unstall.runfile.codes import UNKNOWN, CallFlag
 
 Pair = namedtuple("Pair", "inputs labels")

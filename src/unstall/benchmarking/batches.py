@@ -6,7 +6,8 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
+from unstall.capture.inspection.batches import MAX_NESTING
+from unstall.capture.inspection.objects import SCALAR_TYPES, members
 from unstall.capture.snapshots import arrays, prints
 from unstall.common.masking.text import mask_keys
 from unstall.runfile.trial import Narrowing
@@ -25,7 +26,7 @@ def _arrays_in(batch: object) -> Iterator[tuple[str, Any]]:
     for path, value, depth in found:
         if isinstance(value, classes):
             yield path, value
-        elif depth < MAX_DEPTH and not isinstance(value, SCALARS):
+        elif depth < MAX_NESTING and not isinstance(value, SCALAR_TYPES):
             form = "{}[{!r}]" if isinstance(value, (dict, list, tuple)) else "{}.{}"
             inside = members(value, _MAX_VISITS - len(found))
             found += [(form.format(path, key), inner, depth + 1) for key, inner in inside.items()]

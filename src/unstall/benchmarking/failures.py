@@ -8,7 +8,7 @@ import signal
 import traceback
 from collections.abc import Mapping
 
-from unstall.capture import places
+from unstall.capture.inspection.locations import file_origin, short_path
 from unstall.capture.launcher import signals
 from unstall.common import units
 from unstall.common.errors import UnstallError
@@ -67,5 +67,5 @@ def _masked(message: str, settings: Mapping[str, object]) -> str:
 
 
 def _place(innermost_first: list[tuple[str, str, str]]) -> str:
-    own = ((file, line, name) for file, line, name in innermost_first if places.origin(file) == "user")
-    return next((f" in {name} ({places.short(file)}:{line})" for file, line, name in own), "")
+    own = ((file, line, name) for file, line, name in innermost_first if file_origin(file) == "user")
+    return next((f" in {name} ({short_path(file)}:{line})" for file, line, name in own), "")

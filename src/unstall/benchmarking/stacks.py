@@ -16,7 +16,7 @@ from collections.abc import Callable
 
 import psutil
 
-from unstall.capture import places
+from unstall.capture.inspection.locations import code_origin
 from unstall.capture.sampler.watcher import current_frames
 
 # The first is answered in Python. A main thread that is stuck in native code answers only the second.
@@ -60,7 +60,7 @@ def _show_and_halt(file: int) -> None:
     lines = []
     for innermost in current_frames().values():
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)]
-        if places.origin_of(stack[-1][0]) != "own":
+        if code_origin(stack[-1][0]) != "own":
             lines += [f'File "{code.co_filename}", line {line} in {code.co_name}\n' for code, line in stack]
     os.write(file, "".join([*lines, _END, "\n"]).encode(errors="replace"))
     while True:  # the signal may have cut short the very call that hung

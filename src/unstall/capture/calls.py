@@ -10,9 +10,10 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from unstall.capture import awaiting, definitions, hooks, iterators, places, session, tasks
+from unstall.capture import awaiting, definitions, hooks, iterators, session, tasks
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed
+from unstall.capture.inspection.locations import short_path
 from unstall.capture.recorder import Recorder
 
 _EVAL_SPLITS = frozenset({"val", "valid", "validation", "eval", "evaluation", "test", "dev"})
@@ -26,7 +27,7 @@ class _Function:
     def __init__(self, function: FunctionType, name: str) -> None:
         code = hooks.unhooked(function).__code__
         self._name = name
-        self._location = f"{places.short(code.co_filename)}:{code.co_firstlineno}"
+        self._location = f"{short_path(code.co_filename)}:{code.co_firstlineno}"
         self._feeds: dict[bool, Feed] = {}
         self._epochs: dict[bool, Epoch] = {}
         self._evaluates = False  # in the latest call

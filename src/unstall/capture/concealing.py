@@ -13,7 +13,8 @@ from collections.abc import Iterable, Iterator
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import places, session
+from unstall.capture import session
+from unstall.capture.inspection.locations import file_origin, is_capture_code
 
 # `warnings` and `logging` do not count frames whose file has these two words in its name.
 _UNSEEN = " (importlib._bootstrap)"
@@ -43,7 +44,7 @@ def conceal_modules() -> None:
             _modules_seen = 0
             continue
         _modules.add(name)
-        codes = [code for code in _codes_in(vars(module).values(), name) if places.is_between(code)]
+        codes = [code for code in _codes_in(vars(module).values(), name) if is_capture_code(code)]
         for code in codes:
             # In place, since code is known by its id. Python does the same for a module that has been moved.
             _imp._fix_co_filename(code, unseen_name(code.co_filename))  # type: ignore[attr-defined]
@@ -115,4 +116,4 @@ def _codes_in(values: Iterable[object], module: str) -> Iterator[CodeType]:
             yield from _codes_in([value.__wrapped__], module)
 
 
-_WRAPPERS: Any = (staticmethod, classmethod, type(places.origin))
+_WRAPPERS: Any = (staticmethod, classmethod, type(file_origin))

@@ -10,11 +10,12 @@ from time import monotonic_ns
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import concealing, places, versions
-from unstall.capture.counting import SampleCounter
+from unstall.capture import concealing, versions
 from unstall.capture.device.clock import Clock
 from unstall.capture.freeing import Freeing
 from unstall.capture.graph.beside import Beside
+from unstall.capture.inspection.batches import SampleCounter
+from unstall.capture.inspection.locations import user_call_lines
 from unstall.capture.recorder import Recorder
 from unstall.capture.sampler.account import Account
 from unstall.capture.snapshots.inspector import Inspector
@@ -83,7 +84,7 @@ class Origin:
     """
 
     def __init__(self) -> None:
-        self._lines = places.user_lines()
+        self._lines = user_call_lines()
         self._unused = _unused.setdefault(self._lines, weakref.WeakSet())
         self._slot = len(self._unused)
         self._unused.add(self)

@@ -16,7 +16,8 @@ from time import monotonic_ns
 from types import CodeType, FrameType
 from typing import Any
 
-from unstall.capture import monitoring, places, session, versions
+from unstall.capture import monitoring, session, versions
+from unstall.capture.inspection.locations import receiving_frame
 
 _NOTABLE_NS = 200_000
 _PATIENCE = 8
@@ -57,7 +58,7 @@ def watch_assignment(write: Callable[[int, int], object]) -> Callable[[], None] 
 
     Setting this up can start a garbage collection, so do it before the batch's wait is written.
     """
-    if not versions.is_known_interpreter() or (frame := places.receiver()) is None or not _only_assigns(frame):
+    if not versions.is_known_interpreter() or (frame := receiving_frame()) is None or not _only_assigns(frame):
         return None
     start: int | None = None
 

@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 from types import FunctionType
 
-from unstall.capture import definitions, imports, places, session
+from unstall.capture import definitions, imports, session
+from unstall.capture.inspection.locations import file_origin
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -47,7 +48,7 @@ def search(namespace: dict[str, Any]) -> None:
             paths = [path] if where in names or os.path.abspath(where) in names else []
         else:
             paths = [path[len(name) + 1 :] for name in names if path.startswith(name + ".")]
-            paths += [path] if places.origin(file) == "user" else []  # libraries are searched only by full name
+            paths += [path] if file_origin(file) == "user" else []  # libraries are searched only by full name
         for path in paths:
             _hook(namespace, path, wanted)
 

@@ -17,8 +17,10 @@ from collections.abc import Callable
 from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace, TracebackType
 from typing import Any
 
-from unstall.capture import concealing, places, session
+from unstall.capture import concealing, session
 from unstall.capture.graph.beside import Beside
+from unstall.capture.inspection import locations
+from unstall.capture.inspection.locations import is_capture_code, is_hook_code
 
 _CALL = "({hook}.original if {hook}.is_compiling() else {hook}.call)({arguments})"
 # A `__next__` runs for every batch, so there the call goes straight to what times the iterator.
@@ -54,7 +56,7 @@ def hide_frames() -> None:
     _, error, entry = sys.exc_info()
     kept: list[TracebackType] = []
     while entry is not None:
-        if not places.is_between(entry.tb_frame.f_code):
+        if not is_capture_code(entry.tb_frame.f_code):
             kept.append(entry)
         entry = entry.tb_next
     for outer in reversed(kept):
@@ -170,7 +172,7 @@ def _route_past() -> None:
 
 def _hooks_of(function: FunctionType) -> list[_Hook]:
     """The outermost first."""
-    if not places.is_hook(function.__code__) or function.__closure__ is None:
+    if not is_hook_code(function.__code__) or function.__closure__ is None:
         return []
     last = function.__closure__[-1].cell_contents
     return [last, *_hooks_of(last.original)] if type(last) is _Hook else []
@@ -190,7 +192,7 @@ def _routing_code(code: CodeType, *, decorates: bool) -> CodeType:
         co_firstlineno=code.co_firstlineno,
         co_flags=code.co_flags & ~(inspect.CO_NOFREE | _HAS_DOCSTRING),
         co_varnames=code.co_varnames + tuple(f".{name}" for name in template.co_varnames[len(code.co_varnames) :]),
-        co_freevars=(*code.co_freevars, places.HOOK_CELL),
+        co_freevars=(*code.co_freevars, locations.HOOK_CELL),
     )
     return routing.replace(co_qualname=code.co_qualname) if sys.version_info >= (3, 11) else routing
 

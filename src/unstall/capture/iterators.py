@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, Protocol
 
-from unstall.capture import hooks, peeking
+from unstall.capture import hooks
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.binding import node_of
 from unstall.capture.graph.nodes import Node
+from unstall.capture.inspection.objects import cache_by_class
 
 if TYPE_CHECKING:
     from unstall.capture.epochs import Epoch
@@ -125,7 +126,7 @@ def stand_in(iterator: Iterator[Any], advance: Callable[[Any], Any]) -> Any:
     return made
 
 
-@peeking.by_class
+@cache_by_class
 def _stand_in_class(kind: type) -> type:
     """It has the name of `kind`, and each attribute of it: Python looks for `__len__` on the class."""
     kept = {*vars(_StandIn), "__new__", "__init__", "__del__", "__getattribute__", "__getattr__", "__hash__", "__eq__"}

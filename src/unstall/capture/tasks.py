@@ -15,7 +15,7 @@ from time import monotonic_ns
 from typing import Any
 
 from unstall.capture import hooks, imports, session, versions
-from unstall.capture.peeking import members
+from unstall.capture.inspection.objects import members
 
 # A task that keeps a batch for longer works on it, even if it then ends.
 _HANDING_ON_NS = 2_000_000

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 
-from unstall.capture import places
+from unstall.capture.inspection.locations import file_origin
 
 _MAX_LENGTH = 64
 _NEWEST_PYTHON = (3, 14)
@@ -77,7 +77,7 @@ def _of(name: str, installed: Callable[[str], dict[str, str]]) -> str | None:
     module = sys.modules.get(name)
     fields = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
     version, file = fields.get("__version__"), fields.get("__file__")
-    if not isinstance(file, str) or places.origin(file) in ("stdlib", "own"):
+    if not isinstance(file, str) or file_origin(file) in ("stdlib", "own"):
         return None
     if not isinstance(version, str):
         version = installed(os.path.dirname(os.path.dirname(file) if "__path__" in fields else file)).get(name.lower())

@@ -10,9 +10,10 @@ from collections.abc import Callable
 from types import AsyncGeneratorType, GeneratorType
 from typing import Any
 
-from unstall.capture import awaiting, hooks, iterators, peeking, session, tasks
+from unstall.capture import awaiting, hooks, iterators, session, tasks
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed, Origin
+from unstall.capture.inspection import objects
 from unstall.capture.recorder import Recorder
 
 
@@ -58,7 +59,7 @@ class Watched:
 
     def _unstall_feed(self, recorder: Recorder, key: str, location: str | None) -> Feed:
         iterable, name, role, count_fn = self._unstall
-        inside = iterable if issubclass(type(iterable), dict) else peeking.members(iterable).get("dataset", iterable)
+        inside = iterable if issubclass(type(iterable), dict) else objects.members(iterable).get("dataset", iterable)
         is_generator = type(inside) in (GeneratorType, AsyncGeneratorType)
         name = name or (inside.__name__ if is_generator else type(inside).__name__)
         feed = Feed(recorder, key=f"{key}.{name}.{role}", name=name, location=location, role=role)

@@ -9,7 +9,7 @@ from numbers import Integral, Real
 from time import perf_counter
 from typing import Any
 
-from unstall.capture.counting import SampleCounter
+from unstall.capture.inspection.batches import SampleCounter
 from unstall.common.errors import UsageError
 from unstall.runfile.codes import UNKNOWN
 from unstall.throughput.window import Window

@@ -8,9 +8,10 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, places, session, versions
+from unstall.capture import hooks, session, versions
 from unstall.capture.adapters import wrappers
 from unstall.capture.graph import describing, nodes
+from unstall.capture.inspection.locations import user_call_line
 
 
 def adapt(module: ModuleType) -> None:
@@ -47,4 +48,4 @@ def _as_input(read: Callable[[], Any], part: str) -> Any:
 
 def _node(tree: nodes.Tree, name: str) -> nodes.Node:
     loader = tree.nodes[0] if tree.nodes else tree.root
-    return loader.input(name, name, "in the step", places.user_line(), follows=True)
+    return loader.input(name, name, "in the step", user_call_line(), follows=True)

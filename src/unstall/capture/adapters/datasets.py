@@ -11,11 +11,12 @@ from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, places, session, versions
+from unstall.capture import hooks, iterators, session, versions
 from unstall.capture.adapters import wrappers
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import MAX_APART, Node
+from unstall.capture.inspection.locations import user_call_line
 
 _NAMES = {
     "": "examples", "Arrow": "read_arrow", "RebatchedArrow": "rebatch", "Mapped": "map", "Filtered": "filter",
@@ -73,7 +74,7 @@ def _noting_steps(original: Callable[..., Any], dataset: Any, /, *args: Any, **k
 def _note_site(step: Any) -> None:
     # Of sources and mixes, which have no parameters, a copy could not be told from another.
     if (words := _words(step))[1] and words not in _sites and len(_sites) < _MAX_SITES:
-        _sites[words] = places.user_line()
+        _sites[words] = user_call_line()
 
 
 def _time_steps(kind: Any) -> None:

@@ -16,13 +16,14 @@ from time import monotonic_ns
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import definitions, hooks, imports, iterators, places, session
+from unstall.capture import definitions, hooks, imports, iterators, session
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
 from unstall.capture.graph.structure import holds_arrays
+from unstall.capture.inspection.locations import code_origin, file_origin, user_call_line
 from unstall.capture.recorder import Recorder
 
 # Some of these hash or pickle the user's functions, and all of them are seen without this.
@@ -50,7 +51,7 @@ def enable() -> None:
     imports.after_import(imports.EVERY_MODULE, _search_module)
     frame: FrameType | None = sys._getframe()
     while frame is not None:  # modules that are still being run, such as the script, have more to define
-        if frame.f_code.co_name == "<module>" and places.origin(frame.f_code.co_filename) == "user":
+        if frame.f_code.co_name == "<module>" and file_origin(frame.f_code.co_filename) == "user":
             names = [code.co_name for code in frame.f_code.co_consts if _has_generator(code)]
             definitions.watch(frame.f_code, frame.f_globals, names, _search, asked=False)
         frame = frame.f_back
@@ -78,7 +79,7 @@ def _search_module(module: object) -> None:
 @session.guarded
 def _search(namespace: dict[str, Any]) -> None:
     file = namespace.get("__file__")
-    if not isinstance(file, str) or places.origin(file) != "user" or _has_library():
+    if not isinstance(file, str) or file_origin(file) != "user" or _has_library():
         return
     for value in list(namespace.values()):
         is_class = issubclass(type(value), type) and vars(value).get("__module__") == namespace.get("__name__")
@@ -89,13 +90,13 @@ def _search(namespace: dict[str, Any]) -> None:
 
 def _has_library() -> bool:
     files = (getattr(sys.modules.get(name), "__file__", None) for name in _LOADING_LIBRARIES)
-    return any(file and places.origin(file) == "library" for file in files)
+    return any(file and file_origin(file) == "library" for file in files)
 
 
 def _is_plain_generator(value: Any) -> bool:
     is_generator = type(value) is FunctionType and bool(value.__code__.co_flags & inspect.CO_GENERATOR)
     # One that calls itself would reach the recursion limit at half its depth.
-    return is_generator and places.origin_of(value.__code__) == "user" and not _calls_itself(value)
+    return is_generator and code_origin(value.__code__) == "user" and not _calls_itself(value)
 
 
 def _calls_itself(function: FunctionType) -> bool:
@@ -130,7 +131,7 @@ def _placed(generator: Any, function: FunctionType, given: dict[str, Any]) -> An
         return iterators.passing(generator, node_under(starter, threads=1))
     if code in _no_loaders or os.environ.get(session.ENVIRONMENT_SOURCES):
         return None
-    key = f"{slot}.{places.user_line()}"  # one function often serves training and evaluation, from different lines
+    key = f"{slot}.{user_call_line()}"  # one function often serves training and evaluation, from different lines
     outermost = _Outermost(code, recorder, key, node_under(recorder.forest.tree(key, None).root))
     return iterators.stand_in(generator, outermost.advance)
 

@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from unstall.capture import places, session
+from unstall.capture import session
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.graph import describing, nodes
+from unstall.capture.inspection.locations import frame_package, receiving_frame
 from unstall.capture.recorder import Recorder
 
 
@@ -44,4 +45,4 @@ def is_inside() -> bool:
 
 def is_called_by(package: str) -> bool:
     """Whether a library reads the pipeline for its own ends."""
-    return (frame := places.receiver()) is not None and places.package_of(frame) == package
+    return (frame := receiving_frame()) is not None and frame_package(frame) == package

@@ -11,13 +11,14 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, places, session, versions, workers
+from unstall.capture import hooks, iterators, session, versions, workers
 from unstall.capture.adapters import torch_graph, torch_hand_off, torch_workers
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.graph import nodes
 from unstall.capture.graph.nodes import Node
-from unstall.capture.peeking import members, package_of
+from unstall.capture.inspection.locations import file_origin
+from unstall.capture.inspection.objects import class_package, members
 from unstall.capture.recorder import Recorder
 from unstall.capture.sampler.account import Account
 from unstall.capture.sampler.stacks import collator
@@ -47,7 +48,7 @@ def _hook_loaders(kind: Any) -> None:
         hooks.hook(vars(kind)["__iter__"], _iterate)
         # A library's loader with iterators of its own may never call its base's `__init__`.
         code = getattr(vars(kind).get("__init__"), "__code__", None)
-        if code and (kind.__module__.startswith("torch.") or places.origin(code.co_filename) == "library"):
+        if code and (kind.__module__.startswith("torch.") or file_origin(code.co_filename) == "library"):
             hooks.hook(vars(kind)["__init__"], _noting_origin)
     for subclass in kind.__subclasses__():
         _hook_loaders(subclass)
@@ -143,7 +144,7 @@ def _describe(loader: Any, recorder: Recorder, key: str, location: str | None) -
         **{field: value for field, value in sizes.items() if hasattr(value, "__index__")},
         **{field: bool(value) for field, value in switches.items() if value is not None},
     )
-    if note := versions.note_if_unknown(package_of(type(loader))):  # a subclass may be another library's
+    if note := versions.note_if_unknown(class_package(type(loader))):  # a subclass may be another library's
         recorder.note(note)
     collate = settings.get("collate_fn")
     feed.trusts_items = type(collate) is FunctionType and collate.__module__ == "torch.utils.data._utils.collate"

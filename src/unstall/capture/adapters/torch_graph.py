@@ -14,7 +14,7 @@ from typing import Any
 from unstall.capture import iterators
 from unstall.capture.graph import describing
 from unstall.capture.graph.nodes import MAX_APART, Node, budget, local
-from unstall.capture.peeking import length, members
+from unstall.capture.inspection.objects import members, safe_length
 
 # Each container, and its attribute for the dataset or datasets inside.
 _CONTAINERS = {"Subset": "dataset", "ConcatDataset": "datasets", "StackDataset": "datasets"}
@@ -216,4 +216,6 @@ def _size(dataset: Any, container: type) -> str:
     fields = members(dataset)
     if container.__name__ == "ConcatDataset":
         return describing.settings({"length": fields["cumulative_sizes"][-1]})
-    return describing.settings({"length": fields["_length"] if "_length" in fields else length(fields.get("indices"))})
+    return describing.settings(
+        {"length": fields["_length"] if "_length" in fields else safe_length(fields.get("indices"))}
+    )

@@ -19,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from unstall.capture import session
-from unstall.capture.peeking import members
+from unstall.capture.inspection.objects import members
 from unstall.capture.recorder import Recorder
 from unstall.capture.sampler.account import Account
 from unstall.runfile import layout

@@ -12,7 +12,7 @@ from unstall.capture.adapters import outermost
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
-from unstall.capture.peeking import members
+from unstall.capture.inspection.objects import members
 from unstall.capture.recorder import Recorder
 from unstall.capture.sampler.account import Account
 

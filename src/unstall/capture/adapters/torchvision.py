@@ -10,7 +10,7 @@ from typing import Any
 from unstall.capture import concealing, hooks, session, versions
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.nodes import Node
-from unstall.capture.peeking import members
+from unstall.capture.inspection.objects import members
 
 _MAX_CHAINS = 1024
 _chains: dict[tuple[object, ...], list[Node]] = {}

@@ -10,9 +10,10 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import hooks, places, session
+from unstall.capture import hooks, session
 from unstall.capture.graph.beside import Beside
-from unstall.capture.peeking import members
+from unstall.capture.inspection.locations import file_origin, short_path, source_file, user_call_line
+from unstall.capture.inspection.objects import members
 from unstall.common.masking import allow_list
 
 _MAX_PARAMETERS, _MAX_NUMBERS, _MAX_ATTRIBUTES, _MAX_WRAPPINGS = 6, 4, 64, 8
@@ -25,7 +26,7 @@ _sites: Beside[str] = Beside()
 @session.guarded
 def note_site(made: object) -> None:
     """Remember the line of the user's code that is making this object, unless one is known."""
-    if _sites.get(id(made)) is None and (line := places.user_line()) is not None:
+    if _sites.get(id(made)) is None and (line := user_call_line()) is not None:
         _sites.keep(made, line)
 
 
@@ -48,9 +49,9 @@ def location(thing: object, fallback: str | None = None) -> str | None:
     """Where the user made it, or else wrote it, or else `fallback`, or else where a library has it."""
     if (function := _main_function(_unwrapped(thing))) is None:
         return site(thing) or fallback
-    file = places.file_of(function.__code__, function.__globals__)
-    written = f"{places.short(file)}:{function.__code__.co_firstlineno}"
-    return site(thing) or (written if places.origin(file) == "user" else fallback or written)
+    file = source_file(function.__code__, function.__globals__)
+    written = f"{short_path(file)}:{function.__code__.co_firstlineno}"
+    return site(thing) or (written if file_origin(file) == "user" else fallback or written)
 
 
 def name(thing: object) -> str:
@@ -76,7 +77,7 @@ def parameters(thing: object) -> str:
     fields = members(thing, _MAX_ATTRIBUTES)
     names = [key for key in fields if type(key) is str and not _STATE.fullmatch(key)]
     makers = [code for base in type(thing).__mro__ if (code := _function_code(vars(base).get("__init__")))]
-    if makers and places.origin(makers[0].co_filename) == "library":
+    if makers and file_origin(makers[0].co_filename) == "library":
         # What the user could not have passed is the library's own bookkeeping.
         taken = {key for code in makers for key in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
         names = [key for key in names if key in taken]

@@ -9,8 +9,8 @@ from collections import UserDict
 from collections.abc import Callable
 from typing import Any
 
-from unstall.capture import peeking
-from unstall.capture.peeking import members
+from unstall.capture.inspection import objects
+from unstall.capture.inspection.objects import cache_by_class, class_package, is_safe_to_read, is_tensor_class, members
 from unstall.common.masking.text import mask_label
 
 _MAX_DEPTH, _MAX_FIELDS, _MAX_VISITS, _MAX_KEY, _MAX_TEXT = 5, 12, 200, 32, 400
@@ -79,7 +79,7 @@ class _Walk:
             return "str" if kind is str else self._shaped(kind.__name__, [len(value)]), len(value)
         if depth > _MAX_DEPTH or self._visits > _MAX_VISITS:
             return "...", None
-        if issubclass(kind, (list, tuple)) and peeking.class_attribute(kind, "_fields") is None:
+        if issubclass(kind, (list, tuple)) and objects.class_attribute(kind, "_fields") is None:
             return self._sequence(value, depth)
         if issubclass(kind, dict):
             return self._record(value, "{}", depth)
@@ -87,9 +87,9 @@ class _Walk:
             return self._record(members(value)["data"], "{}", depth)
         if found := self._of_library(value):
             return found
-        if issubclass(kind, tuple) or peeking.class_attribute(kind, "__dataclass_fields__") is not None:
+        if issubclass(kind, tuple) or objects.class_attribute(kind, "__dataclass_fields__") is not None:
             fields = members(value, _MAX_FIELDS + 1)
-            named = dict(zip(peeking.class_attribute(kind, "_fields") or fields, fields.values(), strict=False))
+            named = dict(zip(objects.class_attribute(kind, "_fields") or fields, fields.values(), strict=False))
             pattern, size = self._record(named, "()", depth)
             return kind.__name__ + pattern, size if named else None
         return kind.__name__, None
@@ -119,7 +119,7 @@ class _Walk:
         name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
         self.arrays.append((name, shape))
         width = getattr(dtype, "itemsize", None) or getattr(dtype, "size", None)
-        is_dense = "strided" in str(value.layout) if peeking.is_tensor(type(value)) else True
+        is_dense = "strided" in str(value.layout) if is_tensor_class(type(value)) else True
         size = math.prod(shape) * width if width and is_dense and name not in ("object", "string") else None
         return self._shaped(name, shape) if shape else name, size
 
@@ -146,11 +146,11 @@ class _Walk:
         return brackets[0] + text + brackets[1], _total([size for *_, size in parts])
 
 
-@peeking.by_class
+@cache_by_class
 def _readable_bases(kind: type) -> set[tuple[str, str]]:
     """Each by its package and name. None at all if asking such an object would run the program's code."""
-    is_plain = peeking.is_plain(kind, *(name for name in _ASKED if peeking.class_attribute(kind, name)))
-    return {(peeking.package_of(base), base.__name__) for base in kind.__mro__} if is_plain else set()
+    is_plain = is_safe_to_read(kind, *(name for name in _ASKED if objects.class_attribute(kind, name)))
+    return {(class_package(base), base.__name__) for base in kind.__mro__} if is_plain else set()
 
 
 def _label(key: object, brackets: str) -> str:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from unstall.capture import versions
 from unstall.capture.inspection import objects
 from unstall.capture.inspection.objects import CONTAINER_TYPES, SCALAR_TYPES, members, safe_length, safe_shape
-from unstall.runfile.codes import UNKNOWN, Seen
+from unstall.runfile.codes import UNKNOWN, CallFlag
 
 MAX_NESTING = 6
 _MAX_PARTS = 4096
@@ -125,7 +125,7 @@ class SampleCounter:
         count, is_guess = self._count(batch, expected, usual, collated)
         if count != expected:
             self._idle_surveys = 0
-        self.flags = (Seen.GUESSED if is_guess else 0) | (Seen.UNTIMED if _is_unfinished(batch) else 0)
+        self.flags = (CallFlag.GUESSED if is_guess else 0) | (CallFlag.UNTIMED if _is_unfinished(batch) else 0)
         return count
 
     def _count(self, batch: object, expected: int, usual: int, collated: bool) -> tuple[int, bool]:

@@ -8,7 +8,8 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import NamedTuple, TypeVar
 
-from unstall.capture import places
+from unstall.capture.inspection import locations
+from unstall.capture.inspection.locations import code_origin, file_origin, short_path, source_file
 from unstall.capture.sampler import labels
 from unstall.common.masking.text import mask_label
 from unstall.runfile.writer import StreamWriter
@@ -91,10 +92,10 @@ class StackTable:
         ids, collating = [], False
         for frame in reversed(frames):
             collating |= id(frame.f_code) in _collators
-            if places.origin_of(frame.f_code) != "own":
+            if code_origin(frame.f_code) != "own":
                 ids.append(self._frame(frame, collating))
         ids += [self._place(mask_label(name), "", file, line, "label", collating) for name, file, line in label]
-        frames = [frame for frame in frames if places.origin_of(frame.f_code) != "own"]
+        frames = [frame for frame in frames if code_origin(frame.f_code) != "own"]
         stage = label[0] if label else next((id(frame.f_code) for frame in frames if _may_be_stage(frame)), ids[-1:])
         stack = Stack(next(self._ids), not frames or _dispatches(frames[0]), hash(str(stage)))
         self._writer.event("stack", id=stack.id, frames=ids)
@@ -102,24 +103,24 @@ class StackTable:
 
     def _frame(self, frame: FrameType, collating: bool) -> int:
         code = frame.f_code
-        function = places.qualified_name(code, frame.f_globals)
+        function = locations.qualified_name(code, frame.f_globals)
         line = frame.f_lineno or code.co_firstlineno
-        file = places.file_of(code, frame.f_globals)
-        return self._place(function, module_of(frame), file, line, places.origin(code.co_filename), collating)
+        file = source_file(code, frame.f_globals)
+        return self._place(function, module_of(frame), file, line, file_origin(code.co_filename), collating)
 
     def _place(self, function: str, module: str, file: str, line: int, origin: str, collating: bool) -> int:
         key = (function, file, line, origin, collating)
         if key not in self._frames:
             at = {"function": function, "module": module, "file": file, "line": line, "origin": origin}
             number = next(self._ids)
-            self._writer.event("frame", id=number, at={**at, "short_file": places.short(file), "collating": collating})
+            self._writer.event("frame", id=number, at={**at, "short_file": short_path(file), "collating": collating})
             self._frames[key] = number
         return self._frames[key]
 
 
 def visible(frame: FrameType) -> FrameType:
     """The frame, or its caller if it is one of ours between two of the pipeline's: stacks leave those out."""
-    while frame.f_back and id(frame.f_code) not in _roots and places.origin_of(frame.f_code) == "own":
+    while frame.f_back and id(frame.f_code) not in _roots and code_origin(frame.f_code) == "own":
         frame = frame.f_back
     return frame
 
@@ -134,7 +135,7 @@ def _is_entering(frame: FrameType) -> bool:
 
 
 def _may_be_stage(frame: FrameType) -> bool:
-    return places.origin_of(frame.f_code) == "user" or frame.f_code.co_name in _CALLABLES
+    return code_origin(frame.f_code) == "user" or frame.f_code.co_name in _CALLABLES
 
 
 def _dispatches(frame: FrameType) -> bool:

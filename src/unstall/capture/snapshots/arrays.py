@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from unstall.capture import peeking, versions
-from unstall.capture.peeking import MAX_DEPTH, SCALARS, members
+from unstall.capture import versions
+from unstall.capture.inspection import objects
+from unstall.capture.inspection.batches import MAX_NESTING
+from unstall.capture.inspection.objects import SCALAR_TYPES, is_safe_to_read, members
 
 _MAX_VISITS = 4096
 _MAX_COLUMNS = 300
@@ -48,17 +50,17 @@ def parts_of(batch: object) -> Parts:
             _add_bytes(parts, value.nbytes, value.itemsize)
             parts.opaque |= value.dtype.hasobject
             column = value if kind is array_class and value.ndim and value.size and not value.dtype.hasobject else None
-        elif kind in SCALARS:
+        elif kind in SCALAR_TYPES:
             parts.bytes += _plain_bytes(value)
         elif kind in (list, tuple) and value and _is_uniform(value):
             parts.bytes += len(value) * _plain_bytes(value[0])
             column = value
         elif value is not None and not issubclass(kind, getattr(numpy, "generic", ())):
-            inside = members(value, _MAX_VISITS - len(found)) if depth < MAX_DEPTH else {}
+            inside = members(value, _MAX_VISITS - len(found)) if depth < MAX_NESTING else {}
             found += [(inner, depth + 1) for inner in inside.values()]
             is_record = issubclass(kind, (dict, list, tuple)) or Mapping in kind.__mro__
-            is_record |= peeking.class_attribute(kind, "__dataclass_fields__") is not None
-            parts.opaque |= not is_record or depth >= MAX_DEPTH or len(found) >= _MAX_VISITS
+            is_record |= objects.class_attribute(kind, "__dataclass_fields__") is not None
+            parts.opaque |= not is_record or depth >= MAX_NESTING or len(found) >= _MAX_VISITS
         if column is not None and len(parts.columns) < _MAX_COLUMNS:
             parts.columns.append(column)
     return parts
@@ -80,15 +82,12 @@ def _plain_bytes(value: Any) -> int:
 
 
 def _is_uniform(values: Any) -> bool:
-    return type(values[0]) in SCALARS and len(set(map(type, (*values[:16], values[-1])))) == 1
+    return type(values[0]) in SCALAR_TYPES and len(set(map(type, (*values[:16], values[-1])))) == 1
 
 
 def _has_one_plain_buffer(tensor: Any, torch: Any) -> bool:
     kind = type(tensor)
-    if (
-        not peeking.is_plain(kind, *_TENSOR_ATTRIBUTES)
-        or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    ):
+    if not is_safe_to_read(kind, *_TENSOR_ATTRIBUTES) or kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 

@@ -11,15 +11,16 @@ from types import FunctionType, MethodType
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import places, versions
-from unstall.capture.peeking import SCALARS, members
+from unstall.capture import versions
+from unstall.capture.inspection.locations import file_origin
+from unstall.capture.inspection.objects import SCALAR_TYPES, members
 
 _MAX_VISITS = 400
 _MAX_MEMBERS = 64
 _MAX_ITEMS = 16
 _MAX_DEPTH = 6
 _MAX_GENERATORS = 32
-_PLAIN = (*SCALARS, type(None))
+_PLAIN = (*SCALAR_TYPES, type(None))
 # Data pipes give all workers one seed on purpose, so that they shuffle alike before they split the data.
 _SHARED_ON_PURPOSE = "torch.utils.data.datapipes"
 
@@ -98,7 +99,7 @@ def _user_module(value: Any) -> dict[str, Any] | None:
     else:
         namespace = getattr(sys.modules.get(str(type(value).__module__)), "__dict__", {})
     is_users = (
-        namespace.get("__name__") == "__main__" or places.origin(str(namespace.get("__file__") or "<frozen ")) == "user"
+        namespace.get("__name__") == "__main__" or file_origin(str(namespace.get("__file__") or "<frozen ")) == "user"
     )
     return namespace if is_users else None
 

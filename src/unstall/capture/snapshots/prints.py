@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 from zlib import crc32
 
-from unstall.capture.peeking import SCALARS
+from unstall.capture.inspection.objects import SCALAR_TYPES
 
 _MAX_SAMPLES = 128
 _MAX_COLUMNS = 6
@@ -30,7 +30,7 @@ def _values(column: Any) -> list[bytes]:
     if not isinstance(column, (list, tuple)):
         return _split(column.tobytes(), len(column))
     texts = (value[:_MAX_TEXT] if type(value) in (str, bytes) else value for value in column)
-    return [ascii(text).encode() if type(text) in SCALARS else b"" for text in texts]
+    return [ascii(text).encode() if type(text) in SCALAR_TYPES else b"" for text in texts]
 
 
 def _rows(array: Any) -> list[bytes]:
