@@ -7,7 +7,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from unstall.common.errors import UsageError
-from unstall.live import alert_outlets, loop, thresholds
+from unstall.live.alerts import parse_thresholds
+from unstall.live.follower import DEFAULT_WINDOW, check_window, follow_run
+from unstall.live.outputs import AlertCallback
 from unstall.live.status import Alert
 
 
@@ -16,7 +18,7 @@ def follow(
     on_alert: Callable[[Alert], object],
     *,
     alerts: Mapping[str, float | None] | None = None,
-    window: float = thresholds.WINDOW,
+    window: float = DEFAULT_WINDOW,
 ) -> None:
     """Call `on_alert` as alerts fire and clear, and return when the run has ended.
 
@@ -24,5 +26,5 @@ def follow(
     """
     if not callable(on_alert):
         raise UsageError(f"on_alert is a {type(on_alert).__name__}. Give a function that takes an unstall.Alert.")
-    outlets = [alert_outlets.Callback(on_alert)]
-    loop.follow(Path(folder), outlets, thresholds.of(alerts or {}), window=thresholds.window(window))
+    thresholds = parse_thresholds(alerts or {})
+    follow_run(Path(folder), [AlertCallback(on_alert)], thresholds, window_seconds=check_window(window))

@@ -1,23 +1,45 @@
-"""Decide when an alert fires and when it clears."""
+"""Check the user's thresholds, and decide when each alert fires and clears."""
 
 from __future__ import annotations
 
+import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from statistics import fmean, median
+from typing import Literal, NamedTuple
 
 from unstall.analysis.system.ranks import describe_missing_ranks
-from unstall.common import units
-from unstall.live.status import Alert, Rates, Status, Thresholds
+from unstall.common import units, words
+from unstall.common.errors import UsageError
+from unstall.live.status import Alert, Status
 
-_READINGS_TO_HOLD = 2
-_READINGS_IN_A_LEVEL = 5
+# A run is written once a second, and a stuck thread's stack comes with the third write.
+MIN_NO_BATCH_SECONDS = 4
+# One odd status, as after a hiccup of the machine, neither fires nor clears an alert.
+_STATUSES_TO_CONFIRM = 2
+# A figure's best level is a median of so many statuses, so that one lucky window does not set it.
+_STATUSES_IN_A_LEVEL = 5
+
+Thresholds = Mapping[str, float]
+"""The threshold of each alert that is turned on, by the alert's name."""
 
 
 @dataclass(frozen=True)
-class _Sign:
-    """What one reading says of one alert. Between firing and clearing lies a band where it stays as it is."""
+class _Figures:
+    """A status, with the figures of the whole job and the best levels that they have had."""
+
+    status: Status
+    rate: float | None
+    rate_unit: str
+    best_rate: float | None
+    wait: float | None
+    best_wait: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Check:
+    """What one status says of one alert. A gap between firing and clearing keeps the alert from flapping."""
 
     value: float | None
     fires: bool
@@ -25,147 +47,187 @@ class _Sign:
     message: str
 
 
-class _Best:
-    """The best level that a figure has held, as a median of a few readings."""
+def _check_throughput_drop(figures: _Figures, threshold: float) -> _Check | None:
+    if figures.rate is None or not figures.best_rate:
+        return None
+    drop = max(1 - figures.rate / figures.best_rate, 0)
+    rate, best = units.number(figures.rate), units.number(figures.best_rate)
+    message = f"Throughput is {rate} {figures.rate_unit}, {drop:.0%} below its best of {best}."
+    return _Check(value=drop, fires=drop >= threshold, clears=drop < threshold * 2 / 3, message=message)
+
+
+def _check_throughput_below(figures: _Figures, threshold: float) -> _Check | None:
+    if (rate := figures.rate) is None:
+        return None
+    message = f"Throughput is {units.number(rate)} {figures.rate_unit}, and the threshold {units.number(threshold)}."
+    return _Check(value=rate, fires=rate < threshold, clears=rate > 1.05 * threshold, message=message)
+
+
+def _check_wait_rise(figures: _Figures, threshold: float) -> _Check | None:
+    if figures.wait is None or figures.best_wait is None:
+        return None
+    rise = max(figures.wait - figures.best_wait, 0)
+    wait, best = units.percent(figures.wait), units.percent(figures.best_wait)
+    message = f"Training waits for data {wait} of the time, and at its best {best}."
+    return _Check(value=rise, fires=rise >= threshold, clears=rise < threshold * 2 / 3, message=message)
+
+
+def _check_wait_above(figures: _Figures, threshold: float) -> _Check | None:
+    if (wait := figures.wait) is None:
+        return None
+    message = f"Training waits for data {units.percent(wait)} of the time."
+    return _Check(value=wait, fires=wait > threshold, clears=wait < 0.9 * threshold, message=message)
+
+
+def _check_memory_left(figures: _Figures, threshold: float) -> _Check | None:
+    if not figures.status.hosts or not figures.status.is_running:
+        return None
+    seconds_left = {host: host.seconds_left for host in figures.status.hosts if host.seconds_left is not None}
+    if not seconds_left:
+        return _Check(value=None, fires=False, clears=True, message="Memory is no longer heading for its limit.")
+    host = min(seconds_left, key=seconds_left.__getitem__)
+    seconds, bytes_per_minute = seconds_left[host], round(60 * (host.growth_bytes_per_second or 0))
+    message = (
+        f"Memory on {host.name} is at {units.size(host.memory_bytes)} and grows by {units.size(bytes_per_minute)} a "
+        f"minute. It reaches {units.size(host.limit_bytes)} in about {units.duration(seconds)}."
+    )
+    return _Check(value=seconds, fires=seconds < threshold, clears=seconds > 2 * threshold, message=message)
+
+
+def _check_memory_above(figures: _Figures, threshold: float) -> _Check | None:
+    hosts = figures.status.hosts
+    used = {host: host.memory_bytes / host.limit_bytes for host in hosts if host.memory_bytes and host.limit_bytes}
+    if not used or not figures.status.is_running:
+        return None
+    host = max(used, key=used.__getitem__)
+    message = f"Memory on {host.name} is at {units.size(host.memory_bytes)} of {units.size(host.limit_bytes)}."
+    return _Check(value=used[host], fires=used[host] > threshold, clears=used[host] < 0.95 * threshold, message=message)
+
+
+def _check_no_batch(figures: _Figures, threshold: float) -> _Check | None:
+    if (seconds := figures.status.seconds_since_batch) is None:
+        return None
+    is_late = seconds >= threshold
+    message = f"No batch has come for {units.duration(seconds)}." if is_late else "Batches are coming again."
+    return _Check(value=seconds, fires=is_late, clears=not is_late, message=message)
+
+
+class AlertRule(NamedTuple):
+    check: Callable[[_Figures, float], _Check | None]
+    """Returns None if the status lacks the figure."""
+    unit: Literal["fraction", "seconds", "rate"]
+    default: float | None
+    """None if the alert is off unless the user sets it."""
+    is_about_hosts: bool = False
+
+
+ALERT_RULES = {
+    "throughput-drop": AlertRule(_check_throughput_drop, "fraction", 0.3),
+    "throughput-below": AlertRule(_check_throughput_below, "rate", None),
+    "wait-rise": AlertRule(_check_wait_rise, "fraction", 0.15),
+    "wait-above": AlertRule(_check_wait_above, "fraction", None),
+    "memory-left": AlertRule(_check_memory_left, "seconds", 1800, is_about_hosts=True),
+    "memory-above": AlertRule(_check_memory_above, "fraction", 0.9, is_about_hosts=True),
+    "no-batch": AlertRule(_check_no_batch, "seconds", 60),
+}
+
+
+def parse_alert_name(name: str) -> str:
+    """Return the name as the docs spell it. Any letter case is accepted, and `_` for `-`."""
+    spelt = str(name).lower().replace("_", "-")
+    if spelt not in ALERT_RULES:
+        hint = words.did_you_mean(spelt, ALERT_RULES) or f"The alerts are {', '.join(ALERT_RULES)}."
+        raise UsageError(f"There is no alert {name}. {hint}")
+    return spelt
+
+
+def parse_thresholds(changes: Mapping[str, float | None]) -> Thresholds:
+    """Return the default thresholds with the user's changes. None turns an alert off."""
+    values = {name: rule.default for name, rule in ALERT_RULES.items()}
+    values.update((parse_alert_name(name), value) for name, value in changes.items())
+    thresholds = {name: value for name, value in values.items() if value is not None}
+    for name, value in thresholds.items():
+        if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
+            raise UsageError(f"The threshold of {name} is {value!r}. Give a number above 0, or turn the alert off.")
+        if ALERT_RULES[name].unit == "fraction" and value > 1:
+            raise UsageError(f"The threshold of {name} is {value:.0%}, which nothing can reach. Give up to 100%.")
+        if name == "no-batch" and value < MIN_NO_BATCH_SECONDS:
+            raise UsageError(f"no-batch cannot tell a pause of {value:g} s. Give {MIN_NO_BATCH_SECONDS} s or more.")
+    return thresholds
+
+
+class _BestLevel:
+    """The best level that a figure has held. `better` is `max` or `min`."""
 
     def __init__(self, better: Callable[[float, float], float]) -> None:
         self._better = better
-        self._recent: deque[float] = deque(maxlen=_READINGS_IN_A_LEVEL)
-        self.level: float | None = None
+        self._recent: deque[float] = deque(maxlen=_STATUSES_IN_A_LEVEL)
+        self._best: float | None = None
 
-    def add(self, value: float) -> None:
-        self._recent.append(value)
-        if len(self._recent) == _READINGS_IN_A_LEVEL:
-            held = median(self._recent)
-            self.level = held if self.level is None else self._better(self.level, held)
+    def update(self, value: float | None) -> float | None:
+        """Take in a new value, if there is one, and return the best level so far."""
+        if value is not None:
+            self._recent.append(value)
+        if len(self._recent) == _STATUSES_IN_A_LEVEL:
+            level = median(self._recent)
+            self._best = level if self._best is None else self._better(self._best, level)
+        return self._best
 
 
-class Alerts:
-    """Takes one status after another. Each alert is about the whole job, or says which ranks it lacks."""
+class AlertTracker:
+    """Judges one status after another. Each alert is about the whole job, or says which ranks it lacks."""
 
     def __init__(self, thresholds: Thresholds) -> None:
         self.active: dict[str, Alert] = {}
         self._thresholds = thresholds
-        self._held: Counter[str] = Counter()
-        self._followed: tuple[str, ...] = ()
-        self._fastest, self._least_wait = _Best(max), _Best(min)
+        self._streaks: Counter[str] = Counter()
+        self._loader_keys: list[str] = []
+        self._best_rate, self._best_wait = _BestLevel(max), _BestLevel(min)
 
-    def update(self, status: Status, time: float) -> list[Alert]:
-        """Those that fire or clear with this reading, which was taken at `time` seconds since 1970."""
+    def update(self, status: Status, unix_time: float) -> list[Alert]:
+        """Return the alerts that fire or clear with this status."""
+        figures = self._measure_job(status)
         changes = []
-        missing = status.missing_ranks
-        caveat = f" This covers {describe_missing_ranks(missing, status.world_size)}." if missing else ""
-        for name, threshold, sign in self._signs(status):
-            is_active = name in self.active
-            turns = sign is not None and (sign.clears if is_active else sign.fires and status.is_running)
-            self._held[name] = self._held[name] + 1 if turns else 0
-            at_once = name == "no-batch" or not status.is_running
-            if sign is not None and self._held[name] >= (1 if at_once else _READINGS_TO_HOLD):
-                alert = Alert(
-                    name=name,
-                    state="cleared" if is_active else "fired",
-                    time=time,
-                    message=sign.message if name.startswith("memory") else sign.message + caveat,
-                    value=sign.value,
-                    threshold=threshold,
-                    stuck=status.stuck if name == "no-batch" and not is_active else (),
-                )
-                self._held[name] = 0
-                if self.active.pop(name, None) is None:
-                    self.active[name] = alert
-                changes.append(alert)
+        for name, threshold in self._thresholds.items():
+            check, is_active = ALERT_RULES[name].check(figures, threshold), name in self.active
+            if check is None or not (check.clears if is_active else check.fires and status.is_running):
+                self._streaks[name] = 0
+                continue
+            self._streaks[name] += 1
+            # `no-batch` has waited already, and an ended run gives no further status.
+            if self._streaks[name] < _STATUSES_TO_CONFIRM and name != "no-batch" and status.is_running:
+                continue
+            self._streaks[name] = 0
+            message = check.message
+            if status.missing_ranks and not ALERT_RULES[name].is_about_hosts:
+                message += f" This covers {describe_missing_ranks(status.missing_ranks, status.world_size)}."
+            alert = Alert(
+                name=name,
+                state="cleared" if is_active else "fired",
+                time=unix_time,
+                message=message,
+                value=check.value,
+                threshold=threshold,
+                stuck=status.stuck if name == "no-batch" and not is_active else (),
+            )
+            if is_active:
+                del self.active[name]
+            else:
+                self.active[name] = alert
+            changes.append(alert)
         return changes
 
-    def _signs(self, status: Status) -> Iterator[tuple[str, float, _Sign | None]]:
-        main = status.main
-        if (followed := tuple(sorted(one.key for one in main))) != self._followed:
-            self._followed, self._fastest, self._least_wait = followed, _Best(max), _Best(min)
-        usual = [one.usual for one in main if one.usual]
-        rate, unit = _job_rate(usual, len(main))
-        waits = [one.wait_fraction if one.lost_fraction is None else one.lost_fraction for one in usual]
-        wait = max((one for one in waits if one is not None), default=None)
-        for best, value in ((self._fastest, rate), (self._least_wait, wait)):
-            if value is not None:
-                best.add(value)
-        rules: dict[str, Callable[[float], _Sign | None]] = {
-            "throughput-drop": lambda limit: _drop(rate, unit, self._fastest.level, limit),
-            "throughput-below": lambda limit: _below(rate, unit, limit),
-            "wait-rise": lambda limit: _rise(wait, self._least_wait.level, limit),
-            "wait-above": lambda limit: _above(wait, limit),
-            "memory-left": lambda limit: _time_left(status, limit),
-            "memory-above": lambda limit: _fullness(status, limit),
-            "no-batch": lambda limit: _silence(status, limit),
-        }
-        for name, rule in rules.items():
-            if (threshold := getattr(self._thresholds, name.replace("-", "_"))) is not None:
-                yield name, threshold, rule(threshold)
-
-
-def _job_rate(usual: list[Rates], ranks: int) -> tuple[float | None, str]:
-    """A rank without a figure, as while it validates, is taken to be like the others."""
-    samples = [one.samples_per_second for one in usual]
-    rates, unit = (
-        ([one.batches_per_second for one in usual], "batches/s") if None in samples else (samples, "samples/s")
-    )
-    known = [rate for rate in rates if rate is not None]
-    return fmean(known) * ranks if known else None, unit
-
-
-def _drop(rate: float | None, unit: str, best: float | None, limit: float) -> _Sign | None:
-    if rate is None or not best:
-        return None
-    drop = max(1 - rate / best, 0)
-    message = f"Throughput is {units.number(rate)} {unit}, {drop:.0%} below its best of {units.number(best)}."
-    return _Sign(drop, drop >= limit, drop < limit * 2 / 3, message)
-
-
-def _below(rate: float | None, unit: str, limit: float) -> _Sign | None:
-    if rate is None:
-        return None
-    message = f"Throughput is {units.number(rate)} {unit}, and the threshold {units.number(limit)}."
-    return _Sign(rate, rate < limit, rate > 1.05 * limit, message)
-
-
-def _rise(wait: float | None, least: float | None, limit: float) -> _Sign | None:
-    if wait is None or least is None:
-        return None
-    rise = max(wait - least, 0)
-    message = f"Training waits for data {units.percent(wait)} of the time, and at its best {units.percent(least)}."
-    return _Sign(rise, rise >= limit, rise < limit * 2 / 3, message)
-
-
-def _above(wait: float | None, limit: float) -> _Sign | None:
-    if wait is None:
-        return None
-    return _Sign(wait, wait > limit, wait < 0.9 * limit, f"Training waits for data {units.percent(wait)} of the time.")
-
-
-def _time_left(status: Status, limit: float) -> _Sign | None:
-    if not status.hosts or not status.is_running:
-        return None
-    rising = [(host.seconds_left, host) for host in status.hosts if host.seconds_left is not None]
-    if not rising:
-        return _Sign(None, False, True, "Memory is no longer heading for its limit.")
-    left, host = min(rising, key=lambda one: one[0])
-    message = (
-        f"Memory on {host.name} is at {units.size(host.memory_bytes)} and grows by "
-        f"{units.size(round(60 * (host.growth or 0)))} a minute. It reaches {units.size(host.limit_bytes)} "
-        f"in about {units.duration(left)}."
-    )
-    return _Sign(left, left < limit, left > 2 * limit, message)
-
-
-def _fullness(status: Status, limit: float) -> _Sign | None:
-    known = [(h.memory_bytes / h.limit_bytes, h) for h in status.hosts if h.memory_bytes and h.limit_bytes]
-    if not known or not status.is_running:
-        return None
-    part, host = max(known, key=lambda one: one[0])
-    message = f"Memory on {host.name} is at {units.size(host.memory_bytes)} of {units.size(host.limit_bytes)}."
-    return _Sign(part, part > limit, part < 0.95 * limit, message)
-
-
-def _silence(status: Status, limit: float) -> _Sign | None:
-    if (quiet := status.quiet_seconds) is None:
-        return None
-    message = f"No batch has come for {units.duration(quiet)}." if quiet >= limit else "Batches are coming again."
-    return _Sign(quiet, quiet >= limit, quiet < limit, message)
+    def _measure_job(self, status: Status) -> _Figures:
+        loaders = status.main_loaders
+        if (keys := sorted(loader.key for loader in loaders)) != self._loader_keys:
+            # The levels of other loaders, or of fewer ranks, are no yardstick for these.
+            self._loader_keys, self._best_rate, self._best_wait = keys, _BestLevel(max), _BestLevel(min)
+        rank_rates = [loader.steady_rates for loader in loaders if loader.steady_rates]
+        speeds, unit = [rates.samples_per_second for rates in rank_rates], "samples/s"
+        if None in speeds:
+            speeds, unit = [rates.batches_per_second for rates in rank_rates], "batches/s"
+        # A rank without a figure, as while it validates, is taken to be like the others.
+        known_speeds = [speed for speed in speeds if speed is not None]
+        rate = fmean(known_speeds) * len(loaders) if known_speeds else None
+        wait = max((rates.lost_fraction for rates in rank_rates if rates.lost_fraction is not None), default=None)
+        return _Figures(status, rate, unit, self._best_rate.update(rate), wait, self._best_wait.update(wait))

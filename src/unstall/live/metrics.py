@@ -1,16 +1,31 @@
-"""A status as named numbers, for Prometheus and TensorBoard alike."""
+"""Turn a status into named numbers, and export them to Prometheus and TensorBoard."""
 
 from __future__ import annotations
 
+import os
+import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
 
-from unstall.live.status import Alert, LoaderNow, Status
-from unstall.live.thresholds import NAMES
+from unstall.common import extras
+from unstall.common.errors import UnstallError, UsageError
+from unstall.live.alerts import ALERT_RULES
+from unstall.live.outputs import Output
+from unstall.live.status import Alert, LoaderStatus, Status
 
+if TYPE_CHECKING:
+    from prometheus_client import Metric as MetricFamily
+
+# Of each loader. Every stage is a time series of its own, which the receiver has to store.
 _MAX_STAGES = 10
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^]]+)\]:|(?P<host>[^:\s]*):)?(?P<port>[0-9]{1,5})")
+_LOOPBACK, _MAX_PORT = "127.0.0.1", 65535
+_TENSORBOARD_FLUSH_SECONDS = 10
 
-MEANINGS = {
+METRIC_DESCRIPTIONS = {
     "running": "Whether the run goes on.",
     "seconds_since_batch": "Seconds since any loader gave a batch.",
     "missing_ranks": "How many of the job's ranks have given no batch here.",
@@ -36,24 +51,24 @@ MEANINGS = {
 
 @dataclass(frozen=True)
 class Metric:
-    """`name` is a key of MEANINGS."""
+    """One number of a status. `name` is a key of METRIC_DESCRIPTIONS."""
 
     name: str
     labels: dict[str, str]
     value: float
 
 
-def of(status: Status, active: Sequence[Alert]) -> Iterator[Metric]:
-    """What was not measured is left out."""
-    yield from _known({}, running=status.is_running, seconds_since_batch=status.quiet_seconds)
+def list_metrics(status: Status, active_alerts: Sequence[Alert]) -> Iterator[Metric]:
+    """Yield the status as metrics, without those that were not measured."""
+    yield from _measured({}, running=status.is_running, seconds_since_batch=status.seconds_since_batch)
     if status.loaders and (status.missing_ranks or status.world_size):
-        yield from _known({}, missing_ranks=len(status.missing_ranks))
-    for name in NAMES:
-        yield from _known({"alert": name}, alert_active=any(alert.name == name for alert in active))
+        yield from _measured({}, missing_ranks=len(status.missing_ranks))
+    for name in ALERT_RULES:
+        yield from _measured({"alert": name}, alert_active=any(alert.name == name for alert in active_alerts))
     for loader in status.loaders:
-        yield from _of_loader(loader)
+        yield from _list_loader_metrics(loader)
     for host in status.hosts:
-        yield from _known(
+        yield from _measured(
             {"host": host.name},
             cores_used=host.cores_used,
             memory_bytes=host.memory_bytes,
@@ -62,12 +77,12 @@ def of(status: Status, active: Sequence[Alert]) -> Iterator[Metric]:
         )
         for gpu in host.gpus:
             labels = {"host": host.name, "gpu": str(gpu.index)}
-            yield from _known(labels, gpu_utilisation_ratio=gpu.utilisation, gpu_memory_bytes=gpu.memory_bytes)
+            yield from _measured(labels, gpu_utilisation_ratio=gpu.utilisation, gpu_memory_bytes=gpu.memory_bytes)
 
 
-def _of_loader(loader: LoaderNow) -> Iterator[Metric]:
+def _list_loader_metrics(loader: LoaderStatus) -> Iterator[Metric]:
     labels = {"loader": loader.name, "rank": str(loader.rank)}
-    yield from _known(
+    yield from _measured(
         labels,
         batches_total=loader.totals.batches,
         samples_total=loader.totals.samples,
@@ -75,17 +90,95 @@ def _of_loader(loader: LoaderNow) -> Iterator[Metric]:
         samples_per_second=loader.rates.samples_per_second,
         batches_per_second=loader.rates.batches_per_second,
         wait_ratio=loader.rates.wait_fraction,
-        device_wait_ratio=loader.rates.lost_fraction,
+        device_wait_ratio=loader.rates.gpu_wait_fraction,
     )
-    shares: dict[str, float] = {}
+    shares: dict[str, float] = defaultdict(float)
     for stage in () if loader.is_idle else loader.stages[:_MAX_STAGES]:
-        shares[stage.name] = shares.get(stage.name, 0) + stage.share  # two files may each have one of a name
+        shares[stage.name] += stage.share  # two files may each have a function of this name
     for name, share in shares.items():
-        yield from _known({**labels, "stage": name}, stage_ratio=share)
+        yield from _measured({**labels, "stage": name}, stage_ratio=share)
     for worker in loader.workers:
-        figures = {"worker_busy_ratio": worker.busy_fraction, "worker_memory_bytes": worker.memory_bytes}
-        yield from _known({**labels, "worker": str(worker.number)}, **figures)
+        yield from _measured(
+            {**labels, "worker": str(worker.number)},
+            worker_busy_ratio=worker.busy_fraction,
+            worker_memory_bytes=worker.memory_bytes,
+        )
 
 
-def _known(labels: dict[str, str], **figures: float | None) -> Iterator[Metric]:
-    return (Metric(name, labels, float(value)) for name, value in figures.items() if value is not None)
+def _measured(labels: dict[str, str], **values: float | None) -> Iterator[Metric]:
+    """Yield a metric for each value that is not None."""
+    return (Metric(name, labels, float(value)) for name, value in values.items() if value is not None)
+
+
+class PrometheusEndpoint(Output):
+    """Serves the latest status at `[HOST:]PORT` as soon as it is created. Port 0 takes a free one; see `url`."""
+
+    name = "the Prometheus endpoint"
+
+    def __init__(self, address: str) -> None:
+        parts = _ADDRESS.fullmatch(address.strip())
+        if parts is None or int(parts["port"]) > _MAX_PORT:
+            raise UsageError(f"--prometheus {address} is no port. Write it as 9464, or with a host as 0.0.0.0:9464.")
+        host, port = parts["ipv6"] or parts["host"] or _LOOPBACK, int(parts["port"])
+        self._client = extras.need("prometheus_client", "prometheus", "--prometheus")
+        self._metrics: list[Metric] = []
+        registry = self._client.CollectorRegistry()
+        registry.register(self)
+        try:
+            self._server, _ = self._client.start_http_server(port, host, registry)
+        except (OSError, UnicodeError) as error:
+            cause = getattr(error, "strerror", None) or error
+            raise UnstallError(f"Cannot listen on {host}, port {port}: {cause}. Choose another.") from error
+        url_host = f"[{host}]" if ":" in host else host
+        self.url = f"http://{url_host}:{self._server.server_port}/metrics"
+
+    def send_status(self, status: Status, active_alerts: Sequence[Alert]) -> None:
+        self._metrics = list(list_metrics(status, active_alerts))
+
+    def collect(self) -> Iterator[MetricFamily]:
+        """Yield the latest metrics. prometheus-client calls this for each scrape, on a thread of its own."""
+        families: dict[str, MetricFamily] = {}
+        for metric in self._metrics:
+            if metric.name not in families:
+                kind = "counter" if metric.name.endswith("_total") else "gauge"
+                family_name = f"unstall_{metric.name.removesuffix('_total')}"
+                families[metric.name] = self._client.Metric(family_name, METRIC_DESCRIPTIONS[metric.name], kind)
+            # A lone surrogate in a name would make the whole scrape fail.
+            labels = {key: value.encode(errors="replace").decode() for key, value in metric.labels.items()}
+            families[metric.name].add_sample(f"unstall_{metric.name}", labels, metric.value)
+        yield from families.values()
+
+    def close(self) -> None:
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class TensorBoardWriter(Output):
+    """Adds one event file to a folder, with the run's age in seconds as the step."""
+
+    name = "writing for TensorBoard"
+
+    def __init__(self, folder: Path) -> None:
+        library = extras.need("tensorboardX", "tensorboard", "--tensorboard")
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            # The path is absolute so that no name is taken for a URL, and the suffix keeps two monitors' files apart.
+            self._writer = library.SummaryWriter(
+                str(folder.absolute()), flush_secs=_TENSORBOARD_FLUSH_SECONDS, filename_suffix=f".unstall-{os.getpid()}"
+            )
+        except OSError as error:
+            raise UnstallError(f"Cannot write to {folder}: {error.strerror}. Choose a writable folder.") from error
+        self._step = -1
+
+    def send_status(self, status: Status, active_alerts: Sequence[Alert]) -> None:
+        """Write the metrics at most once for each second of the run, and once more at its end."""
+        if status.seconds is None or (int(status.seconds) <= self._step and status.is_running):
+            return
+        self._step = max(int(status.seconds), self._step + 1)
+        for metric in list_metrics(status, active_alerts):
+            labels = (f"{key}_{value}" if value.isdecimal() else value for key, value in metric.labels.items())
+            tag = "/".join([f"unstall_{metric.name}", *(re.sub(r"[^\w.-]+", "_", label) for label in labels)])
+            self._writer.add_scalar(tag, metric.value, self._step)
+
+    def close(self) -> None:
+        self._writer.close()

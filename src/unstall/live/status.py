@@ -1,4 +1,4 @@
-"""How a growing run stands. Seconds, bytes and fractions of 1 throughout; None is "not measured"."""
+"""The state of a growing run at one time. Units are seconds, bytes and fractions of 1; None is "not measured"."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unstall.analysis.result import Node, Stage
-from unstall.runfile.events import Role
+from unstall.runfile.run import Role
 
 
 @dataclass(frozen=True)
 class Totals:
-    """Since the run began."""
+    """What a loader has delivered since the run began."""
 
     batches: int = 0
     samples: int | None = 0
@@ -20,18 +20,21 @@ class Totals:
 
 @dataclass(frozen=True, kw_only=True)
 class Rates:
-    """Over the window. `lost_fraction` is the GPU's wait."""
+    """A loader's speed and wait over the last window."""
 
     samples_per_second: float | None
     batches_per_second: float | None
     wait_fraction: float | None = None
-    lost_fraction: float | None = None
+    gpu_wait_fraction: float | None = None
+
+    @property
+    def lost_fraction(self) -> float | None:
+        """The wait that counts: the GPU's where that is measured, and else the loop's."""
+        return self.wait_fraction if self.gpu_wait_fraction is None else self.gpu_wait_fraction
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerNow:
-    """One worker process."""
-
+class WorkerStatus:
     number: int
     pid: int
     busy_fraction: float | None
@@ -39,7 +42,7 @@ class WorkerNow:
 
 
 @dataclass(frozen=True, kw_only=True)
-class LoaderNow:
+class LoaderStatus:
     """One loader on one rank."""
 
     key: str
@@ -48,17 +51,17 @@ class LoaderNow:
     rank: int
     totals: Totals
     rates: Rates
-    usual: Rates | None = None
-    """Without the slowest batch, such as one with a checkpoint. None until a window has passed since the warm-up."""
+    steady_rates: Rates | None = None
+    """The rates without the slowest batch, which may hold a checkpoint. None until a window after the warm-up."""
     is_idle: bool = False
     stages: tuple[Stage, ...] = ()
     graph: tuple[Node, ...] = ()
-    workers: tuple[WorkerNow, ...] = ()
+    workers: tuple[WorkerStatus, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
-class GpuNow:
-    """One GPU, with other programs' use of it."""
+class GpuStatus:
+    """One GPU, with other programs' use of it included."""
 
     index: int
     name: str
@@ -68,62 +71,51 @@ class GpuNow:
 
 
 @dataclass(frozen=True, kw_only=True)
-class HostNow:
-    """The process tree on one host."""
+class HostStatus:
+    """What the program's processes use of one host."""
 
     name: str
     cores_used: float | None
     memory_bytes: int | None
     limit_bytes: int | None
-    growth: float | None
-    """Bytes a second, if memory has risen steadily for long enough to tell when it will run out."""
+    growth_bytes_per_second: float | None
+    """None unless memory has risen steadily for long enough to tell when it will run out."""
     seconds_left: float | None
-    gpus: tuple[GpuNow, ...]
+    gpus: tuple[GpuStatus, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Stuck:
-    """A thread that has stopped finishing calls."""
+class StuckThread:
+    """A thread that has stopped finishing calls, and its stack with the outermost frame first."""
 
     process: str
     host: str
     pid: int
     frames: tuple[str, ...]
-    """Outermost first."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Status:
-    """One reading."""
+    """The whole job at one time."""
 
     is_running: bool
     seconds: float | None
-    quiet_seconds: float | None
-    """Since any loader gave a batch, or since the first was opened."""
-    loaders: tuple[LoaderNow, ...]
-    hosts: tuple[HostNow, ...]
-    stuck: tuple[Stuck, ...]
+    seconds_since_batch: float | None
+    """Since any loader gave a batch, or before the first batch, since a loader was opened."""
+    loaders: tuple[LoaderStatus, ...]
+    hosts: tuple[HostStatus, ...]
+    stuck: tuple[StuckThread, ...]
     world_size: int | None = None
     missing_ranks: tuple[int, ...] = ()
-    """Those of the job from which no batch has come."""
+    """The ranks of the job from which no batch has come."""
 
     @property
-    def main(self) -> tuple[LoaderNow, ...]:
-        """The first loader of each rank: its training loader, if it has one."""
-        return tuple({loader.rank: loader for loader in reversed(self.loaders)}.values())[::-1]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Thresholds:
-    """Each is an alert's name, with `_` for `-`. None turns it off."""
-
-    throughput_drop: float | None = 0.3
-    throughput_below: float | None = None
-    wait_rise: float | None = 0.15
-    wait_above: float | None = None
-    memory_left: float | None = 1800
-    memory_above: float | None = 0.9
-    no_batch: float | None = 60
+    def main_loaders(self) -> list[LoaderStatus]:
+        """The first loader of each rank, which is its training loader if it has one."""
+        by_rank: dict[int, LoaderStatus] = {}
+        for loader in self.loaders:
+            by_rank.setdefault(loader.rank, loader)
+        return list(by_rank.values())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,4 +128,4 @@ class Alert:
     message: str
     value: float | None
     threshold: float
-    stuck: tuple[Stuck, ...] = ()
+    stuck: tuple[StuckThread, ...] = ()
