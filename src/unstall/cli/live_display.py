@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 
 from unstall.cli import screen
 from unstall.live.outputs import Output
-from unstall.live.pages import alert_lines, status_blocks
+from unstall.live.pages import alert_lines, status_document
 from unstall.live.panel import Panel, can_show_panel
 from unstall.live.status import Alert, Status
-from unstall.report import terminal_page
+from unstall.report.renderers import terminal
 
 _DEFAULT_LOG_SECONDS = 10
 _LOG_ROWS = 10
@@ -57,8 +57,8 @@ class StatusLog(Output):
         if not (now >= self._due if status.is_running else self._owns_screen):
             return
         self._due = max(self._due + self._interval_seconds, now)
-        blocks = status_blocks(status, active_alerts, rows=_LOG_ROWS, with_graph=True)
-        text = terminal_page.render(blocks, width=screen.width(self._stream), colour=False)
+        document = status_document(status, active_alerts, rows=_LOG_ROWS, with_graph=True)
+        text = terminal.render(document, width=screen.width(self._stream), colour=False)
         try:
             screen.write(f"{time.strftime('%H:%M:%S')} {text}\n", self._stream)
         except BrokenPipeError:
@@ -68,7 +68,7 @@ class StatusLog(Output):
 
 
 class StatusPanel(Output):
-    """Draws the status in up to half of the terminal. If it owns the screen, it takes all, and the last status stays."""
+    """Draws the status in up to half of the terminal. If it owns the screen, it takes all and leaves its last page."""
 
     name = "drawing the status"
 
@@ -83,8 +83,8 @@ class StatusPanel(Output):
         height, width = os.get_terminal_size(self._stream.fileno()).lines, screen.width(self._stream)
         max_lines = height if self._owns_screen else height // 2
         for rows, with_graph in _ALL_LAYOUTS if self._owns_screen else _SMALL_LAYOUTS:
-            blocks = status_blocks(status, active_alerts, rows=rows, with_graph=with_graph)
-            text = terminal_page.render(blocks, width=width, colour=screen.has_colour(self._stream))
+            document = status_document(status, active_alerts, rows=rows, with_graph=with_graph)
+            text = terminal.render(document, width=width, colour=screen.has_colour(self._stream))
             lines = [line for line in text.splitlines() if line or self._owns_screen]
             if len(lines) < max_lines:
                 break

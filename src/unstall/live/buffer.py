@@ -11,11 +11,11 @@ import numpy as np
 
 from unstall.analysis.batches import grouping
 from unstall.live.status import Totals
-from unstall.runfile.codes import UNKNOWN, Call, Weight
+from unstall.runfile.codes import UNKNOWN, CallKind, TimeKind
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # The windows that are kept. Stages need more samples than a rate does, and a trend of memory needs longer still.
 STAGE_WINDOWS, MEMORY_WINDOWS = 3, 30
@@ -111,8 +111,8 @@ class RunBuffer:
             return self.last_row_time[stream.name] - MEMORY_WINDOWS * self._window_ns
         return self._trainer_cutoffs.get(stream.process.consumer or stream.name, 0)
 
-    def _add_to_totals(self, stream: Stream, calls: Rows) -> None:
-        calls = calls[calls["kind"] != Call.RELAYED]
+    def _add_to_totals(self, stream: Stream, calls: RowArray) -> None:
+        calls = calls[calls["kind"] != CallKind.RELAYED]
         source_ids, source_index = np.unique(calls["source"], return_inverse=True)
         has_batches = calls["batches"] > 0
         # One batch with an unknown count makes the sum NaN, and so the total unknown.
@@ -145,7 +145,7 @@ def _append(stream: Stream, piece: Stream) -> Stream:
     return replace(
         stream,
         links=stream.links + piece.links,
-        looks=piece.looks or stream.looks,
+        snapshots=piece.snapshots or stream.snapshots,
         end=piece.end or stream.end,
         **tables,
     )
@@ -161,9 +161,9 @@ def _drop_old_rows(stream: Stream, cutoff: int) -> Stream:
     tables["calls"] = stream.calls[stream.calls["end"] >= cutoff][-_MAX_ROWS:]
     tables.update(work=stream.work[:0].copy(), machine=stream.machine[:0].copy())
     weights = tables.get("weights", stream.weights)
-    if len(stuck_rows := np.flatnonzero(weights["kind"] == Weight.STUCK)) > _MAX_STUCK_ROWS:
+    if len(stuck_rows := np.flatnonzero(weights["kind"] == TimeKind.STUCK)) > _MAX_STUCK_ROWS:
         tables["weights"] = np.delete(weights, stuck_rows[:-_MAX_STUCK_ROWS])
-    return replace(stream, looks=stream.looks[-1:], launches=(), notes=(), **tables)
+    return replace(stream, snapshots=stream.snapshots[-1:], launches=(), notes=(), **tables)
 
 
 def _limit_sources(stream: Stream) -> Stream:
@@ -176,12 +176,12 @@ def _limit_sources(stream: Stream) -> Stream:
     return replace(stream, sources=sources, links=tuple(link for link in stream.links if link.outer in kept))
 
 
-def _are_quick(calls: Rows) -> bool:
+def _are_quick(calls: RowArray) -> bool:
     return len(calls) >= _GAPS_TO_JUDGE and bool(np.median(np.diff(calls["start"][-_GAPS_TO_JUDGE:])) <= _QUICK_GAP_NS)
 
 
-def _merge_calls(calls: Rows) -> Rows:
-    """Merge the like calls of each bucket of time into one row, which starts with the first and lasts as long as all."""
+def _merge_calls(calls: RowArray) -> RowArray:
+    """Merge the like calls in each bucket of time into a row that starts with the first and lasts as long as all."""
     epochs = calls["source"].astype(np.int64) << 32 | calls["epoch"]
     if (epochs[1:] < epochs[:-1]).any():
         order = np.argsort(epochs, kind="stable")
@@ -199,11 +199,11 @@ def _merge_calls(calls: Rows) -> Rows:
     return merged[np.argsort(merged["start"], kind="stable")]
 
 
-def _add_batch_column(calls: Rows) -> Rows:
+def _add_batch_column(calls: RowArray) -> RowArray:
     """Return a copy with the column `batches`, which is 1 for a call that gave a batch and else 0."""
     names = calls.dtype.names or ()
     rows = np.empty(len(calls), [*((name, calls.dtype[name]) for name in names), ("batches", "<i4")])
     for name in names:
         rows[name] = calls[name]
-    rows["batches"] = calls["kind"] == Call.BATCH
+    rows["batches"] = calls["kind"] == CallKind.BATCH
     return rows

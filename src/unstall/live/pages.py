@@ -10,8 +10,8 @@ from unstall.analysis.system.ranks import describe_missing_ranks
 from unstall.analysis.verdicts import RankWait, most_waiting_rank
 from unstall.common import units, words
 from unstall.live.status import Alert, HostStatus, LoaderStatus, Status, StuckThread
-from unstall.report import graph_text
-from unstall.report.page import Block, Grid, Heading
+from unstall.report.document import Block, Document, Heading, Table
+from unstall.report.pipeline import node_table
 
 # These keep a status and an alert to about one screen.
 _MAX_GPUS, _MAX_STACKS, _MAX_FRAMES, _MIN_STAGE_SHARE = 8, 8, 12, 0.01
@@ -20,10 +20,8 @@ _NOTABLE_GAP_SECONDS = 5
 _LOADER_COLUMNS = ("loader", "role", "rank", "batches", "samples/s", "wait", "GPU wait", "workers")
 
 
-def status_blocks(
-    status: Status, active_alerts: Sequence[Alert], *, rows: int, with_graph: bool = False
-) -> list[Block]:
-    """Return the blocks of the status page. `rows` is the most that one table may have."""
+def status_document(status: Status, active_alerts: Sequence[Alert], *, rows: int, with_graph: bool = False) -> Document:
+    """Return the status page. `rows` is the most that one table may have."""
     blocks: list[Block] = [Heading("unstall", _headline(status), "bad" if active_alerts else "plain")]
     blocks += [f"ALERT {alert.name}: {alert.message}" for alert in active_alerts]
     if status.missing_ranks:
@@ -33,8 +31,8 @@ def status_blocks(
         featured = _featured_loader(status)
         blocks += [_loader_table(status, rows), *_stage_table(featured, rows)]
         if with_graph:
-            blocks += graph_text.table(featured.graph, rows)
-    return blocks
+            blocks += node_table(featured.graph, rows)
+    return Document(blocks)
 
 
 def _featured_loader(status: Status) -> LoaderStatus:
@@ -80,7 +78,7 @@ def _describe_host(host: HostStatus) -> str:
     return f"Memory {units.size(host.memory_bytes)}{limit}{time_left}. CPU {cores}."
 
 
-def _loader_table(status: Status, rows: int) -> Grid:
+def _loader_table(status: Status, rows: int) -> Table:
     """Return the loaders in their usual order. If there are too many, the training loaders that wait most are kept."""
     has_ranks = bool(status.missing_ranks) or any(loader.rank for loader in status.loaders)
     by_priority = sorted(status.loaders, key=lambda loader: (loader.role != "train", -_wait(loader)))
@@ -88,7 +86,7 @@ def _loader_table(status: Status, rows: int) -> Grid:
     cells = [_loader_cells(loader, has_ranks) for loader in status.loaders if (loader.rank, loader.key) in shown]
     if hidden := len(status.loaders) - len(cells):
         cells.append({"loader": f"{hidden:,} more"})
-    return Grid(
+    return Table(
         _LOADER_COLUMNS,
         [[row.get(column, "") for column in _LOADER_COLUMNS] for row in cells],
         left=tuple(map(_LOADER_COLUMNS.index, ("loader", "role", "workers"))),
@@ -131,7 +129,7 @@ def _stage_table(loader: LoaderStatus, rows: int) -> list[Block]:
     stages = [stage for stage in loader.stages[:rows] if stage.share >= _MIN_STAGE_SHARE]
     cells = [(units.percent(stage.share), stage.name, stage.location or "") for stage in stages]
     title = f"stage of {loader.name} on rank {loader.rank}" if loader.rank else f"stage of {loader.name}"
-    return [Grid(("share", title, "at"), cells, left=(1, 2))] if cells else []
+    return [Table(("share", title, "at"), cells, left=(1, 2))] if cells else []
 
 
 def alert_lines(alert: Alert) -> list[str]:
