@@ -16,7 +16,8 @@ from unstall.benchmarking import result
 from unstall.cli import _unstall
 from unstall.common.errors import UsageError
 from unstall.comparison import result as comparison_result
-from unstall.live import metrics, thresholds
+from unstall.live.alerts import ALERT_RULES
+from unstall.live.metrics import METRIC_DESCRIPTIONS
 from unstall.live.status import Alert
 from unstall.runfile import emulation
 
@@ -157,5 +158,5 @@ def test_every_finding_is_documented_and_has_a_case():
 
 
 def test_every_metric_and_alert_is_documented():
-    names = {*metrics.MEANINGS, *thresholds.NAMES, *(field.name for field in dataclasses.fields(Alert))}
+    names = {*METRIC_DESCRIPTIONS, *ALERT_RULES, *(field.name for field in dataclasses.fields(Alert))}
     assert names - set(re.findall(r"`([\w-]+)`", (DOCS / "live.md").read_text())) == set()

@@ -10,11 +10,11 @@ from support import write
 from synthetic import MS, TRAINS, Synthetic
 
 import unstall
-from unstall.cli import live
-from unstall.live import pages, process, thresholds
-from unstall.live.alerts import Alerts
+from unstall.cli.live import LiveOptions, monitor_process
+from unstall.live.alerts import AlertTracker, parse_thresholds
 from unstall.live.follower import Follower
-from unstall.live.status import Alert, HostNow, LoaderNow, Rates, Status, Totals
+from unstall.live.pages import status_document
+from unstall.live.status import Alert, HostStatus, LoaderStatus, Rates, Status, Totals
 from unstall.report.renderers import terminal
 from unstall.runfile import layout
 from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind, TimeKind
@@ -80,7 +80,7 @@ def test_stages_are_those_of_the_last_windows(tmp_path):
 
 
 def test_a_checkpoint_and_a_long_validation_are_no_drop(tmp_path):
-    run, follower, alerts = Growing(tmp_path), Follower(tmp_path, 2), Alerts(thresholds.of({}))
+    run, follower, alerts = Growing(tmp_path), Follower(tmp_path, 2), AlertTracker(parse_thresholds({}))
     held_out, changes = run.source("Held"), []
 
     def read():
@@ -190,15 +190,15 @@ def test_time_left_is_given_only_for_memory_that_keeps_rising(tmp_path, memory, 
 
 def status(rate=100, wait=0.05, lost=None, quiet=0, left=None, memory=GB):
     rates = Rates(samples_per_second=rate, batches_per_second=rate, wait_fraction=wait, lost_fraction=lost)
-    loader = LoaderNow(key="a", name="a", role="train", rank=0, totals=Totals(), rates=rates, usual=rates)
-    host = HostNow(
+    loader = LoaderStatus(key="a", name="a", role="train", rank=0, totals=Totals(), rates=rates, usual=rates)
+    host = HostStatus(
         name="h", cores_used=1, memory_bytes=memory, limit_bytes=10 * GB, growth=1, seconds_left=left, gpus=()
     )
     return Status(is_running=True, seconds=1, quiet_seconds=quiet, loaders=(loader,), hosts=(host,), stuck=())
 
 
 def changes(statuses, **given):
-    alerts = Alerts(thresholds.of(given))
+    alerts = AlertTracker(parse_thresholds(given))
     return [(one.name, one.state) for reading in statuses for one in alerts.update(reading, 0)]
 
 
@@ -273,16 +273,16 @@ def test_a_loader_s_name_stays_text_in_a_table_s_heading(tmp_path):
     source = run.source("[/x][red]\x1b[2J")
     run.epoch(source, [50] * 20, step=50, flags=TRAINS)
     run.spend(source, "decode", cpu=1000)
-    page = pages.of_status(Follower(run.close(), 10).read(), [], rows=5)
+    page = status_document(Follower(run.close(), 10).read(), [], rows=5)
     assert "stage of [/x][red]?[2J" in terminal.render(page, width=100, colour=False)
 
 
 def test_a_callback_that_exits_is_reported_and_the_file_still_has_its_alert(tmp_path, monkeypatch, capfd):
     alert = Alert(name="no-batch", state="fired", time=0, message="Stuck.", value=5, threshold=4)
-    monkeypatch.setattr(Alerts, "update", lambda *_: [alert])
+    monkeypatch.setattr(AlertTracker, "update", lambda *_: [alert])
     callback = write(tmp_path / "stop.py", "def stop(alert):\n    raise SystemExit(5)")
-    given = live.Options(None, None, (), tmp_path / "alerts.jsonl", f"{callback}:stop", None, None, None)
-    with process.beside(given, shows=False) as follow:
+    given = LiveOptions(None, None, (), tmp_path / "alerts.jsonl", f"{callback}:stop", None, None, None)
+    with monitor_process(given, shows=False) as follow:
         follow(Growing(tmp_path / "run").close())
     assert json.loads((tmp_path / "alerts.jsonl").read_text())["name"] == "no-batch"
     assert "the program goes on. The function of --on-alert called exit." in capfd.readouterr().err

@@ -10,9 +10,10 @@ from synthetic import TRAINS, Synthetic
 
 import unstall
 from unstall.analysis.system.ranks import format_ranks
-from unstall.live import metrics, pages, thresholds
-from unstall.live.alerts import Alerts
+from unstall.live.alerts import AlertTracker, parse_thresholds
 from unstall.live.follower import Follower
+from unstall.live.metrics import list_metrics
+from unstall.live.pages import status_document
 from unstall.report.renderers import terminal
 
 TWO_OF_EIGHT = "only 2 of 8 ranks, with ranks 2-7 missing"
@@ -59,9 +60,9 @@ def test_a_long_list_is_cut():
 
 def test_a_growing_run_names_them(tmp_path):
     status = Follower(job(tmp_path, [0, 1]), 1).read()
-    assert TWO_OF_EIGHT in terminal.render(pages.of_status(status, [], rows=5), width=200, colour=False)
-    assert [one.value for one in metrics.of(status, []) if one.name == "missing_ranks"] == [6]
-    alerts = Alerts(thresholds.of({"throughput-below": 1000}))
+    assert TWO_OF_EIGHT in terminal.render(status_document(status, [], rows=5), width=200, colour=False)
+    assert [one.value for one in list_metrics(status, []) if one.name == "missing_ranks"] == [6]
+    alerts = AlertTracker(parse_thresholds({"throughput-below": 1000}))
     running = dataclasses.replace(status, is_running=True, quiet_seconds=0)
     [alert] = alerts.update(running, 0) + alerts.update(running, 1)
     assert TWO_OF_EIGHT in alert.message

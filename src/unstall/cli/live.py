@@ -16,9 +16,10 @@ from typing import TYPE_CHECKING, NoReturn
 import click
 
 from unstall.cli import flags, screen, values
+from unstall.cli.screen import print_error
 from unstall.common.errors import UnstallError, UsageError
+from unstall.common.masking.text import mask_text
 from unstall.live.panel import can_show_panel, erase_panel, is_foreground_job
-from unstall.runfile import masking
 
 if TYPE_CHECKING:
     from unstall.live.alerts import Thresholds
@@ -124,7 +125,7 @@ def _open_outputs(options: LiveOptions) -> Iterator[Output]:
         except UnstallError:
             raise
         except Exception as error:
-            cause = masking.text(repr(error))
+            cause = mask_text(repr(error))
             raise UsageError(f"Importing {options.on_alert} failed: {cause}. Check that it runs by itself.") from error
     if options.prometheus is not None:
         endpoint = PrometheusEndpoint(options.prometheus)
@@ -206,7 +207,7 @@ def _run_and_exit(work: Callable[[], None]) -> NoReturn:
         work()
         status = 0
     except UnstallError as error:
-        status = screen.refuse(error)
+        status = print_error(error)
     except Exception:  # noqa: BLE001 - a bug of ours is shown, and the program goes on
         traceback.print_exc()
     finally:

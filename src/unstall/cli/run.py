@@ -15,7 +15,8 @@ from typing import Any
 
 import click
 
-from unstall.cli import flags, live, screen
+from unstall.cli import flags, screen
+from unstall.cli.live import LiveOptions, live_options
 from unstall.cli.screen import announce_folder
 from unstall.common.errors import RunFileError, UnstallError, UsageError
 
@@ -39,7 +40,7 @@ class _RunCommand(click.Command):
 @click.option("--source", "sources", metavar="FUNC", multiple=True, help="Treat this function as a loader.")
 @flags.io
 @click.option("--live", "shows", is_flag=True, help="Show throughput, wait, stages and memory as they change.")
-@live.options
+@live_options
 @click.pass_context
 def run(
     ctx: click.Context,
@@ -60,7 +61,7 @@ def run(
     unstall run -- torchrun --nproc-per-node 2 train.py
     """
     from unstall.capture.launcher import claim, launch, manifest, preload, signals
-    from unstall.live import process
+    from unstall.cli.live import monitor_process
 
     signals.die_of_interrupts()
     _stand_in_for_closed_streams()
@@ -70,13 +71,13 @@ def run(
         if not _FUNCTION.fullmatch(source):
             raise UsageError(f"--source {source} is not a function's name. Write it as f, Class.f or module:f.")
     shown = words[1:] if words[0] == "--" else ["python", *words]
-    options, variables, follow, held = live.Options(**given), {}, None, None
+    options, variables, follow, held = LiveOptions(**given), {}, None, None
     with contextlib.ExitStack() as stack:
         with _optional_in_a_job("File calls are not recorded."):
             variables = preload.variables() if io else {}
         if shows or options.are_given:
             with _optional_in_a_job("The program runs without the live options."):
-                follow = stack.enter_context(process.beside(options, shows=shows))
+                follow = stack.enter_context(monitor_process(options, shows=shows))
         with _optional_in_a_job("The program runs without being recorded."):
             described = manifest.describe(shown, sources, io=bool(variables))
             held = stack.enter_context(claim.claimed(output, described, force=force, shared=True))

@@ -24,9 +24,9 @@ def top(folder: Path, **options: Any) -> None:
     unstall top RUN --every 60 --alert no-batch=2min --alert-file alerts.jsonl
     unstall top RUN --prometheus 9464
     """
-    from unstall.runfile.tail import Tail
+    from unstall.runfile.tail import RunTail
 
-    Tail(folder)  # refuse a wrong folder before any file is made
+    RunTail(folder)  # refuse a wrong folder before any file is made
     monitor = live.Monitor(live.LiveOptions(**options), show_status=True, owns_screen=True)
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that the screen is given back
     with contextlib.suppress(KeyboardInterrupt):

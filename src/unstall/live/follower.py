@@ -13,15 +13,15 @@ import psutil
 from unstall.analysis.system.attempts import split_attempts
 from unstall.capture.launcher import liveness
 from unstall.common.errors import UsageError
+from unstall.common.masking.text import mask_text
 from unstall.live.alerts import AlertTracker, Thresholds
 from unstall.live.buffer import RunBuffer
 from unstall.live.loaders import RecentRun
 from unstall.live.measuring import measure_status
 from unstall.live.outputs import Output
 from unstall.live.status import Status
-from unstall.runfile import masking
 from unstall.runfile.run import Run, Stream
-from unstall.runfile.tail import Tail
+from unstall.runfile.tail import RunTail
 from unstall.runfile.writer import host_name
 
 # The seconds that rates cover. A run is written once a second, and a long window takes much memory.
@@ -48,7 +48,7 @@ class Follower:
     """Turns a growing run into one status after another. It raises UnstallError if the run cannot be read."""
 
     def __init__(self, folder: Path, window_seconds: float, memory_limit: int | None = None) -> None:
-        self._tail = Tail(folder)
+        self._tail = RunTail(folder)
         self._buffer = RunBuffer(window_seconds)
         self._memory_limit = memory_limit or self._tail.manifest.memory_limit_bytes
         self._status: Status | None = None
@@ -163,7 +163,7 @@ def follow_run(
             except Exception as error:  # noqa: BLE001 - the user's callback or a full disk must not end the others
                 if output not in failed_outputs:
                     failed_outputs.add(output)
-                    cause = masking.text(repr(error))
+                    cause = mask_text(repr(error))
                     print(f"unstall: warning: {output.name} failed: {cause}. Following goes on.", file=sys.stderr)
 
     try:

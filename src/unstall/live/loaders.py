@@ -14,11 +14,12 @@ from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.summary import profile_loaders
 from unstall.live.buffer import MAX_LOADERS, STAGE_WINDOWS, RunBuffer
 from unstall.live.status import LoaderStatus, Rates, Totals, WorkerStatus
-from unstall.runfile.codes import Call, Weight
-from unstall.runfile.run import ROLES, Role, Run
+from unstall.runfile.codes import CallKind, TimeKind
+from unstall.runfile.events import ROLES, Role
+from unstall.runfile.run import Run
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # A rate covers at least so many batches, even if they take longer than the window.
 _MIN_BATCHES = 4
@@ -90,7 +91,7 @@ def _without_stages(run: Run) -> Run:
     streams = (
         replace(
             stream,
-            weights=stream.weights[stream.weights["kind"] == Weight.TOTAL_WALL],
+            weights=stream.weights[stream.weights["kind"] == TimeKind.TOTAL_WALL],
             flow=stream.flow[:0],
             operations={},
         )
@@ -106,7 +107,7 @@ def _number_name(name_counts: Counter[tuple[int, str]], rank: int, name: str) ->
 
 
 def _last_batch_time(profile: LoaderProfile) -> int:
-    _, ends = profile.recording.call_times(Call.BATCH)
+    _, ends = profile.recording.call_times(CallKind.BATCH)
     return int(ends.max())
 
 
@@ -151,7 +152,7 @@ def _sum_totals(buffer: RunBuffer, profile: LoaderProfile) -> Totals:
 def _measure_window(profile: LoaderProfile, total_batches: int, window_seconds: float) -> tuple[Rates, Rates | None]:
     """Return the rates of the last batches that fill the window, and once it is full, those without the slowest."""
     calls = [consumer.calls for consumer in profile.recording.consumers]
-    batches = np.concatenate([rows["batches"][rows["kind"] == Call.BATCH] for rows in calls])
+    batches = np.concatenate([rows["batches"][rows["kind"] == CallKind.BATCH] for rows in calls])
     batches_before = total_batches - np.cumsum(batches[::-1])[::-1]
     # The last row is left out, because its step is not over yet.
     warm_rows = np.flatnonzero(batches_before[:-1] >= max(profile.source.batches_ahead, _MIN_WARMUP_BATCHES))
@@ -165,7 +166,7 @@ def _measure_window(profile: LoaderProfile, total_batches: int, window_seconds: 
     return rates, _measure_rates(profile, batches, np.delete(rows, cycles[rows].argmax()))
 
 
-def _measure_rates(profile: LoaderProfile, batches: Rows, rows: Rows) -> Rates:
+def _measure_rates(profile: LoaderProfile, batches: RowArray, rows: RowArray) -> Rates:
     """Return the rates over the selected rows of the batch times. `batches` says how many each row stands for."""
     times, device, steady = profile.batch_times, profile.loader.device, profile.loader.steady
     seconds, samples = float(times.cycle[rows].sum()), times.samples[rows]
@@ -190,12 +191,12 @@ def _measure_workers(recent: RecentRun, profile: LoaderProfile) -> Iterator[Work
         if worker.end is not None or worker.name in recent.dead_streams:
             continue
         since = recent.now[worker.process.host] - STAGE_WINDOWS * recent.buffer.window_seconds * 1e9
-        rows = worker.weights[(worker.weights["kind"] == Weight.TOTAL_WALL) & (worker.weights["time"] > since)]
+        rows = worker.weights[(worker.weights["kind"] == TimeKind.TOTAL_WALL) & (worker.weights["time"] > since)]
         times, busy_fraction = rows["time"], None
         if len(rows) and (elapsed_ns := int(times[-1] - times[0])):
             # Each row holds the work since the row before, so the first one's lies outside the stretch.
             busy_fraction = min(int(rows["nanoseconds"][times > times[0]].sum()) / elapsed_ns, 1)
-        memory_bytes = worker.looks[-1].memory if worker.looks else None
+        memory_bytes = worker.snapshots[-1].memory if worker.snapshots else None
         yield WorkerStatus(
             number=number, pid=worker.process.pid, busy_fraction=busy_fraction, memory_bytes=memory_bytes
         )

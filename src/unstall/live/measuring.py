@@ -14,11 +14,11 @@ from unstall.analysis.system.resources import growth_towards_limit
 from unstall.live.buffer import MEMORY_WINDOWS
 from unstall.live.loaders import RecentRun, measure_loaders
 from unstall.live.status import GpuStatus, HostStatus, Status, StuckThread
-from unstall.runfile.codes import Call, Weight
+from unstall.runfile.codes import CallKind, TimeKind
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # The stretches in which a trend of memory is looked for, in windows. A leak may have begun only lately.
 _TREND_WINDOWS = (MEMORY_WINDOWS, 10, 3, 1)
@@ -50,7 +50,7 @@ def _seconds_since_batch(recent: RecentRun) -> float | None:
         if stream.process.kind != "consumer" or not stream.sources:
             continue
         now, calls = recent.now[stream.process.host], stream.calls
-        if len(batch_ends := calls["end"][calls["kind"] == Call.BATCH]):
+        if len(batch_ends := calls["end"][calls["kind"] == CallKind.BATCH]):
             since_batch_ns.append(now - int(batch_ends.max()))
         else:
             since_start_ns.append(now - (int(calls["start"].min()) if len(calls) else stream.process.started))
@@ -79,17 +79,17 @@ def _measure_host(recent: RecentRun, system: Stream, limit_bytes: int | None) ->
     )
 
 
-def _last_rows(rows: Rows, seconds: float) -> Rows:
+def _last_rows(rows: RowArray, seconds: float) -> RowArray:
     """Return the fewest rows at the end of a table that span so many seconds, or all of them."""
     first_inside = int(np.searchsorted(rows["time"], rows["time"][-1] - seconds * 1e9, "right")) if len(rows) else 0
     return rows[max(first_inside - 1, 0) :]
 
 
-def _elapsed_ns(rows: Rows) -> int:
+def _elapsed_ns(rows: RowArray) -> int:
     return int(rows["time"][-1] - rows["time"][0]) if len(rows) else 0
 
 
-def _memory_growth(usage: Rows, window_seconds: float, limit_bytes: int) -> float | None:
+def _memory_growth(usage: RowArray, window_seconds: float, limit_bytes: int) -> float | None:
     """Return the bytes gained a second over the longest recent stretch that shows a trend, if any does."""
     for windows in _TREND_WINDOWS:
         rows = _last_rows(usage, windows * window_seconds)
@@ -139,8 +139,8 @@ def _find_stuck_threads(recent: RecentRun) -> Iterator[StuckThread]:
 def _last_stuck_samples(stream: Stream) -> list[_StuckSample]:
     """Return the threads that the process last reported as stuck, unless it has finished a call since."""
     weights = stream.weights
-    rows = weights[weights["kind"] == Weight.STUCK]
-    work_ends = weights["time"][weights["kind"] == Weight.TOTAL_WALL]
+    rows = weights[weights["kind"] == TimeKind.STUCK]
+    work_ends = weights["time"][weights["kind"] == TimeKind.TOTAL_WALL]
     if rows["time"].max(initial=0) <= max(work_ends.max(initial=0), stream.calls["end"].max(initial=0)):
         return []
     last_rows = rows[rows["time"] == rows["time"].max()]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unstall.analysis.result import Node, Stage
-from unstall.runfile.run import Role
+from unstall.runfile.events import Role
 
 
 @dataclass(frozen=True)
