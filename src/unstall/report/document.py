@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
 if TYPE_CHECKING:
-    from unstall.analysis.timeline.views.records import Flame, View
+    from unstall.analysis.timeline.flame_graph import FlameGraph
+    from unstall.analysis.timeline.overview import Overview
 
 Tone = Literal["good", "bad", "unsure", "plain"]
 
@@ -172,14 +173,14 @@ class FlowChart:
 class Timeline:
     """A run's waits, workers and curves on one zoomable axis. Only the page shows it."""
 
-    view: View
+    overview: Overview
 
 
 @dataclass(frozen=True)
 class FlameGraphs:
     """A flame graph for each loader, under the loader's name if `titled`. Only the page shows them."""
 
-    graphs: Sequence[Flame]
+    graphs: Sequence[FlameGraph]
     titled: bool = False
 
 

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 from unstall.analysis.result import DeviceTimes, Loader, Report, Span, Stage
+from unstall.analysis.verdicts import leading_first
 from unstall.common import units
 from unstall.report.document import Block, Cell, Heading, Hint, Table
 
@@ -19,33 +20,17 @@ _MIN_SHARE = 0.01
 _NOTABLE_DIFFERENCE = 0.03
 
 
-def leading(report: Report) -> Loader | None:
-    """Return the loader that the verdict is about."""
-    return max(first_of_each_rank(report), key=_steady_wait, default=None)
-
-
-def first_of_each_rank(report: Report) -> list[Loader]:
-    """Return each rank's first loader in the report's first role, which is training if any loader trains."""
-    alike = [loader for loader in report.loaders if loader.role == report.loaders[0].role]
-    return [next(loaders) for _, loaders in groupby(alike, key=lambda loader: loader.rank)]
-
-
-def _steady_wait(loader: Loader) -> float:
-    if (lost := device_loss(loader)) is not None:
-        return lost
-    return (loader.steady.wait_fraction if loader.steady else None) or 0
-
-
 def distinct_loaders(report: Report) -> list[Loader]:
-    """Return each of the program's loaders once, on the rank where it waits most."""
-    chosen: dict[tuple[object, ...], Loader] = {}
+    """Return each of the program's loaders on one rank: the one that the verdict names, or else where it waits most."""
+    on_ranks: dict[tuple[str, str | None, str], list[Loader]] = {}
     for loader in report.loaders:
-        known = chosen.setdefault(key := (loader.name, loader.location, loader.role), loader)
-        if known.rank == loader.rank and known is not loader:
-            chosen[(*key, id(loader))] = loader
-        elif (loader.wait_seconds or 0) > (known.wait_seconds or 0):
-            chosen[key] = loader
-    return list(chosen.values())
+        on_ranks.setdefault((loader.name, loader.location, loader.role), []).append(loader)
+    importance = leading_first(report.loaders)
+    chosen = []
+    for namesakes in on_ranks.values():
+        rank = min(namesakes, key=importance).rank
+        chosen += [loader for loader in namesakes if loader.rank == rank]
+    return chosen
 
 
 def has_ranks(loaders: Sequence[Loader]) -> bool:
@@ -72,7 +57,7 @@ def loader_blocks(report: Report, in_full: Sequence[Loader], max_others: int) ->
             yield stage_table(loader.stages)
         yield _span_table(loader)
         yield from _describe_batches(loader)
-    ranks = first_of_each_rank(report)
+    ranks = _first_of_each_rank(report)
     if len(ranks) > 1:
         yield from _rank_blocks(ranks, report)
     described = {id(loader) for loader in (*ranks, *in_full)}
@@ -164,10 +149,16 @@ def _span_row(title: str, span: Span) -> list[str]:
     ]
 
 
+def _first_of_each_rank(report: Report) -> list[Loader]:
+    """Return each rank's first loader in the report's first role, which is training if any loader trains."""
+    same_role = [loader for loader in report.loaders if loader.role == report.loaders[0].role]
+    return [next(loaders) for _, loaders in groupby(same_role, key=lambda loader: loader.rank)]
+
+
 def _rank_blocks(ranks: Sequence[Loader], report: Report) -> Iterator[Block]:
     """Build the table of ranks. Of very many, it lists those that wait most."""
     stragglers = {finding.rank for finding in report.findings if finding.code == "straggler-rank"}
-    listed = sorted(sorted(ranks, key=_steady_wait)[-_MAX_RANKS:], key=lambda loader: loader.rank)
+    listed = sorted(sorted(ranks, key=leading_first(report.loaders))[:_MAX_RANKS], key=lambda loader: loader.rank)
     on_device = all(device_loss(loader) is not None for loader in listed)
     waiting = "GPU waits" if on_device else "waits for data"
     rows = [

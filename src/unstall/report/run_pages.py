@@ -12,9 +12,11 @@ from pathlib import Path
 
 from unstall.analysis.result import Loader, Report
 from unstall.analysis.summary import profile_loaders
-from unstall.analysis.timeline.views import view
+from unstall.analysis.timeline.overview import build_overview
+from unstall.analysis.verdicts import leading_loader
 from unstall.common import units
 from unstall.common.errors import RunFileError
+from unstall.libraries import find_library
 from unstall.report import advice, file_calls, loaders, pipeline
 from unstall.report.document import (
     Block,
@@ -54,7 +56,7 @@ class Origin:
 
 def brief_document(report: Report) -> Document:
     """Build the report that fits one screen, for the terminal and for Markdown."""
-    loader = loaders.leading(report)
+    loader = leading_loader(report.loaders)
     blocks = list(_opening(report, loader, detailed=False))
     if report.emulation is not None and not report.loaders:
         return Document([*blocks, Heading("Program:", _describe_command(report)), *_describe_usage(report)])
@@ -70,7 +72,7 @@ def brief_document(report: Report) -> Document:
 
 def detailed_document(report: Report, origin: Origin | None) -> Document:
     """Build the report for the HTML page. This reads the run's folder again, and the source files that it names."""
-    leading = loaders.leading(report)
+    leading = leading_loader(report.loaders)
     in_full = loaders.distinct_loaders(report)[:_PAGE_LOADERS_IN_FULL]
     manifest = origin.manifest if origin else None
 
@@ -145,9 +147,13 @@ def _describe_culprit(loader: Loader, report: Report) -> str | None:
         for stage in loader.stages[1:]:
             if stage.location and (stage.function, stage.location) == (costliest.function, costliest.location):
                 return f"{stage.name} ({stage.location}): it holds up a few batches, and the others queue behind them"
-    if loader.stages and (largest := loader.stages[0]).location and not largest.location.startswith("tensorflow/"):
-        return f"{largest.name} ({largest.location}): {units.percent(largest.share)} of the loading time"
-    return None
+    if not loader.stages or not (largest := loader.stages[0]).location:
+        return None
+    # A line inside a library that runs natively shows only where Python waited for it.
+    package, slash, _ = largest.location.partition("/")
+    if slash and find_library(package).runs_natively:
+        return None
+    return f"{largest.name} ({largest.location}): {units.percent(largest.share)} of the loading time"
 
 
 def _key_figures(report: Report, loader: Loader | None) -> KeyFigures:
@@ -195,7 +201,7 @@ def _timeline_sections(origin: Origin | None, *, several_loaders: bool) -> list[
         return [Section("Timeline", [Hint(str(error))])]
     if not origin.streams <= {stream.name for stream in run.streams}:
         return [Section("Timeline", [Hint("The folder holds another run by now. Load it again.")])]
-    overview = view.of_run(run, profile_loaders(run))
+    overview = build_overview(run, profile_loaders(run))
     return [
         Section("Timeline", [Timeline(overview)]),
         Section("Flame graph", [FlameGraphs(overview.flames, titled=several_loaders)]),

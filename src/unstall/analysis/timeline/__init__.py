@@ -1,1 +1,6 @@
-"""Lay a run out over time, for the trace and the HTML report."""
+"""A run over time, in a size that does not grow with the run.
+
+`tracks.py` is the model: each thread's calls, on one clock. `thinning.py` picks the calls that stay, and
+`counters.py` has the figures over time. Two layouts read them: `overview.py` for the HTML page, and
+`trace_layout.py` for the Perfetto trace.
+"""

@@ -141,7 +141,7 @@ def _render_block(block: Block, heading_tag: str) -> Html:
         case FlowChart():
             return html_figures.flow_chart(block)
         case Timeline():
-            return html_figures.timeline(block.view)
+            return html_figures.timeline(block.overview)
         case FlameGraphs():
             return html_figures.flame_graphs(block)
         case str():

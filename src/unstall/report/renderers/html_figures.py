@@ -9,7 +9,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterable, Sequence
 
-from unstall.analysis.timeline.views.records import Flame, View
+from unstall.analysis.timeline.flame_graph import FlameGraph
+from unstall.analysis.timeline.overview import Overview
 from unstall.common import units
 from unstall.report.document import BarChart, FlameGraphs, FlowChart, FlowNode, LineChart, Point
 from unstall.report.renderers.markup import Html, hint, join, script_data, tag
@@ -158,37 +159,39 @@ def _flow_node(node: FlowNode) -> Html:
     )
 
 
-def timeline(view: View) -> Html:
+def timeline(overview: Overview) -> Html:
     """Render the controls, the canvas and the data of a timeline, or nothing if it has no lane and no curve."""
-    if not view.tracks and not any(view.hosts.values()):
+    if not overview.loaders and not any(overview.hosts.values()):
         return Html()
     buttons = (tag("button", text, data_do=action) for action, text in _ZOOM_BUTTONS.items())
-    options = [tag("option", loader.loop.title) for loader in view.tracks]
+    options = [tag("option", loader.loop.title) for loader in overview.loaders]
     chooser = tag("label", "Workers and curves of ", tag("select", options)) if len(options) > 1 else None
     legend = _legend(_TIMELINE_LEGEND), tag("span", "\N{BLACK DOWN-POINTING TRIANGLE} long stall")
     return tag(
         "div.timeline",
         tag("div.controls", buttons, chooser),
-        tag("p.legend", legend) if view.tracks else None,
+        tag("p.legend", legend) if overview.loaders else None,
         tag("canvas", tabindex=0, role="application", aria_label=f"Timeline. {_TIMELINE_KEYS}"),
         tag("p.readout", role="status"),
         tag("div.cursor", hidden=""),
-        _stall_buttons(view),
+        _stall_buttons(overview),
         tag("p.hint.remark"),
-        hint(view.note),
-        tag("p.hint.keys", _MERGED_BARS if view.tracks else None, _TIMELINE_KEYS),
+        hint(overview.note),
+        tag("p.hint.keys", _MERGED_BARS if overview.loaders else None, _TIMELINE_KEYS),
         _NO_SCRIPT,
-        script_data({"tracks": view.tracks, "first": view.first, "hosts": view.hosts}),
+        script_data({"loaders": overview.loaders, "leading": overview.leading, "hosts": overview.hosts}),
     )
 
 
-def _stall_buttons(view: View) -> Html | None:
-    loader_index = {id(stall): index for index, loader in enumerate(view.tracks) for stall in loader.stalls}
-    stalls = sorted((stall for loader in view.tracks for stall in loader.stalls), key=lambda stall: -stall.length)
+def _stall_buttons(overview: Overview) -> Html | None:
+    loader_index = {id(stall): index for index, loader in enumerate(overview.loaders) for stall in loader.stalls}
+    stalls = sorted((stall for loader in overview.loaders for stall in loader.stalls), key=lambda stall: -stall.length)
     buttons = []
     for stall in stalls[:_MAX_STALL_BUTTONS]:
         index = loader_index[id(stall)]
-        text = f" {stall.cause}, {view.tracks[index].loop.title}" if len(view.tracks) > 1 else f" {stall.cause}"
+        text = (
+            f" {stall.cause}, {overview.loaders[index].loop.title}" if len(overview.loaders) > 1 else f" {stall.cause}"
+        )
         length = tag("b", units.duration(stall.length / 1e6))
         buttons.append(tag("button", length, text, data_loader=index, data_start=stall.start))
     return tag("div.stalls", tag("span", "Longest stalls"), buttons) if buttons else None
@@ -200,7 +203,7 @@ def flame_graphs(block: FlameGraphs) -> Html:
     return graphs and join(tag("p.legend", _legend(_FLAME_LEGEND)), graphs, tag("p.hint.keys", _FLAME_KEYS))
 
 
-def _flame_graph(graph: Flame) -> Html:
+def _flame_graph(graph: FlameGraph) -> Html:
     frames = tag("div.frames", role="group", aria_label=f"Flame graph of {graph.title}. {_FLAME_KEYS}")
     return tag("div.flame", frames, tag("p.readout", role="status"), _NO_SCRIPT, script_data(graph))
 

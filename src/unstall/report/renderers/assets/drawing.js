@@ -38,10 +38,10 @@ class Drawing {
     const rough = ((this.to - this.from) * 90) / (this.right - this.left);
     const power = 10 ** Math.floor(Math.log10(rough));
     const step = [1, 2, 5, 10].map((factor) => factor * power).find((size) => size >= rough);
-    for (let at = Math.max(Math.ceil(this.from / step), 0); at * step <= this.to; at++) {
-      const x = this.x(at * step);
+    for (let index = Math.max(Math.ceil(this.from / step), 0); index * step <= this.to; index++) {
+      const x = this.x(index * step);
       this.box("line", x, 16, 1, this.height - 16, 0.6);
-      this.text(moment(at * step, step), x, 8, { align: x > this.right - 30 ? "right" : "center" });
+      this.text(formatTime(index * step, step), x, 8, { align: x > this.right - 30 ? "right" : "center" });
     }
   }
 
@@ -51,18 +51,19 @@ class Drawing {
     const covered = new Float32Array(busy.length);
     const spread = (columns, start, length, level) => {
       const [from, to] = [this.x(start) - this.left, Math.min(this.x(start + length) - this.left, columns.length)];
-      for (let at = Math.max(Math.floor(from), 0); at < to; at++) {
-        columns[at] += level * (Math.min(to, at + 1) - Math.max(from, at));
+      for (let index = Math.max(Math.floor(from), 0); index < to; index++) {
+        columns[index] += level * (Math.min(to, index + 1) - Math.max(from, index));
       }
     };
     const seams = [];
-    for (let at = 0; at < lane.start.length && lane.start[at] < this.to; at++) {
-      const [start, length] = [lane.start[at], lane.length[at]];
+    for (let index = 0; index < lane.start.length && lane.start[index] < this.to; index++) {
+      const [start, length] = [lane.start[index], lane.length[index]];
       if (start + length < this.from) continue;
       spread(covered, start, length, 1);
-      if (lane.calls[at] === 1) spread(busy, start, lane.busy[at], 1);
-      else spread(busy, start, length, lane.busy[at] / length);
-      if (start > this.from && lane.calls[at] === 1 && this.x(start + length) - this.x(start) > 6) seams.push(start);
+      if (lane.calls[index] === 1) spread(busy, start, lane.busy[index], 1);
+      else spread(busy, start, length, lane.busy[index] / length);
+      const isWide = this.x(start + length) - this.x(start) > 6;
+      if (start > this.from && lane.calls[index] === 1 && isWide) seams.push(start);
     }
     if (lane.kind === "wait") this.columns("step", covered, top, height);
     this.columns(lane.kind, busy, top, height);
@@ -89,12 +90,13 @@ class Drawing {
     this.pen.fill(new Path2D(`M${x - 4} ${top - 7} h8 l-4 6 z`));
   }
 
-  // From zero to the highest value in view, and only within `spans`: a loader has no rate between its epochs.
+  // Draw a curve from zero to the highest value in view, within `spans` only: between epochs there is no rate.
   curve(curve, spans, top, height) {
     const first = Math.max(lastUpTo(curve.times, this.from), 0);
     const values = curve.values.slice(first, lastUpTo(curve.times, this.to) + 2);
     const [most, floor] = [Math.max(...values), top + height];
-    const points = values.map((value, at) => [this.x(curve.times[first + at]), floor - (height * value) / (most || 1)]);
+    const y = (value) => floor - (height * value) / (most || 1);
+    const points = values.map((value, index) => [this.x(curve.times[first + index]), y(value)]);
     this.text(quantity(most, curve.unit), this.left - 8, top + 2, { align: "right" });
     this.text("0", this.left - 8, floor - 2, { align: "right" });
     this.box("line", this.left, floor, this.right - this.left, 1);
@@ -108,8 +110,8 @@ class Drawing {
     if (curve.unit !== "s") this.line(points, floor);
     else {
       // A wait is a bar as wide as it lasted, so that it stands under the same wait in the lane.
-      points.forEach(([x, y], at) => {
-        const width = Math.max(this.x(this.from + 1e6 * values[at]) - this.left, 1.5);
+      points.forEach(([x, y], index) => {
+        const width = Math.max(this.x(this.from + 1e6 * values[index]) - this.left, 1.5);
         this.box("wait", x - width, y, width, floor - y, 0.7);
       });
     }

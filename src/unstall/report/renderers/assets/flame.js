@@ -1,20 +1,20 @@
 // A flame graph of buttons, callers above callees. One of them at a time is a stop for the Tab key.
-const ROW = 23;
+const ROW_PIXELS = 23;
 // A tall thin tower says little until it is zoomed into, so the deeper a frame is, the wider it must be to show.
-const leastWidth = (depth) => (depth > 6 ? 0.025 : 0.002);
+const minWidth = (depth) => (depth > 6 ? 0.025 : 0.002);
 
 class Flame {
   constructor(root) {
     const tree = JSON.parse(root.querySelector("script").textContent);
     Object.assign(this, { frames: root.querySelector(".frames"), readout: root.querySelector(".readout") });
     const path = [];
-    this.nodes = tree.depths.map((depth, at) => {
+    this.nodes = tree.depths.map((depth, index) => {
       const parent = path[depth - 1];
       const before = parent?.children.at(-1);
       const start = before ? before.start + before.seconds : (parent?.start ?? 0);
-      const node = (path[depth] = { depth, parent, start, seconds: tree.seconds[at], children: [] });
+      const node = (path[depth] = { depth, parent, start, seconds: tree.seconds[index], children: [] });
       parent?.children.push(node);
-      node.button = this.button(node, tree, at);
+      node.button = this.button(node, tree, index);
       return node;
     });
     this.frames.append(...this.nodes.map((node) => node.button));
@@ -24,22 +24,22 @@ class Flame {
     onKeys(this.frames, {
       arrowup: () => this.current.parent?.button.focus(),
       arrowdown: () => this.current.children.find((node) => !node.button.hidden)?.button.focus(),
-      arrowleft: () => this.beside(-1),
-      arrowright: () => this.beside(1),
+      arrowleft: () => this.focusSibling(-1),
+      arrowright: () => this.focusSibling(1),
       escape: () => this.nodes[0].button.click(),
     });
   }
 
-  button(node, tree, at) {
-    const button = Object.assign(document.createElement("button"), { textContent: tree.names[at], tabIndex: -1 });
-    const blocked = tree.blocked[at] / node.seconds || 0;
-    const place = tree.places[at] && ` (${tree.places[at]})`;
+  button(node, tree, index) {
+    const button = Object.assign(document.createElement("button"), { textContent: tree.names[index], tabIndex: -1 });
+    const blocked = tree.blocked_seconds[index] / node.seconds || 0;
+    const place = tree.files[index] && ` (${tree.files[index]})`;
     const figures = `${duration(node.seconds * 1e6)}, ${percent(node.seconds / tree.seconds[0])} of all`;
-    const words = `${tree.names[at]}${place}: ${figures}, ${percent(blocked)} blocked.`;
-    const say = () => (this.readout.textContent = words);
-    button.classList.toggle("own", tree.own[at]);
-    button.style.cssText = `top:${node.depth * ROW}px;--blocked:${100 * blocked}%`;
-    button.addEventListener("pointerenter", say);
+    const words = `${tree.names[index]}${place}: ${figures}, ${percent(blocked)} blocked.`;
+    const showReadout = () => (this.readout.textContent = words);
+    button.classList.toggle("own", tree.is_user_code[index]);
+    button.style.cssText = `top:${node.depth * ROW_PIXELS}px;--blocked:${100 * blocked}%`;
+    button.addEventListener("pointerenter", showReadout);
     button.addEventListener("click", () => {
       button.focus(); // Safari does not on a click
       this.zoom(node);
@@ -48,9 +48,9 @@ class Flame {
       this.current.button.tabIndex = -1;
       this.current = node;
       button.tabIndex = 0;
-      say();
+      showReadout();
     });
-    if (!at) say();
+    if (!index) showReadout();
     return button;
   }
 
@@ -63,15 +63,15 @@ class Flame {
       if (inside.has(node.parent)) inside.add(node);
       const place = [node.start - top.start, node.seconds].map((seconds) => seconds / top.seconds);
       const [left, width] = above.has(node) ? [0, 1] : place;
-      node.button.hidden = !above.has(node) && !(inside.has(node) && width >= leastWidth(node.depth - top.depth));
+      node.button.hidden = !above.has(node) && !(inside.has(node) && width >= minWidth(node.depth - top.depth));
       node.button.classList.toggle("above", above.has(node));
       Object.assign(node.button.style, { left: `${100 * left}%`, width: `${100 * width}%` });
       if (!node.button.hidden) deepest = Math.max(deepest, node.depth);
     }
-    this.frames.style.height = `${(deepest + 1) * ROW}px`;
+    this.frames.style.height = `${(deepest + 1) * ROW_PIXELS}px`;
   }
 
-  beside(by) {
+  focusSibling(by) {
     const row = this.nodes.filter((node) => node.depth === this.current.depth && !node.button.hidden);
     row[row.indexOf(this.current) + by]?.button.focus();
   }

@@ -2,7 +2,7 @@
 const timelines = [];
 const prefersDark = matchMedia("(prefers-color-scheme: dark)");
 
-// `actions` is by the key's name in lower case. The browser keeps its own shortcuts.
+// Bind keys to actions, by the key's name in lower case. The browser keeps its own shortcuts.
 function onKeys(element, actions) {
   element.addEventListener("keydown", (event) => {
     const action = actions[event.key.toLowerCase()];

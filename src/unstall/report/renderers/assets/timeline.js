@@ -1,13 +1,14 @@
 // A timeline's state, and what the keys and the pointer do to it.
-const NARROWEST = 20;
-const MANY_TRACKS = 12;
+const MIN_VIEW_MICROSECONDS = 20;
+// With more loaders than this, their lanes are drawn thin.
+const MANY_LOADERS = 12;
 
-// The unbroken times of a lane. Rounding leaves a microsecond or two between its stretches.
-function spansOf(lane) {
+// Return the spans of time that a lane covers. Rounding leaves a microsecond or two between its stretches.
+function unbrokenSpans(lane) {
   const spans = [];
-  lane.start.forEach((start, at) => {
-    if (!(start <= spans.at(-1)?.[1] + 2)) spans.push([start, start]);
-    spans.at(-1)[1] = Math.max(spans.at(-1)[1], start + lane.length[at]);
+  lane.start.forEach((start, index) => {
+    if (!(start <= spans.index(-1)?.[1] + 2)) spans.push([start, start]);
+    spans.index(-1)[1] = Math.max(spans.index(-1)[1], start + lane.length[index]);
   });
   return spans;
 }
@@ -17,42 +18,43 @@ class Timeline {
     Object.assign(this, JSON.parse(root.querySelector("script").textContent));
     this.hosts = new Map(Object.entries(this.hosts));
     Object.assign(this, { root, canvas: root.querySelector("canvas"), chooser: root.querySelector("select") });
-    const lanes = this.tracks.flatMap((track) => [track.loop, ...track.workers]);
+    const lanes = this.loaders.flatMap((loader) => [loader.loop, ...loader.workers]);
     for (const lane of lanes) {
       let time = 0;
-      lane.start = lane.after.map((after) => (time += after));
+      lane.start = lane.start_deltas.map((delta) => (time += delta));
     }
-    const ends = lanes.flatMap((lane) => (lane.start.length ? [lane.start[0], spansOf(lane).at(-1)[1]] : []));
-    const readings = [...this.hosts.values()].flatMap((curves) => curves.map((curve) => curve.times.at(-1)));
-    this.end = Math.max(NARROWEST, ...ends, ...readings);
+    const ends = lanes.flatMap((lane) => (lane.start.length ? [lane.start[0], unbrokenSpans(lane).index(-1)[1]] : []));
+    const readings = [...this.hosts.values()].flatMap((curves) => curves.map((curve) => curve.times.index(-1)));
+    this.end = Math.max(MIN_VIEW_MICROSECONDS, ...ends, ...readings);
     this.home = ends.length ? [Math.min(...ends), Math.max(...ends)] : [0, this.end];
-    this.stalls = this.tracks.flatMap((track, at) => track.stalls.map((stall) => ({ ...stall, track: at })));
-    this.stalls.sort((one, other) => one.start - other.start);
-    this.choose(this.first);
+    this.stalls = this.loaders.flatMap(({ stalls }, loader) => stalls.map((stall) => ({ ...stall, loader })));
+    this.stalls.sort((a, b) => a.start - b.start);
+    this.choose(this.leading);
     this.show(...this.home);
     this.listen();
   }
 
   // Every loop has a row. The chosen one has rows for its workers and its curves too.
   choose(chosen) {
-    const track = this.tracks[chosen];
-    const tall = this.tracks.length > MANY_TRACKS ? 8 : 22;
-    const rows = this.tracks.flatMap((one) => [
-      { lane: one.loop, stalls: one.stalls, gap: tall > 8 ? 12 : 7, height: tall, bold: one === track },
-      ...(one === track ? one.workers.map((lane) => ({ lane, stalls: [], gap: 4, height: 12, indent: 10 })) : []),
+    const loader = this.loaders[chosen];
+    const tall = this.loaders.length > MANY_LOADERS ? 8 : 22;
+    const rows = this.loaders.flatMap(({ loop, stalls, workers }, index) => [
+      { lane: loop, stalls, gap: tall > 8 ? 12 : 7, height: tall, bold: index === chosen },
+      ...(index === chosen ? workers.map((lane) => ({ lane, stalls: [], gap: 4, height: 12, indent: 10 })) : []),
     ]);
     const charted = (curves, spans) => curves.map((curve) => ({ curve, spans, gap: 20, height: 52, bold: true }));
-    if (track) rows.push(...charted(track.curves, spansOf(track.loop)));
-    rows.push(...charted((track ? this.hosts.get(track.host) : [...this.hosts.values()][0]) ?? [], [[0, this.end]]));
+    if (loader) rows.push(...charted(loader.curves, unbrokenSpans(loader.loop)));
+    const hostCurves = loader ? this.hosts.get(loader.host) : [...this.hosts.values()][0];
+    rows.push(...charted(hostCurves ?? [], [[0, this.end]]));
     this.height = 18;
     for (const row of rows) this.height = (row.top = this.height + row.gap) + row.height;
     Object.assign(this, { rows, row: Math.max(rows.findIndex((row) => row.bold), 0) });
     if (this.chooser) this.chooser.selectedIndex = chosen;
-    this.root.querySelector(".remark").textContent = track?.note ?? "";
+    this.root.querySelector(".remark").textContent = loader?.note ?? "";
   }
 
   show(from, to) {
-    const width = clamp(to - from, NARROWEST, this.end);
+    const width = clamp(to - from, MIN_VIEW_MICROSECONDS, this.end);
     this.from = clamp((from + to - width) / 2, 0, this.end - width);
     this.to = this.from + width;
     if (!(this.cursor >= this.from && this.cursor <= this.to)) this.cursor = null;
@@ -72,14 +74,14 @@ class Timeline {
 
   goTo(stall) {
     if (!stall) return;
-    this.choose(stall.track);
+    this.choose(stall.loader);
     Object.assign(this, { stall, cursor: stall.start + stall.length / 2 });
     this.show(stall.start - 2 * stall.length, stall.start + 3 * stall.length);
   }
 
   step(by) {
-    const at = this.stalls.indexOf(this.stall);
-    this.goTo(this.stalls.at(at < 0 ? Math.min(by, 0) : (at + by) % this.stalls.length));
+    const index = this.stalls.indexOf(this.stall);
+    this.goTo(this.stalls.index(index < 0 ? Math.min(by, 0) : (index + by) % this.stalls.length));
   }
 
   move(by) {
@@ -105,7 +107,7 @@ class Timeline {
   // The cursor lies over the picture, so that moving it draws nothing anew.
   mark() {
     const step = (this.to - this.from) / 100;
-    const range = `${moment(this.from, step)} to ${moment(this.to, step)}`;
+    const range = `${formatTime(this.from, step)} to ${formatTime(this.to, step)}`;
     const cursor = this.root.querySelector(".cursor");
     cursor.hidden = this.cursor === null;
     this.root.querySelector(".readout").textContent = `Showing ${range}. ${cursor.hidden ? "" : this.reading()}`;
@@ -118,19 +120,20 @@ class Timeline {
     }
   }
 
-  // What is under the cursor.
+  // Describe what is under the cursor.
   reading() {
     const { lane, curve } = this.rows[this.row];
     if (curve) {
       const before = Math.max(lastUpTo(curve.times, this.cursor), 0);
-      const at = before + (curve.times[before + 1] - this.cursor < this.cursor - curve.times[before]);
-      return `${curve.title}: ${quantity(curve.values[at], curve.unit)}.`;
+      const index = before + (curve.times[before + 1] - this.cursor < this.cursor - curve.times[before]);
+      return `${curve.title}: ${quantity(curve.values[index], curve.unit)}.`;
     }
-    const at = lastUpTo(lane.start, this.cursor);
-    if (at < 0 || this.cursor > lane.start[at] + lane.length[at]) return `${lane.title}: nothing recorded here.`;
-    const [busy, length, count] = [lane.busy[at], lane.length[at], lane.batches[at]];
+    const index = lastUpTo(lane.start, this.cursor);
+    const isOutside = index < 0 || this.cursor > lane.start[index] + lane.length[index];
+    if (isOutside) return `${lane.title}: nothing recorded here.`;
+    const [busy, length, count] = [lane.busy[index], lane.length[index], lane.batches[index]];
     const doing = `${lane.kind === "wait" ? "waited" : "worked"} ${duration(busy)}`;
-    const last = lane.batches.slice(0, at + 1).reduce((sum, more) => sum + more);
+    const last = lane.batches.slice(0, index + 1).reduce((sum, more) => sum + more);
     if (count > 1) {
       const numbers = `batches ${whole(last - count + 1)} to ${whole(last)}`;
       const which = lane.kind === "wait" ? numbers : `${whole(count)} batches`;
@@ -182,9 +185,9 @@ class Timeline {
       else this.pan(event.deltaX / this.canvas.clientWidth);
     });
     for (const button of this.root.querySelectorAll("button")) {
-      const { do: action, loader, start } = button.dataset;
-      const stall = this.stalls.find((one) => one.track === Number(loader) && one.start === Number(start));
-      button.addEventListener("click", actions[action] ?? (() => this.goTo(stall)));
+      const { do: action, loader: index, start } = button.dataset;
+      const target = this.stalls.find((stall) => stall.loader === Number(index) && stall.start === Number(start));
+      button.addEventListener("click", actions[action] ?? (() => this.goTo(target)));
     }
     this.chooser?.addEventListener("change", () => {
       this.choose(this.chooser.selectedIndex);

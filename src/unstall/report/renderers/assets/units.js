@@ -1,4 +1,4 @@
-// Figures as model/units.py writes them. Times are microseconds.
+// Write figures as common/units.py does. Times are microseconds.
 const whole = (value) => Math.round(value).toLocaleString("en-US");
 const number = (value) => (value >= 9.95 ? whole(value) : String(Number(value.toPrecision(2))));
 const percent = (part) => (part > 0 && part < 0.005 ? "<1%" : `${Math.round(100 * part)}%`);
@@ -14,20 +14,20 @@ function duration(time) {
 
 function quantity(value, unit) {
   if (unit === "s") return duration(value * 1e6);
-  if (unit !== "B") return number(value) + unit;
+  if (unit !== "bytes") return number(value) + unit;
   const power = Math.min(Math.floor(Math.log10(Math.max(value, 1) / 0.9995) / 3), 4);
   return `${number(value / 1000 ** power)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
 
-// A point in time, with the digits that tell it from one that is `step` later.
-function moment(time, step) {
+// Write a point in time, with the digits that tell it from one that is `step` later.
+function formatTime(time, step) {
   const digits = clamp(Math.ceil(6 - Math.log10(step) - 1e-9), 0, 6);
   return `${(time / 1e6).toLocaleString("en-US", { minimumFractionDigits: digits, maximumFractionDigits: digits })} s`;
 }
 
 const clamp = (value, least, most) => Math.min(Math.max(value, least), most);
 
-// The position of the last of the sorted values that is not above `value`, or -1.
+// Return the index of the last of the sorted values that is not above `value`, or -1.
 function lastUpTo(sorted, value) {
   let [low, high] = [0, sorted.length];
   while (low < high) {

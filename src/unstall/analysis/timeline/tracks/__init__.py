@@ -1,1 +1,0 @@
-"""Lay a run out as tracks of slices and counters on one clock, for a trace viewer."""
