@@ -16,10 +16,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import TESTS, write
 from synthetic import MS, Synthetic
+from unstall.analysis.timeline.views import thinning
 
 import unstall
 from unstall import cli
-from unstall.analysis.timeline.views import thinning
+from unstall.analysis.timeline.thinning import keep_extremes
 from unstall.common.errors import RunFileError
 from unstall.report.source_lines import read_excerpt
 from unstall.runfile import layout
@@ -93,7 +94,7 @@ def test_many_ranks_share_one_budget_and_open_on_the_slowest(tmp_path):
 @given(st.lists(st.integers(0, 99), min_size=1, max_size=400), st.integers(16, 64))
 def test_thinning_is_bounded_and_keeps_the_extremes(listed, limit):
     values = np.array(listed)
-    kept, cuts = thinning.extremes(values, limit), thinning.cuts(values, values[::-1], limit, np.zeros(0, int))
+    kept, cuts = keep_extremes(values, limit), thinning.cuts(values, values[::-1], limit, np.zeros(0, int))
     assert len(kept) <= limit and {min(listed), max(listed)} <= set(values[kept].tolist())
     assert len(cuts) <= limit and cuts[0] == 0
     assert values[cuts[np.diff(cuts, append=len(values)) == 1]].max() == max(listed)

@@ -12,7 +12,7 @@ from planted_trace import MS, call, file_calls, loader, long_run, made, run_of, 
 from support import profile, write
 from trace_processor import NODE, TraceProcessor
 
-from unstall.analysis.timeline.tracks import sections
+from unstall.analysis.timeline import trace_layout
 from unstall.report import trace
 from unstall.runfile.codes import CallFlag, CallKind, TimeKind
 from unstall.runfile.events import EMULATED, Frame, GpuCard, Operation, SourceLink, WorkerLaunch
@@ -283,8 +283,8 @@ def test_no_slice_is_dropped_however_they_overlap(load, spans):
 
 
 def test_past_the_limit_the_stalls_are_kept_and_the_rest_adds_up(load, monkeypatch):
-    monkeypatch.setattr(sections, "MAX_CALLS", 200)
-    monkeypatch.setattr(sections, "MAX_FILE_CALLS", 50)
+    monkeypatch.setattr(trace_layout, "MAX_CALLS", 200)
+    monkeypatch.setattr(trace_layout, "MAX_FILE_CALLS", 50)
     stalls = [777, 778, 5003, 19_999]
     run = long_run(20_000, stalls)
     reads = file_calls(300, [("read", n, n + (0.9 if n == 700 else 0.1), 0, n, 1, 300) for n in range(1000)])
