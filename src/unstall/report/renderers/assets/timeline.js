@@ -7,8 +7,8 @@ const MANY_LOADERS = 12;
 function unbrokenSpans(lane) {
   const spans = [];
   lane.start.forEach((start, index) => {
-    if (!(start <= spans.index(-1)?.[1] + 2)) spans.push([start, start]);
-    spans.index(-1)[1] = Math.max(spans.index(-1)[1], start + lane.length[index]);
+    if (!(start <= spans.at(-1)?.[1] + 2)) spans.push([start, start]);
+    spans.at(-1)[1] = Math.max(spans.at(-1)[1], start + lane.length[index]);
   });
   return spans;
 }
@@ -23,8 +23,8 @@ class Timeline {
       let time = 0;
       lane.start = lane.start_deltas.map((delta) => (time += delta));
     }
-    const ends = lanes.flatMap((lane) => (lane.start.length ? [lane.start[0], unbrokenSpans(lane).index(-1)[1]] : []));
-    const readings = [...this.hosts.values()].flatMap((curves) => curves.map((curve) => curve.times.index(-1)));
+    const ends = lanes.flatMap((lane) => (lane.start.length ? [lane.start[0], unbrokenSpans(lane).at(-1)[1]] : []));
+    const readings = [...this.hosts.values()].flatMap((curves) => curves.map((curve) => curve.times.at(-1)));
     this.end = Math.max(MIN_VIEW_MICROSECONDS, ...ends, ...readings);
     this.home = ends.length ? [Math.min(...ends), Math.max(...ends)] : [0, this.end];
     this.stalls = this.loaders.flatMap(({ stalls }, loader) => stalls.map((stall) => ({ ...stall, loader })));
@@ -81,7 +81,7 @@ class Timeline {
 
   step(by) {
     const index = this.stalls.indexOf(this.stall);
-    this.goTo(this.stalls.index(index < 0 ? Math.min(by, 0) : (index + by) % this.stalls.length));
+    this.goTo(this.stalls.at(index < 0 ? Math.min(by, 0) : (index + by) % this.stalls.length));
   }
 
   move(by) {
