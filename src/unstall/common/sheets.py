@@ -1,4 +1,4 @@
-"""CSV files as spreadsheets save them: reading one, and appending to one without touching what it holds."""
+"""Read CSV files as spreadsheets save them, and append to one without changing what it holds."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import csv
 import fcntl
 import io
 import itertools
-import json
 import os
 import re
 from collections import Counter
@@ -18,38 +17,49 @@ from typing import NamedTuple
 from unstall.common.errors import RunFileError, UsageError
 
 _DELIMITERS = ",;\t|"
-_TITLE_ROWS = 20
-_HEAD_BYTES = 1 << 20
-_FRACTION = re.compile(r"-?\d+([.,])\d+")
+_MAX_TITLE_ROWS = 20  # exports put a title or a few details above the table
+_SAMPLED_CHARACTERS = 1 << 20  # enough to find the header and the decimal mark
+_DECIMAL_NUMBER = re.compile(r"-?\d+(?P<mark>[.,])\d+")
 _FORMULA = re.compile(r"\s*[=+\-@]|[\t\r]")
+
+Rows = Sequence[Mapping[str, object]]
 
 
 class Header(NamedTuple):
-    """Where a table begins."""
+    """The row of column names at which a table begins."""
 
     delimiter: str
-    row: int
+    row_index: int
     columns: list[str]
 
 
-def rows_of(text: str, delimiter: str) -> Iterator[list[str]]:
-    """Without the spaces around each cell. Raises csv.Error."""
+def decode_utf8(data: bytes, path: Path) -> str:
+    """Return the text of a user's file, with or without a byte order mark. Raise UsageError if it is not UTF-8."""
+    try:
+        return data.decode("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UsageError(f'{path}, line {line} is not UTF-8 text. Save it as UTF-8 ("CSV UTF-8" in Excel).') from error
+
+
+def read_rows(text: str, delimiter: str) -> Iterator[list[str]]:
+    """Yield the cells of each row, without the spaces around them. Raise csv.Error for broken quoting."""
     reader = csv.reader(io.StringIO(text, newline=""), delimiter=delimiter, skipinitialspace=True)
     return ([cell.strip() for cell in row] for row in reader)
 
 
-def find_header(text: str, fits: Callable[[list[str]], bool]) -> Header | None:
-    """The first row that fits, below any title, and by whichever delimiter gives it most columns."""
-    found: list[Header] = []
+def find_header(text: str, is_header: Callable[[list[str]], bool]) -> Header | None:
+    """Return the first row that `is_header` accepts, split by whichever delimiter gives it the most columns."""
+    headers: list[Header] = []
     for delimiter in _DELIMITERS:
         with contextlib.suppress(csv.Error):
-            rows = enumerate(itertools.islice(rows_of(text[:_HEAD_BYTES], delimiter), _TITLE_ROWS))
-            found += itertools.islice((Header(delimiter, at, row) for at, row in rows if fits(row)), 1)
-    return max(found, key=lambda header: len(header.columns), default=None)
+            rows = enumerate(itertools.islice(read_rows(text[:_SAMPLED_CHARACTERS], delimiter), _MAX_TITLE_ROWS))
+            headers += itertools.islice((Header(delimiter, index, row) for index, row in rows if is_header(row)), 1)
+    return max(headers, key=lambda header: len(header.columns), default=None)
 
 
-def append(path: Path, columns: Sequence[str], rows: Sequence[Mapping[str, object]]) -> None:
-    """In the file's own delimiter, order and encoding. With no rows, this only checks that it would work."""
+def append_rows(path: Path, columns: Sequence[str], rows: Rows) -> None:
+    """Append rows in the file's own delimiter, decimal mark and column order. With no rows, only check the file."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not rows and not path.exists():
@@ -61,65 +71,61 @@ def append(path: Path, columns: Sequence[str], rows: Sequence[Mapping[str, objec
         with path.open("a+b", buffering=0) as file:
             with contextlib.suppress(OSError):  # many cluster file systems have no such lock
                 fcntl.flock(file, fcntl.LOCK_EX)
-            size = os.fstat(file.fileno()).st_size
-            data = _addition(path, file.fileno(), size, columns, rows)
+            file.seek(0)
+            content = file.read()
+            unwritten = _format_rows(path, decode_utf8(content, path), columns, rows).encode(errors="replace")
             try:
-                while rows and data:
-                    data = data[file.write(data) :]
+                while rows and unwritten:
+                    unwritten = unwritten[file.write(unwritten) :]
                 os.fsync(file.fileno())
             except BaseException:
-                file.truncate(size)  # half a row would spoil the next writer's
+                file.truncate(len(content))  # half a row would spoil the next writer's
                 raise
     except OSError as error:
         raise RunFileError(f"Cannot write {path}: {error.strerror}. Choose another --csv prefix.") from error
 
 
-def _addition(
-    path: Path, descriptor: int, size: int, columns: Sequence[str], rows: Sequence[Mapping[str, object]]
-) -> bytes:
-    head = os.pread(descriptor, _HEAD_BYTES, 0)
-    encoding: str = json.detect_encoding(head)
-    text = head.decode(encoding, "replace")
-    # The mark at the start of the file must not come again.
-    encoding = {"utf-8-sig": "utf-8", "utf-16": "utf-16-le" if head[:1] == b"\xff" else "utf-16-be"}.get(
-        encoding, encoding
-    )
-    encoding = "cp1252" if encoding == "utf-8" and "\ufffd" in text[:-1] else encoding  # as Excel saves by default
-    wanted = {column.casefold(): column for column in columns}
-    header = find_header(text, lambda row: sorted(cell.casefold() for cell in row if cell) == sorted(wanted))
-    if header is None and (text.strip() or size > _HEAD_BYTES):
+def _format_rows(path: Path, existing: str, columns: Sequence[str], rows: Rows) -> str:
+    """Return the text to append to a file that holds `existing`. Raise UsageError if the rows would not fit it."""
+    column_by_heading = {column.casefold(): column for column in columns}
+    header = find_header(existing, lambda row: sorted(filter(None, map(str.casefold, row))) == sorted(column_by_heading))
+    if header is None and existing.strip():
         raise UsageError(
             f"{path} has other columns than unstall writes, and was left as it is. Choose another --csv prefix."
         )
-    delimiter, _, order = header or Header(",", 0, list(columns))
-    newline = next(iter(re.findall(r"\r\n|\n|\r", text[:_HEAD_BYTES])[:1]), "\n")
-    tail = os.pread(descriptor, 4, max(size - 4, 0)).decode(encoding, "replace")
-    names = [wanted.get(cell.casefold(), "") for cell in order]
-    fractions = [at for at, name in enumerate(names) if any(isinstance(row.get(name), float) for row in rows)]
-    decimal = _decimal_mark(text, delimiter, fractions)
-    if size <= _HEAD_BYTES and text.count('"') % 2:
+    if existing.count('"') % 2:
         raise UsageError(f"{path} has a quote that is never closed, and was left as it is. Mend its last rows.")
-    output = io.StringIO(newline if text.strip() and not tail.endswith(("\n", "\r")) else "", newline="")
-    output.seek(0, os.SEEK_END)
+    delimiter = header.delimiter if header else ","
+    order = [column_by_heading.get(heading.casefold(), "") for heading in header.columns] if header else columns
+    decimal_columns = [index for index, name in enumerate(order) if any(isinstance(row.get(name), float) for row in rows)]
+    decimal_mark = _find_decimal_mark(existing[:_SAMPLED_CHARACTERS], delimiter, decimal_columns)
+    newline = line_end[0] if (line_end := re.search(r"\r\n|\n|\r", existing)) else "\n"
+    output = io.StringIO(newline="")
     writer = csv.writer(output, delimiter=delimiter, lineterminator=newline)
-    writer.writerows([columns] * (header is None))
-    writer.writerows([_cell(row.get(name), decimal) for name in names] for row in rows)
-    return output.getvalue().encode(encoding, "replace")
+    if header is None:
+        writer.writerow(columns)
+    elif not existing.endswith(("\n", "\r")):
+        output.write(newline)
+    writer.writerows([_format_cell(row.get(name), decimal_mark) for name in order] for row in rows)
+    return output.getvalue()
 
 
-def _decimal_mark(text: str, delimiter: str, columns: list[int]) -> str:
-    """Return the one that the file has in these columns. A label such as `0,1` in another has no say."""
+def _find_decimal_mark(text: str, delimiter: str, columns: list[int]) -> str:
+    """Return the decimal mark that these columns use. A label such as `0,1` in another column has no say."""
     if delimiter == ",":
         return "."
-    marks: Counter[str] = Counter()
-    with contextlib.suppress(csv.Error):  # the text may stop in mid-row
-        for row in rows_of(text, delimiter):
-            marks.update(found[1] for at in columns if at < len(row) and (found := _FRACTION.fullmatch(row[at])))
+    marks = Counter[str]()
+    with contextlib.suppress(csv.Error):  # the text may stop in the middle of a row
+        for row in read_rows(text, delimiter):
+            numbers = (_DECIMAL_NUMBER.fullmatch(row[index]) for index in columns if index < len(row))
+            marks.update(number["mark"] for number in numbers if number)
     return "," if marks[","] > marks["."] or (delimiter == ";" and not marks["."]) else "."
 
 
-def _cell(value: object, decimal: str) -> str:
+def _format_cell(value: object, decimal_mark: str) -> str:
+    if value is None:
+        return ""
     if isinstance(value, str):
-        value = re.sub(r"[\x00-\x1f]", " ", value)
-        return f"'{value}" if _FORMULA.match(value) else value  # or a spreadsheet would run it
-    return "" if value is None else repr(round(value, 6) if isinstance(value, float) else value).replace(".", decimal)
+        text = re.sub(r"[\x00-\x1f]", " ", value)
+        return f"'{text}" if _FORMULA.match(text) else text  # otherwise a spreadsheet would run it
+    return str(round(value, 6) if isinstance(value, float) else value).replace(".", decimal_mark)

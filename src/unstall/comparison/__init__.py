@@ -1,1 +1,1 @@
-"""Rank results, gate one against another, and follow them over time. docs/compare.md gives the method."""
+"""Rank results, gate them against a baseline, and follow them over time. docs/compare.md gives the method."""

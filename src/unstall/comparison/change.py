@@ -1,4 +1,7 @@
-"""How much one metric changed from one side to the other, and how sure that is."""
+"""Estimate how much a metric changed from a baseline to a candidate, and how sure that is.
+
+Margins are on a logarithmic scale, where a small margin is about the same as a fraction.
+"""
 
 from __future__ import annotations
 
@@ -7,23 +10,29 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import NamedTuple
 
-from unstall.comparison import statistics
-from unstall.comparison.result import FIRST_BATCH, Metric, Observation, Result
-
-Side = Sequence[Result]
-"""The results for one thing, a sitting each."""
+from unstall.common import intervals
+from unstall.common.intervals import Estimate
+from unstall.comparison.selection import ResultGroup, metric_values, observations_with
+from unstall.runfile.results import FIRST_BATCH, Metric, ProcessFigures
 
 _TIMED_UNITS = ("s", "samples/s", "batches/s")
-# Margins are logarithms, so for small ones, fractions.
-_LEAST_MARGIN = 0.005
-_BETWEEN_SITTINGS = 0.03
-_LONE_RUN, _UNKNOWN_SPEED = 0.15, 0.7  # a shared core can run at half its speed
-_SITTINGS_TO_TRUST, _FREEDOM_TO_TELL = 10, 3
-_OWN_DOING, _ALIKE = 0.999, 0.2
+_MIN_MARGIN = 0.005  # two processes differ by this much however steady their rounds look
+_SESSION_DRIFT = 0.03  # how far a machine drifts between sessions at the same core speed
+_SINGLE_RUN_DRIFT = 0.15  # added for CPU-bound time when a side has one process, and so no spread of its own
+_UNKNOWN_SPEED_DRIFT = 0.7  # about log(2), since a shared core can run at half its speed
+_MIN_SESSION_FREEDOM = 3  # with fewer degrees of freedom, the scatter between sessions says too little
+_TRUSTED_SESSION_FREEDOM = 10  # with this many, that scatter replaces the assumed drift
+_SPEED_GAP_CONFIDENCE = 0.999  # a gap in core speed that is this sure was caused by the code under test
+_SIMILAR_CPU_SHARE = 0.2  # sides that differ by more load the cores differently
+_MIN_CORE_SHARE = 0.01  # keeps the logarithm of a starved process finite
+_MIN_LOG_CHANGE, _MAX_LOG_CHANGE = -30, 100  # keep a change finite and above -100%
 
 
 class Change(NamedTuple):
-    """`size` and its bounds are fractions of the baseline, or plain differences if that is 0."""
+    """The means of both sides, and the change with its interval.
+
+    `size`, `low` and `high` are fractions of the baseline, or plain differences if the baseline is 0.
+    """
 
     baseline: float
     value: float
@@ -33,118 +42,160 @@ class Change(NamedTuple):
     interleaved: bool
 
 
-def values(side: Side, metric: Metric) -> list[float]:
-    """One for each observation that has the metric."""
-    return [one.values[metric.name] for one in _having(side, metric)]
+class RoundPair(NamedTuple):
+    """The observations of both sides from the same round of one benchmark."""
+
+    baseline: ProcessFigures
+    candidate: ProcessFigures
 
 
-def pairs(baseline: Side, side: Side) -> list[tuple[Observation, Observation]]:
-    """The observations that were made in the same round of one benchmark."""
-    rounds = {(r.sitting, o.repeat): o for r in baseline for o in r.observations if r.kind == "benchmark"}
-    return [(rounds[r.sitting, o.repeat], o) for r in side for o in r.observations if (r.sitting, o.repeat) in rounds]
+class _Margins(NamedTuple):
+    below: float
+    above: float
 
 
-def is_same(baseline: Side, side: Side) -> bool:
-    """Whether both are one and the same measurement."""
-    before, after = ([result.observations for result in one] for one in (baseline, side))
-    return baseline[0].sitting == side[0].sitting and before == after
+def pair_by_round(baseline: ResultGroup, candidate: ResultGroup) -> list[RoundPair]:
+    """Pair the observations that were made in the same round of one benchmark."""
+    baseline_rounds = {
+        (result.session_id, figures.repeat): figures
+        for result in baseline
+        if result.kind == "benchmark"
+        for figures in result.observations
+    }
+    return [
+        RoundPair(partner, figures)
+        for result in candidate
+        for figures in result.observations
+        if (partner := baseline_rounds.get((result.session_id, figures.repeat))) is not None
+    ]
 
 
-def between(baseline: Side, side: Side, metric: Metric, confidence: float, noise: float | None = None) -> Change | None:
-    """None if a side lacks the metric. `noise` is how far apart the user expects runs of the same code to be."""
-    before, after = values(baseline, metric), values(side, metric)
+def is_same_measurement(baseline: ResultGroup, candidate: ResultGroup) -> bool:
+    """Return whether a result is being compared with itself."""
+    before, after = ([result.observations for result in group] for group in (baseline, candidate))
+    return baseline[0].session_id == candidate[0].session_id and before == after
+
+
+def estimate_change(
+    baseline: ResultGroup, candidate: ResultGroup, metric: Metric, confidence: float, noise: float | None = None
+) -> Change | None:
+    """Estimate the change of a metric, or return None if a side lacks it.
+
+    `noise` is the fraction by which the user expects runs of the same code to differ.
+    """
+    before, after = metric_values(baseline, metric), metric_values(candidate, metric)
     if not before or not after:
         return None
-    # Near 0, a logarithm would make a little noise look like a lot.
-    base, positive = fmean(before), min(*before, *after) > 0 and metric.unit != "B" and metric.name != FIRST_BATCH.name
-    scale: Callable[[float], float] = math.log if positive else lambda value: value / (abs(base) or 1)
-    paired = [pair for pair in pairs(baseline, side) if all(metric.name in one.values for one in pair)]
-    if is_same(baseline, side):
-        return Change(base, base, 0, 0, 0, False) if len(before) > 1 or baseline[0].kind != "records" else _bare(base)
-    bounds: tuple[float, float] | None
-    if len(paired) > 1:
-        size, margin = paired_difference(
-            paired, lambda one: scale(one.values[metric.name]), confidence, timed=metric.unit in _TIMED_UNITS
+    base = fmean(before)
+    if is_same_measurement(baseline, candidate):
+        bound = None if len(before) == 1 and baseline[0].kind == "records" else 0
+        return Change(base, base, 0, bound, bound, interleaved=False)
+    # Memory and first-batch time can be near 0, where a logarithm would make a little noise look like a lot.
+    logarithmic = min(*before, *after) > 0 and metric.unit != "B" and metric.name != FIRST_BATCH.name
+
+    def scale(value: float) -> float:
+        return math.log(value) if logarithmic else value / (abs(base) or 1)
+
+    def to_fraction(change: float) -> float:
+        return math.expm1(min(max(change, _MIN_LOG_CHANGE), _MAX_LOG_CHANGE)) if logarithmic else change
+
+    pairs = [pair for pair in pair_by_round(baseline, candidate) if all(metric.name in side.values for side in pair)]
+    interleaved = len(pairs) > 1
+    margins: _Margins | None
+    if interleaved:
+        size, margin = estimate_paired_difference(
+            pairs, lambda figures: scale(figures.values[metric.name]), confidence, timed=metric.unit in _TIMED_UNITS
         )
-        bounds = (size - max(margin, _LEAST_MARGIN), size + max(margin, _LEAST_MARGIN))
+        margins = _Margins(max(margin, _MIN_MARGIN), max(margin, _MIN_MARGIN))
     else:
         size = scale(fmean(after)) - scale(base)
-        margins = _unpaired(baseline, side, metric, scale, confidence, noise)
-        bounds = margins and (size - margins[0], size + margins[1])
-    back: Callable[[float], float] = (lambda log: math.expm1(min(max(log, -30), 100))) if positive else float
-    low, high = map(back, bounds) if bounds else (None, None)
-    low = max(low, -1) if low is not None and min(*before, *after) >= 0 and base else low
-    return Change(base, fmean(after), back(size), low, high, len(paired) > 1)
+        scatter, freedom = _unpaired_scatter(baseline, candidate, metric, scale, confidence)
+        if noise is not None:
+            scatter = max(scatter or 0, math.log1p(noise))
+        margins = None if scatter is None else _Margins(scatter, scatter)
+        if noise is None and "records" not in (baseline[0].kind, candidate[0].kind):
+            drift = _machine_drift(baseline, candidate, metric, freedom)
+            drift = drift if logarithmic else _Margins(math.expm1(drift.below), -math.expm1(-drift.above))
+            margins = _Margins((scatter or 0) + drift.below, (scatter or 0) + drift.above)
+    if margins is None:
+        return Change(base, fmean(after), to_fraction(size), None, None, interleaved)
+    low, high = to_fraction(size - margins.below), to_fraction(size + margins.above)
+    if base and min(*before, *after) >= 0:
+        low = max(low, -1)
+    return Change(base, fmean(after), to_fraction(size), low, high, interleaved)
 
 
-def _bare(value: float) -> Change:
-    return Change(value, value, 0, None, None, False)
+def estimate_paired_difference(
+    pairs: Sequence[RoundPair], figure: Callable[[ProcessFigures], float], confidence: float, *, timed: bool = True
+) -> Estimate:
+    """Estimate the difference in a figure between interleaved sides.
 
-
-def _having(side: Side, metric: Metric) -> list[Observation]:
-    return [one for result in side for one in result.observations if metric.name in one.values]
-
-
-def paired_difference(
-    paired: Sequence[tuple[Observation, Observation]],
-    figure: Callable[[Observation], float],
-    confidence: float,
-    *,
-    timed: bool = True,
-) -> statistics.Estimate:
-    """The narrowest of three: plain, without the outlying rounds, and at equal speed of the cores."""
-    differences = [figure(second) - figure(first) for first, second in paired]
-    estimates = [statistics.one_sample(differences, confidence, trimmed=trimmed) for trimmed in (False, True)]
-    sides = list(zip(*paired, strict=True))
-    before, after = ([(math.log(one.core_speed), figure(one)) for one in side if one.core_speed] for side in sides)
-    on_cpu = [fmean(one.cpu_share or 0 for one in side) for side in sides]
+    The result is the narrowest of three estimates: plain, without the outlying rounds, and at equal core speed.
+    """
+    differences = [figure(pair.candidate) - figure(pair.baseline) for pair in pairs]
+    estimates = [intervals.estimate_mean(differences, confidence, trimmed=trimmed) for trimmed in (False, True)]
+    sides = [pair.baseline for pair in pairs], [pair.candidate for pair in pairs]
+    before, after = (
+        [(math.log(figures.core_speed), figure(figures)) for figures in side if figures.core_speed] for side in sides
+    )
+    cpu_shares = [fmean(figures.cpu_share or 0 for figures in side) for side in sides]
     # A side that keeps more cores busy slows them down itself, and that is part of the difference.
-    alike = sides[0][0].workers == sides[1][0].workers and abs(on_cpu[1] - on_cpu[0]) < _ALIKE
-    if timed and alike and len(before) == len(after) == len(paired):
-        apart = statistics.one_sample([b[0] - a[0] for a, b in zip(before, after, strict=True)], _OWN_DOING)
+    same_workers = pairs[0].baseline.workers == pairs[0].candidate.workers
+    similar_load = same_workers and max(cpu_shares) - min(cpu_shares) < _SIMILAR_CPU_SHARE
+    if timed and similar_load and len(before) == len(after) == len(pairs):
+        speed_gaps = [new_speed - old_speed for (old_speed, _), (new_speed, _) in zip(before, after, strict=True)]
+        speed_gap = intervals.estimate_mean(speed_gaps, _SPEED_GAP_CONFIDENCE)
         # A neighbour's load can fall in step with the rounds, so a difference that it would explain is in doubt.
-        estimates = [one._replace(margin=one.margin + min(on_cpu) * abs(apart.value)) for one in estimates]
-        if abs(apart.value) <= apart.margin:
-            estimates += filter(None, [statistics.adjusted(before, after, confidence)])
+        doubt = min(cpu_shares) * abs(speed_gap.value)
+        estimates = [Estimate(estimate.value, estimate.margin + doubt) for estimate in estimates]
+        if abs(speed_gap.value) <= speed_gap.margin:
+            estimates += filter(None, [intervals.difference_at_equal_x(before, after, confidence)])
     return min(estimates, key=lambda estimate: estimate.margin)
 
 
-def _unpaired(
-    baseline: Side, side: Side, metric: Metric, scale: Callable[[float], float], confidence: float, noise: float | None
-) -> tuple[float, float] | None:
-    """The margins below and above. Repeats in one sitting share the machine's mood, so they understate the noise."""
-    sittings = [[list(map(scale, v)) for r in one if (v := values([r], metric))] for one in (baseline, side)]
-    before, after = ([value for sitting in one for value in sitting] for one in sittings)
-    margin = statistics.two_samples(before, after, confidence)
-    means = [[fmean(sitting) for sitting in one] for one in sittings]
-    if (freedom := len(means[0]) + len(means[1]) - 2) >= _FREEDOM_TO_TELL:
-        variance = sum(map(statistics.squares, means)) / freedom * sum(1 / len(one) for one in means)
-        margin = max(margin or 0, statistics.t_value(confidence, freedom) * math.sqrt(variance))
-    if noise is not None:
-        margin = max(margin or 0, math.log1p(noise))
-    elif "records" not in (baseline[0].kind, side[0].kind):
-        below, above = _drift(_having(baseline, metric), _having(side, metric), metric, freedom)
-        below, above = (below, above) if scale is math.log else (math.expm1(below), -math.expm1(-above))
-        return (margin or 0) + below, (margin or 0) + above
-    return None if margin is None else (margin, margin)
+def _unpaired_scatter(
+    baseline: ResultGroup, candidate: ResultGroup, metric: Metric, scale: Callable[[float], float], confidence: float
+) -> tuple[float | None, int]:
+    """Return the margin that the scatter of the values gives, and the degrees of freedom between sessions.
 
-
-def _drift(before: list[Observation], after: list[Observation], metric: Metric, freedom: int) -> tuple[float, float]:
-    """What the machine may have added between the sittings."""
-    doubt = max(1 - freedom / _SITTINGS_TO_TRUST, 0)
-    usual = max(_BETWEEN_SITTINGS * doubt, _LEAST_MARGIN)
-    if metric.unit not in _TIMED_UNITS:
-        return usual, usual
-    on_cpu = min(fmean([1 if one.cpu_share is None else one.cpu_share for one in some]) for some in (before, after))
-    on_cpu = 1 if metric.unit == "s" else on_cpu  # a first batch or a build is not what the stages describe
-    speeds = [
-        [one.core_speed * max(1 - one.crowded, 0.01) for one in some if one.core_speed] for some in (before, after)
+    The repeats of one session share the state of the machine, so their scatter alone understates the noise.
+    """
+    sides = [
+        [list(map(scale, values)) for result in group if (values := metric_values([result], metric))]
+        for group in (baseline, candidate)
     ]
-    if not all(speeds):
-        return (usual + _UNKNOWN_SPEED * on_cpu * doubt,) * 2
-    if min(len(before), len(after)) < 2:
-        usual += _LONE_RUN * on_cpu * doubt
-    # A slower machine may explain a worse result, and a faster one a better.
-    slower = on_cpu * math.log(fmean(speeds[0]) / fmean(speeds[1]))
-    lowered = slower if metric.better == "higher" else -slower
-    return usual + max(-lowered, 0), usual + max(lowered, 0)
+    before, after = ([value for session in sessions for value in session] for sessions in sides)
+    margin = intervals.difference_margin(before, after, confidence)
+    session_means = [[fmean(session) for session in sessions] for sessions in sides]
+    freedom = sum(map(len, session_means)) - 2
+    if freedom >= _MIN_SESSION_FREEDOM:
+        pooled_variance = sum(map(intervals.sum_of_squares, session_means)) / freedom
+        standard_error = math.sqrt(pooled_variance * sum(1 / len(means) for means in session_means))
+        margin = max(margin or 0, intervals.t_value(confidence, freedom) * standard_error)
+    return margin, freedom
+
+
+def _machine_drift(baseline: ResultGroup, candidate: ResultGroup, metric: Metric, freedom: int) -> _Margins:
+    """Return how much of a change between separate sessions the machine alone may explain."""
+    doubt = max(1 - freedom / _TRUSTED_SESSION_FREEDOM, 0)
+    drift = max(_SESSION_DRIFT * doubt, _MIN_MARGIN)
+    if metric.unit not in _TIMED_UNITS:
+        return _Margins(drift, drift)
+    sides = observations_with(baseline, metric), observations_with(candidate, metric)
+    if metric.unit == "s":  # the CPU share is that of the stages, which do not describe a first batch or a build
+        cpu_share = 1.0
+    else:
+        cpu_share = min(fmean(1 if run.cpu_share is None else run.cpu_share for run in side) for side in sides)
+    old_speeds, new_speeds = (
+        [run.core_speed * max(1 - run.core_wait_share, _MIN_CORE_SHARE) for run in side if run.core_speed]
+        for side in sides
+    )
+    if not old_speeds or not new_speeds:
+        drift += _UNKNOWN_SPEED_DRIFT * cpu_share * doubt
+        return _Margins(drift, drift)
+    if min(map(len, sides)) < 2:
+        drift += _SINGLE_RUN_DRIFT * cpu_share * doubt
+    # A slower machine may explain a worse result, and a faster machine a better one.
+    slowdown = cpu_share * math.log(fmean(old_speeds) / fmean(new_speeds))
+    explained_drop = slowdown if metric.better == "higher" else -slowdown
+    return _Margins(drift + max(-explained_drop, 0), drift + max(explained_drop, 0))

@@ -1,127 +1,128 @@
-"""What else differs between two sides: settings, versions, the machine, and the stages."""
+"""Find what may explain a change: other settings, versions or machines, and the stages whose cost moved."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
-from typing import Literal
 
-from unstall.comparison import change, statistics
-from unstall.comparison.change import Side
-from unstall.comparison.result import (
-    DATASET_MEMORY,
-    LOADER_MEMORY,
-    PEAK_MEMORY,
-    Difference,
-    Metric,
-    Observation,
-    Result,
-    StageChange,
-)
+from unstall.common import intervals
+from unstall.comparison.change import RoundPair, estimate_paired_difference, pair_by_round
+from unstall.comparison.result import Difference, DifferenceKind, StageChange
+from unstall.comparison.selection import ResultGroup, metric_values
+from unstall.runfile.results import DATASET_MEMORY, LOADER_MEMORY, PEAK_MEMORY, MeasuredResult, Metric, ProcessFigures
 from unstall.runfile.trial import Setting
 
-_MOVED = 0.02  # of all the stages' time
-_STAGE_CONFIDENCE = 0.8
+_MIN_STAGE_CHANGE = 0.02  # as a fraction of all the stages' time; sampling moves a stage by about this much
+_STAGE_CONFIDENCE = 0.8  # the stages only explain a change, so they need less certainty than a gate
+_TOTAL_CONFIDENCE = 0.9  # serves only to pick the narrowest estimate of the change of all stages together
+_COMMIT_DIGITS = 12
 
 
-def of_results(baseline: Result, result: Result) -> tuple[Difference, ...]:
-    """A library that only one side imported is no difference, and nor is a setting that only one factory has."""
-    versions = _shared(baseline.versions, result.versions)
-    settings = (baseline.settings, result.settings)
-    if baseline.settings.get("factory") != result.settings.get("factory"):
-        settings = _shared(*settings)
-    commits: list[dict[str, Setting]] = [
-        {"commit": one.commit[:12]} if one.commit else {} for one in (baseline, result)
+def find_differences(baseline: MeasuredResult, candidate: MeasuredResult) -> tuple[Difference, ...]:
+    """List the settings, versions and parts of the machine that differ.
+
+    A library that only one side imported does not count, and neither does a setting that only one factory has.
+    """
+    other_factory = baseline.settings.get("factory") != candidate.settings.get("factory")
+    commits = ({"commit": result.commit[:_COMMIT_DIGITS]} if result.commit else {} for result in (baseline, candidate))
+    differences = [
+        *_compare("setting", baseline.settings, candidate.settings, shared_only=other_factory),
+        *_compare("version", *commits),
+        *_compare("version", baseline.versions, candidate.versions, shared_only=True),
     ]
-    machines = (baseline.machine, result.machine) if baseline.machine and result.machine else ({}, {})
-    return (
-        *_differing("setting", *settings),
-        *_differing("version", commits[0] | versions[0], commits[1] | versions[1]),
-        *_differing("machine", *machines),
-    )
+    if baseline.machine and candidate.machine:
+        differences += _compare("machine", baseline.machine, candidate.machine)
+    return tuple(differences)
 
 
-def _shared(
-    first: Mapping[str, Setting], second: Mapping[str, Setting]
-) -> tuple[dict[str, Setting], dict[str, Setting]]:
-    names = [name for name in first if name in second]
-    return {name: first[name] for name in names}, {name: second[name] for name in names}
-
-
-def _differing(
-    kind: Literal["setting", "version", "machine"], before: Mapping[str, Setting], after: Mapping[str, Setting]
+def _compare(
+    kind: DifferenceKind, before: Mapping[str, Setting], after: Mapping[str, Setting], *, shared_only: bool = False
 ) -> Iterator[Difference]:
-    for name in {**before, **after}:
+    for name in [name for name in before if name in after] if shared_only else {**before, **after}:
         if before.get(name) != after.get(name):
             yield Difference(kind=kind, name=name, baseline=before.get(name), value=after.get(name))
 
 
-def of_stages(baseline: Side, side: Side) -> tuple[StageChange, ...]:
-    """Those that moved, largest first."""
-    before, after = ([one for result in some for one in result.observations if one.costs] for some in (baseline, side))
+def find_stage_changes(baseline: ResultGroup, candidate: ResultGroup) -> tuple[StageChange, ...]:
+    """List the stages whose cost per sample moved by more than the noise, with the largest change first."""
+    before, after = (
+        [figures for result in group for figures in result.observations if figures.stage_costs]
+        for group in (baseline, candidate)
+    )
     if not before or not after:
         return ()
-    paired = [(first, second) for first, second in change.pairs(baseline, side) if first.costs and second.costs]
-    whole = fmean(map(_total, before))
-    places = {name: cost for one in (*before, *after) for name, cost in one.costs.items()}
-    growth = (
-        math.exp(change.paired_difference(paired, lambda one: math.log(_total(one)), 0.9).value)
-        if len(paired) > 1
-        else 1
-    )
-    moved = []
-    for name, place in places.items():
-        old, new = ([_seconds(one, name) for one in some] for some in (before, after))
-        if len(paired) > 1:
-            # The whole's change is known closely, and the samples only split it.
-            shares = [fmean(_seconds(one, name) / _total(one) for one in some) for some in zip(*paired, strict=True)]
-            gain, margin = shares[1] * growth - shares[0], _share_margin(paired, name)
+    pairs = _pairs_with_stages(baseline, candidate)
+    baseline_total = fmean(map(_total_seconds, before))
+    total_ratio = _total_ratio(pairs) if len(pairs) > 1 else None
+    stages = {name: cost for figures in (*before, *after) for name, cost in figures.stage_costs.items()}
+    changes = []
+    for name, stage in stages.items():
+        old, new = ([_stage_seconds(figures, name) for figures in side] for side in (before, after))
+        if total_ratio is not None:
+            # Interleaving tells the change of the total closely, so the stack samples only have to split it.
+            old_share = fmean(_stage_share(pair.baseline, name) for pair in pairs)
+            new_share = fmean(_stage_share(pair.candidate, name) for pair in pairs)
+            change, margin = new_share * total_ratio - old_share, _share_margin(pairs, name)
         else:
-            gain = (fmean(new) - fmean(old)) / whole
-            margin = (statistics.two_samples(old, new, _STAGE_CONFIDENCE) or 0) / whole
-        if abs(gain) >= max(_MOVED, margin):
-            moved.append(
+            change = (fmean(new) - fmean(old)) / baseline_total
+            margin = (intervals.difference_margin(old, new, _STAGE_CONFIDENCE) or 0) / baseline_total
+        if abs(change) >= max(_MIN_STAGE_CHANGE, margin):
+            changes.append(
                 StageChange(
                     name=name,
-                    function=place.function,
-                    location=place.location,
+                    function=stage.function,
+                    location=stage.location,
                     baseline_seconds=fmean(old),
-                    seconds=max(fmean(old) + gain * whole, 0) if any(new) else 0,
-                    change=gain,
+                    seconds=max(fmean(old) + change * baseline_total, 0) if any(new) else 0,
+                    change=change,
                 )
             )
-    return tuple(sorted(moved, key=lambda stage: -abs(stage.change)))
+    return tuple(sorted(changes, key=lambda stage: -abs(stage.change)))
 
 
-def stage_doubt(baseline: Side, side: Side) -> float:
-    """The widest margin of a stage's change between interleaved sides, as a part of all the stages' time."""
-    paired = [(first, second) for first, second in change.pairs(baseline, side) if first.costs and second.costs]
-    names = {name for pair in paired for one in pair for name in one.costs}
-    return max(_share_margin(paired, name) for name in names) if len(paired) > 1 else 0
+def widest_stage_margin(baseline: ResultGroup, candidate: ResultGroup) -> float:
+    """Return the largest uncertainty of any stage's change between interleaved sides, as a fraction of all stages."""
+    pairs = _pairs_with_stages(baseline, candidate)
+    if len(pairs) < 2:
+        return 0
+    names = {name for pair in pairs for figures in pair for name in figures.stage_costs}
+    return max(_share_margin(pairs, name) for name in names)
 
 
-def _share_margin(paired: list[tuple[Observation, Observation]], stage: str) -> float:
-    gains = [
-        _seconds(second, stage) / _total(second) - _seconds(first, stage) / _total(first) for first, second in paired
-    ]
-    return statistics.one_sample(gains, _STAGE_CONFIDENCE).margin
+def describe_memory_growth(baseline: ResultGroup, candidate: ResultGroup) -> str:
+    """Say in which phase of a benchmark the peak memory grew most, as in "while iterating"."""
+
+    def growth(metric: Metric) -> float:
+        return fmean(metric_values(candidate, metric) or [0]) - fmean(metric_values(baseline, metric) or [0])
+
+    phases = {"while the dataset was built": growth(DATASET_MEMORY), "while the loader was built": growth(LOADER_MEMORY)}
+    phases["while iterating"] = growth(PEAK_MEMORY) - sum(phases.values())
+    return max(phases, key=phases.__getitem__)
 
 
-def where_memory_grew(baseline: Side, side: Side) -> str:
-    """In words."""
-
-    def gain(metric: Metric) -> float:
-        return fmean(change.values(side, metric) or [0]) - fmean(change.values(baseline, metric) or [0])
-
-    gains = {"while the dataset was built": gain(DATASET_MEMORY), "while the loader was built": gain(LOADER_MEMORY)}
-    gains["while iterating"] = gain(PEAK_MEMORY) - sum(gains.values())
-    return max(gains, key=gains.__getitem__)
+def _pairs_with_stages(baseline: ResultGroup, candidate: ResultGroup) -> list[RoundPair]:
+    return [pair for pair in pair_by_round(baseline, candidate) if all(figures.stage_costs for figures in pair)]
 
 
-def _seconds(observation: Observation, stage: str) -> float:
-    return observation.costs[stage].seconds if stage in observation.costs else 0
+def _total_ratio(pairs: Sequence[RoundPair]) -> float:
+    """Return the candidate's time in all stages divided by the baseline's."""
+    estimate = estimate_paired_difference(pairs, lambda figures: math.log(_total_seconds(figures)), _TOTAL_CONFIDENCE)
+    return math.exp(estimate.value)
 
 
-def _total(observation: Observation) -> float:
-    return sum(cost.seconds for cost in observation.costs.values()) or 1
+def _share_margin(pairs: Sequence[RoundPair], stage: str) -> float:
+    changes = [_stage_share(pair.candidate, stage) - _stage_share(pair.baseline, stage) for pair in pairs]
+    return intervals.estimate_mean(changes, _STAGE_CONFIDENCE).margin
+
+
+def _stage_share(figures: ProcessFigures, stage: str) -> float:
+    return _stage_seconds(figures, stage) / _total_seconds(figures)
+
+
+def _stage_seconds(figures: ProcessFigures, stage: str) -> float:
+    return figures.stage_costs[stage].seconds if stage in figures.stage_costs else 0
+
+
+def _total_seconds(figures: ProcessFigures) -> float:
+    return sum(cost.seconds for cost in figures.stage_costs.values()) or 1

@@ -3,115 +3,149 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
+from unstall.common import intervals
 from unstall.common.errors import UsageError
-from unstall.common.masking.words import MASK
-from unstall.comparison import change, choosing, differences, gaps, statistics
-from unstall.comparison.change import Change, Side
-from unstall.comparison.result import Comparison, Entry, Metric, Ranking, Result
+from unstall.comparison import differences, missing, selection
+from unstall.comparison.change import Change, estimate_change
+from unstall.comparison.result import Comparison, Ranking, RankingEntry
+from unstall.comparison.selection import ResultGroup
+from unstall.runfile import masking
+from unstall.runfile.results import MeasuredResult, Metric
 
 _CONFIDENCE = 0.95
-_NEGLIGIBLE = 0.01  # between two processes' timings, however steady
+_NEGLIGIBLE_CHANGE = 0.01  # the timings of two processes that are this close tie, however steady they are
 
 
-def compare(results: Sequence[Result], asked: Sequence[Metric], by: str | None, noise: float | None) -> Comparison:
-    """One ranking for each metric and scenario, and for each value of the tag or setting `by`."""
-    if by is not None and all(choosing.label_of(result, by) is None for result in results):
-        known = choosing.listed(key for result in results for key in (*result.tags, *result.settings))
-        raise UsageError(f"No result has the tag or setting {by}. There are: {known}.")
-    if by is not None and sum(choosing.label_of(result, by) == MASK for result in results) > 1:
-        raise choosing.masked_error(by)
-    parts: dict[str | None, list[Result]] = {}
-    for result in results:
-        title = " ".join(filter(None, [result.scenario, by and f"{by}={choosing.label_of(result, by)}"]))
-        parts.setdefault(title or None, []).append(result)
-    groups = {title: choosing.sides(some) for title, some in parts.items()}
-    every = [side for sides in groups.values() for side in sides]
-    metrics = choosing.metrics(asked, every)
-    rankings = (_ranking(scenario, sides, metric, noise) for scenario, sides in groups.items() for metric in metrics)
-    notes = [f"{result.name}: {note}" for result in results for note in result.notes] + choosing.masked_notes(results)
-    for sides in groups.values():
-        partial = gaps.partial_among([result for side in sides for result in side])
-        notes += [gaps.partial_note(side, partial) for side in sides if 0 < sum(map(partial, side)) < len(side)]
-    for side in every:
-        notes += filter(None, (gaps.blank_note(side, metric) for metric in metrics))
-        first, *others = ({**r.settings, **r.tags, "cache": None, "command": None} for r in side)
-        if keys := sorted({key for other in others for key in {*first, *other} if first.get(key) != other.get(key)}):
-            notes.append(
-                f"{side[0].name} averages results that differ in {choosing.listed(keys)}. Split them with --by."
-            )
-    if len({result.kind for result in results} - {"records"}) > 1:
+def rank_results(
+    results: Sequence[MeasuredResult], metrics: Sequence[Metric] = (), by: str | None = None, noise: float | None = None
+) -> Comparison:
+    """Make one ranking for each metric and scenario, and for each value of the tag or setting `by`."""
+    tables = _split_into_tables(results, by)
+    all_groups = [group for groups in tables.values() for group in groups]
+    metrics = selection.select_metrics(metrics, all_groups)
+    rankings = (_rank_groups(title, groups, metric, noise) for title, groups in tables.items() for metric in metrics)
+    notes = [f"{result.name}: {note}" for result in results for note in result.notes]
+    notes += selection.masked_value_notes(results)
+    for groups in tables.values():
+        if _has_mixed_ranks(groups):
+            mixed = (group for group in groups if 0 < len(missing.without_partial_runs(group)) < len(group))
+            notes += map(missing.partial_runs_note, mixed)
+    for group in all_groups:
+        notes += (note for metric in metrics for note in missing.blank_value_notes(group, metric))
+        notes += _mixed_settings_notes(group)
+    if {"run", "benchmark"} <= {result.kind for result in results}:
         notes.append("A run has a training step and a benchmark has none, so their figures mean different things.")
-    hardware = {tuple(item for item in r.machine.items() if item[0] != "host") for r in results if r.machine}
-    if len(hardware) > 1:
+    if len({tuple(result.hardware.items()) for result in results if result.machine}) > 1:
         notes.append("These results come from different machines.")
     return Comparison(rankings=tuple(rankings), notes=tuple(dict.fromkeys(notes)))
 
 
-def _ranking(scenario: str | None, sides: Sequence[Side], metric: Metric, noise: float | None) -> Ranking:
+def _split_into_tables(results: Sequence[MeasuredResult], by: str | None) -> dict[str | None, list[ResultGroup]]:
+    """Return the groups that are ranked against each other, by the title of their table."""
+    if by is not None:
+        labels = [selection.tag_or_setting(result, by) for result in results]
+        if all(label is None for label in labels):
+            known = selection.list_names(key for result in results for key in (*result.tags, *result.settings))
+            raise UsageError(f"No result has the tag or setting {by}. There are: {known}.")
+        if labels.count(masking.MASK) > 1:
+            raise selection.masked_value_error(by)
+    tables: dict[str | None, list[MeasuredResult]] = {}
+    for result in results:
+        title = " ".join(filter(None, [result.scenario, by and f"{by}={selection.tag_or_setting(result, by)}"]))
+        tables.setdefault(title or None, []).append(result)
+    return {title: selection.group_results(members) for title, members in tables.items()}
+
+
+def _has_mixed_ranks(groups: Sequence[ResultGroup]) -> bool:
+    return not missing.cover_same_ranks(result for group in groups for result in group)
+
+
+def _mixed_settings_notes(group: ResultGroup) -> Iterator[str]:
+    first, *others = ({**result.settings, **result.tags} for result in group)
+    keys = {key for other in others for key in {*first, *other} if first.get(key) != other.get(key)}
+    if keys := keys - {"cache", "command"}:  # these differ between ordinary repeats
+        names = selection.list_names(sorted(keys))
+        yield f"{group[0].name} averages results that differ in {names}. Split them with --by."
+
+
+def _rank_groups(title: str | None, groups: Sequence[ResultGroup], metric: Metric, noise: float | None) -> Ranking:
     assert metric.better is not None
+
+    def change_from(baseline: ResultGroup, group: ResultGroup) -> Change:
+        change = estimate_change(baseline, group, metric, _CONFIDENCE, noise)
+        assert change is not None
+        return change
+
+    ranked, unranked = _separate_unrankable(groups, metric)
+    # All are compared with the same group, so that rounds in which the machine slowed down do not decide the order.
     sign = -1 if metric.better == "higher" else 1
-
-    def against(baseline: Side, side: Side) -> Change:
-        found = change.between(baseline, side, metric, _CONFIDENCE, noise)
-        assert found is not None
-        return found
-
-    partial = gaps.partial_among([result for side in sides for result in side])
-    ranked, unranked = [], []
-    for side in sides:
-        usable = [result for result in side if not partial(result)]
-        problem = gaps.not_finite(side, metric)
-        if not problem and change.values(usable, metric):
-            ranked.append(usable)
-            continue
-        entry = _entry(side, metric, None, False, side, None)
-        if problem:
-            entry = replace(entry, value=None, low=None, high=None, error=problem)
-        unranked.append(entry if usable else replace(entry, error=gaps.not_comparable(side)))
-    # Each is held against the same one, so that rounds in which the machine slowed down do not decide the order.
-    ranked = sorted(ranked, key=lambda side: sign * against(ranked[0], side).size)
+    ranked = sorted(ranked, key=lambda group: sign * change_from(ranked[0], group).size)
     ranks, leader = [], 0
-    for at, side in enumerate(ranked):
-        leader = leader if _ties(against(ranked[leader], side), side) else at
+    for index, group in enumerate(ranked):
+        if not _is_tie(change_from(ranked[leader], group), group):
+            leader = index
         ranks.append(leader + 1)
-    shared = Counter(ranks)
-    entries = [
-        _entry(side, metric, rank, shared[rank] > 1, ranked[0], against(ranked[0], side))
-        for side, rank in zip(ranked, ranks, strict=True)
-    ]
-    entries += unranked
+    rank_counts = Counter(ranks)
+    entries = []
+    for group, rank in zip(ranked, ranks, strict=True):
+        entry = replace(_build_entry(group, ranked[0], metric), rank=rank, tied=rank_counts[rank] > 1)
+        change = change_from(ranked[0], group)
+        if change.baseline > 0:
+            entry = replace(entry, ratio=1 + change.size)
+            if group is not ranked[0] and change.low is not None and change.high is not None:
+                entry = replace(entry, ratio_low=1 + change.low, ratio_high=1 + change.high)
+        entries.append(entry)
     return Ranking(
-        scenario=scenario, metric=metric.name, unit=metric.unit, better=metric.better, entries=tuple(entries)
+        scenario=title, metric=metric.name, unit=metric.unit, better=metric.better, entries=(*entries, *unranked)
     )
 
 
-def _ties(found: Change, side: Side) -> bool:
-    if found.low is None or found.high is None:
-        return found.size == 0
-    return found.low <= 0 <= found.high or (side[0].kind != "records" and abs(found.size) < _NEGLIGIBLE)
+def _separate_unrankable(groups: Sequence[ResultGroup], metric: Metric) -> tuple[list[ResultGroup], list[RankingEntry]]:
+    """Return the groups that can be ranked, and entries for those that lack ranks or finite values."""
+    has_mixed_ranks = _has_mixed_ranks(groups)
+    rankable, unranked = [], []
+    for group in groups:
+        usable = missing.without_partial_runs(group) if has_mixed_ranks else group
+        non_finite = missing.describe_non_finite(group, metric)
+        if not non_finite and selection.metric_values(usable, metric):
+            rankable.append(usable)
+            continue
+        entry = _build_entry(group, group, metric)
+        if non_finite:
+            entry = replace(entry, value=None, low=None, high=None, error=non_finite)
+        if not usable:
+            ranks = missing.list_missing_ranks(group)
+            entry = replace(entry, error=f"Not ranked, since it lacks {ranks}. Give a folder with the runs of all hosts.")
+        unranked.append(entry)
+    return rankable, unranked
 
 
-def _entry(side: Side, metric: Metric, rank: int | None, tied: bool, best: Side, found: Change | None) -> Entry:
-    values = change.values(side, metric)
-    value, low, high = statistics.mean_interval(values, _CONFIDENCE)
-    sizes = (found.size, found.low, found.high) if found and found.baseline > 0 else (None,) * 3
-    ratio, ratio_low, ratio_high = (None if size is None else 1 + size for size in sizes)
-    return Entry(
-        name=side[-1].name,
-        rank=rank,
-        tied=tied,
-        value=value,
-        low=low,
-        high=high,
-        ratio=ratio,
-        ratio_low=None if side is best else ratio_low,
-        ratio_high=None if side is best else ratio_high,
+def _is_tie(change: Change, group: ResultGroup) -> bool:
+    if change.low is None or change.high is None:
+        return change.size == 0
+    return change.low <= 0 <= change.high or (group[0].kind != "records" and abs(change.size) < _NEGLIGIBLE_CHANGE)
+
+
+def _build_entry(group: ResultGroup, best: ResultGroup, metric: Metric) -> RankingEntry:
+    """Return the row for a group, as yet without a rank or a ratio."""
+    values = selection.metric_values(group, metric)
+    interval = intervals.mean_interval(values, _CONFIDENCE)
+    return RankingEntry(
+        name=group[-1].name,
+        rank=None,
+        tied=False,
+        value=interval.mean,
+        low=interval.low,
+        high=interval.high,
+        ratio=None,
+        ratio_low=None,
+        ratio_high=None,
         observations=len(values),
-        tags=side[-1].tags,
-        differences=differences.of_results(best[-1], side[-1]),
-        stages=differences.of_stages(best, side) if metric.unit != "B" else (),
-        error=side[-1].error,
+        tags=group[-1].tags,
+        differences=differences.find_differences(best[-1], group[-1]),
+        stages=differences.find_stage_changes(best, group) if metric.unit != "B" else (),
+        error=group[-1].error,
     )

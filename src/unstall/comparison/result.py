@@ -1,112 +1,22 @@
-"""What is compared, and the results of `compare`, `check` and `history`. A change is a fraction of the baseline."""
+"""What `compare`, `check` and `history` return. The fields are the JSON keys, and a change is a fraction of 1."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
+from unstall.runfile.results import Direction
 from unstall.runfile.trial import Setting
 
-Better = Literal["higher", "lower"]
 Outcome = Literal["regressed", "improved", "unchanged", "inconclusive"]
-
-
-@dataclass(frozen=True)
-class Metric:
-    """A figure's name, its unit, and which way is better."""
-
-    name: str
-    unit: str = ""
-    better: Better | None = None
-
-
-def merged(known: Metric, other: Metric) -> Metric:
-    """Two definitions of one metric, each filling in what the other lacks."""
-    return Metric(known.name, known.unit or other.unit, known.better or other.better)
-
-
-def clash(known: Metric, other: Metric) -> tuple[str, str] | None:
-    """The units or the directions of two definitions of one metric, if they contradict each other."""
-    pairs = ((known.unit, other.unit), (known.better, other.better))
-    return next(((ours, theirs) for ours, theirs in pairs if ours and theirs and ours != theirs), None)
-
-
-STEADY = Metric("steady_samples_per_second", "samples/s", "higher")
-OVERALL = Metric("samples_per_second", "samples/s", "higher")
-BATCHES = Metric("batches_per_second", "batches/s", "higher")
-FIRST_BATCH = Metric("first_batch_seconds", "s", "lower")
-PEAK_MEMORY = Metric("peak_memory_bytes", "B", "lower")
-DATASET_MEMORY = Metric("dataset_memory_bytes", "B", "lower")
-LOADER_MEMORY = Metric("loader_memory_bytes", "B", "lower")
-THROUGHPUTS = (STEADY, OVERALL, BATCHES)
-CHECKPOINTS = tuple(Metric(f"{name}_bytes_per_second", "B/s", "higher") for name in ("save", "load"))
-
-
-@dataclass(frozen=True)
-class Cost:
-    """A stage's seconds for each sample, or for each batch where samples could not be counted."""
-
-    seconds: float
-    function: str | None = None
-    location: str | None = None
-
-
-@dataclass(frozen=True, kw_only=True)
-class Observation:
-    """The figures of one process run."""
-
-    values: dict[str, float]
-    repeat: int | None = None
-    """The round of its benchmark."""
-    costs: dict[str, Cost] = field(default_factory=dict)
-    cpu_share: float | None = None
-    """How much of its time went with the CPU's speed."""
-    core_speed: float | None = None
-    """Of the cores that made its batches, by a fixed piece of work; only ratios of it mean anything."""
-    workers: int | None = None
-    crowded: float = 0
-    """The part of its work's time that went on waiting for a core."""
-
-
-class NotFinite(NamedTuple):
-    """How many of a metric's values were NaN or infinite, and the place of the first."""
-
-    values: int
-    first: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Result:
-    """What one sitting measured of one thing. A history stores these, so add fields only with defaults."""
-
-    name: str
-    sitting: str
-    """Equal for results that were measured side by side."""
-    kind: Literal["benchmark", "run", "records"]
-    observations: tuple[Observation, ...]
-    metrics: tuple[Metric, ...]
-    created: str | None = None
-    commit: str | None = None
-    scenario: str | None = None
-    tags: dict[str, str] = field(default_factory=dict)
-    settings: dict[str, Setting] = field(default_factory=dict)
-    versions: dict[str, str] = field(default_factory=dict)
-    machine: dict[str, Setting] = field(default_factory=dict)
-    error: str | None = None
-    notes: tuple[str, ...] = ()
-    missing_ranks: tuple[int, ...] | None = None
-    """Those of a run's job that are in none of its figures. None for other kinds, and where it was not stored."""
-    not_finite: dict[str, NotFinite] = field(default_factory=dict)
-    """By metric. These values are in no observation."""
-    blank: dict[str, int] = field(default_factory=dict)
-    """By metric, how many records left it empty."""
+DifferenceKind = Literal["setting", "version", "machine"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Difference:
-    """A setting, version, tag or part of the machine that is not the baseline's."""
+    """A setting, a version or a part of the machine that differs from the baseline's."""
 
-    kind: Literal["setting", "version", "machine"]
+    kind: DifferenceKind
     name: str
     baseline: Setting
     value: Setting
@@ -114,7 +24,7 @@ class Difference:
 
 @dataclass(frozen=True, kw_only=True)
 class StageChange:
-    """Seconds for each sample on both sides; `change` is their difference over all of the baseline's stages."""
+    """A stage's seconds per sample before and after. `change` is a fraction of all the baseline's stages."""
 
     name: str
     function: str | None
@@ -125,7 +35,7 @@ class StageChange:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class RankingEntry:
     """One row of a ranking. Ties share a `rank`. The ratio, differences and stages are against the first row."""
 
     name: str
@@ -146,13 +56,13 @@ class Entry:
 
 @dataclass(frozen=True, kw_only=True)
 class Ranking:
-    """One scenario by one metric, best first."""
+    """The results of one scenario, ranked by one metric with the best first."""
 
     scenario: str | None
     metric: str
     unit: str
-    better: Better
-    entries: tuple[Entry, ...]
+    better: Direction
+    entries: tuple[RankingEntry, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -166,14 +76,14 @@ class Comparison:
 
 @dataclass(frozen=True, kw_only=True)
 class Gate:
-    """One metric of one thing against its baseline, with the 99% interval of the change."""
+    """The verdict on one metric of one result against its baseline, with the 99% interval of the change."""
 
     name: str
     baseline_name: str
     scenario: str | None
     metric: str
     unit: str
-    better: Better
+    better: Direction
     outcome: Outcome
     reason: str
     value: float | None
@@ -206,8 +116,8 @@ class Check:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Point:
-    """One stored result."""
+class TrendPoint:
+    """The mean of one stored result, with its 95% interval."""
 
     created: str | None
     commit: str | None
@@ -218,7 +128,7 @@ class Point:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Step:
+class TrendStep:
     """A lasting change of level, which began with the point at `index`."""
 
     index: int
@@ -233,22 +143,22 @@ class Step:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Series:
-    """One metric of one thing over time, oldest first."""
+class TrendSeries:
+    """The values of one metric over time for one name and scenario, oldest first."""
 
     name: str
     scenario: str | None
     metric: str
     unit: str
-    better: Better
-    points: tuple[Point, ...]
-    steps: tuple[Step, ...]
+    better: Direction
+    points: tuple[TrendPoint, ...]
+    steps: tuple[TrendStep, ...]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Trends:
-    """What a history shows."""
+    """The result of `history list` and `history plot`."""
 
     schema: int = 1
-    series: tuple[Series, ...]
+    series: tuple[TrendSeries, ...]
     notes: tuple[str, ...] = ()

@@ -1,145 +1,146 @@
-"""Follow a metric through a history, and find where its level changed."""
+"""Follow a metric through a history, and find the steps at which its level changed."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import fmean, median
+from statistics import median
 
 import numpy as np
 
-from unstall.analysis.system.ranks import format_ranks
-from unstall.comparison import change, choosing, differences, gaps, statistics
-from unstall.comparison.change import Side
-from unstall.comparison.result import Metric, Point, Result, Series, Step, Trends
+from unstall.common import intervals
+from unstall.comparison import differences, missing, selection
+from unstall.comparison.result import TrendPoint, Trends, TrendSeries, TrendStep
+from unstall.comparison.selection import ResultGroup
+from unstall.runfile.results import MeasuredResult, Metric
 
-_MIN_STEP = 0.05
-_MIN_RUN = 2  # one odd point is no change of level
-_FALSE_STEPS = 0.01
-_LEAST_NOISE = 0.005
-_BASELINE_SITTINGS = 20
-_ODD = 6  # median distances from the median
-_WINDOWS = (8, 16, 32, 64, 256)
-
-
-def trends(results: Sequence[Result], asked: Sequence[Metric]) -> Trends:
-    """`results` are oldest first."""
-    sides = choosing.sides(results)
-    kinds = [[side for side in sides if (side[0].kind == "records") is own] for own in (False, True)]
-    chosen = [(some, choosing.metrics(asked, some)) for some in ([sides] if asked else kinds) if some]
-    series, notes = [], choosing.masked_notes(results)
-    for side, metric in ((side, metric) for some, metrics in chosen for side in some for metric in metrics):
-        partial = gaps.partial_among(side)
-        series.append(_series([r for r in side if not partial(r) and metric.name not in r.not_finite], metric))
-        if any(map(partial, side)):
-            notes.append(gaps.partial_note(side, partial))
-        elif side[-1].missing_ranks:
-            notes.append(f"{side[-1].name}: Every result lacks {format_ranks(side[-1].missing_ranks)}.")
-        notes += filter(None, [gaps.not_finite_note(side, metric), gaps.blank_note(side, metric)])
-    return Trends(series=tuple(one for one in series if one.points), notes=tuple(dict.fromkeys(notes)))
+MIN_STEP = 0.05  # as a fraction of the level, the same as the gate's default threshold
+SESSIONS_PER_LEVEL = 20  # enough to describe a level, and few enough to be recent
+_MIN_LEVEL_POINTS = 2  # one odd point is no change of level
+_FALSE_STEP_RATE = 0.01  # the chance that pure noise shows a step anywhere in a series
+_MIN_NOISE = 0.005  # as a fraction, so that a series of identical values does not make every wiggle significant
+_JUMP_CAP = 3  # median jumps; larger jumps are steps or outliers, and are capped when the noise is estimated
+_WINDOW_POINTS = (8, 16, 32, 64, 256)  # short windows find a level that later went back to the old one
+_SHORT_SERIES_POINTS = 8
+_JUMP_FREEDOM_SHARE = 0.7  # neighbouring jumps share a point, so in a longer series they carry less information
+_PLACEMENT_POINTS = 2  # how far from the best window's centre the step itself may lie
 
 
-def earlier(side: Side, history: Side) -> list[Result]:
-    """The stored results that came before `side`, which may be stored itself."""
-    own = {result.sitting for result in side}
-    stored = next((at for at, result in enumerate(history) if result.sitting in own), len(history))
-    return [result for result in history[:stored] if result.observations or result.not_finite]
+def find_trends(results: Sequence[MeasuredResult], metrics: Sequence[Metric] = ()) -> Trends:
+    """Make a series for each metric of each name and scenario. `results` must be sorted with the oldest first."""
+    groups = selection.group_results(results)
+    # The user's own metrics have another default than runs and benchmarks have.
+    built_in = [group for group in groups if group[0].kind != "records"]
+    users_own = [group for group in groups if group[0].kind == "records"]
+    series, notes = [], selection.masked_value_notes(results)
+    for family in filter(None, [groups] if metrics else [built_in, users_own]):
+        family_metrics = selection.select_metrics(metrics, family)
+        for group in family:
+            comparable = group
+            if not missing.cover_same_ranks(group):
+                comparable = missing.without_partial_runs(group)
+                notes.append(missing.partial_runs_note(group))
+            elif group[-1].missing_ranks:
+                notes.append(f"{group[-1].name}: Every result lacks {missing.list_missing_ranks(group)}.")
+            for metric in family_metrics:
+                finite = (result for result in comparable if metric.name not in result.not_finite)
+                if measured := [result for result in finite if selection.metric_values([result], metric)]:
+                    series.append(_build_series(measured, metric))
+                notes += missing.non_finite_notes(group, metric) + missing.blank_value_notes(group, metric)
+    return Trends(series=tuple(series), notes=tuple(dict.fromkeys(notes)))
 
 
-def level(history: Side, result: Result, metric: Metric) -> Side:
-    """What to hold `result` against: the latest since the last step, from its hardware and with its tags if any are."""
-    if not (like := [one for one in history if change.values([one], metric)]):
-        return history
-    like = [one for one in like if {**one.machine, "host": None} == {**result.machine, "host": None}] or like
-    like = [one for one in like if one.tags == result.tags] or like
-    values = [fmean(change.values([one], metric)) for one in like]
-    first = max([len(like) - _BASELINE_SITTINGS, 0, *step_starts(values)])
-    # One odd result, such as last night's regression, must not widen the gate.
-    middle = median(values[first:])
-    reach = max(_ODD * median(abs(value - middle) for value in values[first:]), _MIN_STEP * abs(middle))
-    return [one for one, value in zip(like[first:], values[first:], strict=True) if abs(value - middle) <= reach]
-
-
-def step_starts(values: Sequence[float]) -> list[int]:
-    """Where each new level begins. Stretches are split at their clearest change, for as long as there is one."""
-    if len(values) < 2 * _MIN_RUN:
+def find_step_starts(values: Sequence[float]) -> list[int]:
+    """Return the index at which each new level begins, by splitting at the clearest step until none is left."""
+    if len(values) < 2 * _MIN_LEVEL_POINTS:
         return []
     series = np.array(values, float)
     series = np.log(series) if series.min() > 0 else series / (np.abs(series).mean() or 1)
     # The median of three takes out single odd points, and leaves a step where it is.
-    smooth = np.pad(np.median([series[:-2], series[1:-1], series[2:]], axis=0), 1, "edge")
-    found, waiting = [], [(0, len(series))]
-    while waiting:
-        first, last = waiting.pop()
-        if (at := _split(series[first:last], smooth[first:last])) is not None:
-            found.append(first + at)
-            waiting += [(first, first + at), (first + at, last)]
-    return sorted(found)
+    smoothed = np.pad(np.median([series[:-2], series[1:-1], series[2:]], axis=0), 1, "edge")
+    starts, segments = [], [(0, len(series))]
+    while segments:
+        start, end = segments.pop()
+        if (offset := _find_clearest_step(series[start:end], smoothed[start:end])) is not None:
+            starts.append(start + offset)
+            segments += [(start, start + offset), (start + offset, end)]
+    return sorted(starts)
 
 
-def _split(series: np.ndarray, smooth: np.ndarray) -> int | None:
-    if (count := len(series)) < 2 * _MIN_RUN:
+def _find_clearest_step(series: np.ndarray, smoothed: np.ndarray) -> int | None:
+    """Return the index of the most significant step that shows in both the raw and the smoothed series, if any."""
+    count = len(series)
+    if count < 2 * _MIN_LEVEL_POINTS:
         return None
-    # From neighbours' differences, which the steps themselves hardly touch.
-    jumps = np.sort(np.abs(np.diff(series)))
-    noise = max(float(np.sqrt(np.mean(np.minimum(jumps, 3 * np.median(jumps)) ** 2) / 2)), _LEAST_NOISE)
-    sums, at = np.pad(np.cumsum([series, smooth], axis=1), ((0, 0), (1, 0))), np.arange(_MIN_RUN, count - _MIN_RUN + 1)
-    best = (0.0, 0)
-    # Short windows find a level that later went back to the old one.
-    for window in (count, *(width for width in _WINDOWS if width < count), _MIN_RUN * 2):
-        before, after = np.minimum(at, window), np.minimum(count - at, window)
-        step = np.abs((sums[:, at + after] - sums[:, at]) / after - (sums[:, at] - sums[:, at - before]) / before).min(
-            0
-        )
-        clarity = (step >= _MIN_STEP) * step / (noise * np.sqrt(1 / before + 1 / after))
-        best = max(best, (float(clarity.max()), int(at[clarity.argmax()])))
-    needed = statistics.t_value(
-        1 - _FALSE_STEPS / (1 << count.bit_length() - 1), count - 1 if count < 8 else 0.7 * count
-    )
-    if best[0] <= needed:
+    noise = _estimate_noise(series)
+    sums = np.pad(np.cumsum([series, smoothed], axis=1), ((0, 0), (1, 0)))
+    splits = np.arange(_MIN_LEVEL_POINTS, count - _MIN_LEVEL_POINTS + 1)
+    candidates = []
+    for window in (count, *(width for width in _WINDOW_POINTS if width < count), 2 * _MIN_LEVEL_POINTS):
+        before, after = np.minimum(splits, window), np.minimum(count - splits, window)
+        mean_before = (sums[:, splits] - sums[:, splits - before]) / before
+        mean_after = (sums[:, splits + after] - sums[:, splits]) / after
+        sizes = np.abs(mean_after - mean_before).min(axis=0)
+        scores = np.where(sizes >= MIN_STEP, sizes / (noise * np.sqrt(1 / before + 1 / after)), 0)
+        candidates.append((float(scores.max()), int(splits[scores.argmax()])))
+    score, split = max(candidates)
+    # Every split is a test. Their number is rounded down to a power of two, so that few t values must be solved.
+    tests = 1 << count.bit_length() - 1
+    freedom = count - 1 if count < _SHORT_SERIES_POINTS else _JUMP_FREEDOM_SHARE * count
+    if score <= intervals.t_value(1 - _FALSE_STEP_RATE / tests, freedom):
         return None
+
+    def local_jump(index: int) -> float:
+        return float(abs(series[index:][:_MIN_LEVEL_POINTS].sum() - series[:index][-_MIN_LEVEL_POINTS:].sum()))
+
     # A wide window finds the step, and the points beside it place it.
-    near = [one for one in range(best[1] - 2, best[1] + 3) if _MIN_RUN <= one <= count - _MIN_RUN]
-    return max(near, key=lambda one: abs(series[one : one + _MIN_RUN].sum() - series[one - _MIN_RUN : one].sum()))
+    return max((index for index in splits.tolist() if abs(index - split) <= _PLACEMENT_POINTS), key=local_jump)
 
 
-def _series(side: Side, metric: Metric) -> Series:
+def _estimate_noise(series: np.ndarray) -> float:
+    """Estimate the standard deviation from the jumps between neighbours, which the steps themselves hardly touch."""
+    jumps = np.abs(np.diff(series))
+    capped = np.minimum(jumps, _JUMP_CAP * np.median(jumps))
+    return max(float(np.sqrt(np.mean(capped**2) / 2)), _MIN_NOISE)
+
+
+def _build_series(results: ResultGroup, metric: Metric) -> TrendSeries:
     assert metric.better is not None
-    side = [result for result in side if change.values([result], metric)]
-    points = []
-    for result in side:
-        values = change.values([result], metric)
-        value, low, high = statistics.mean_interval(values)
-        assert value is not None
-        points.append(
-            Point(
-                created=result.created, commit=result.commit, value=value, low=low, high=high, observations=len(values)
-            )
-        )
-    bounds = [0, *step_starts([point.value for point in points]), len(points)]
+    points = [_build_point(result, metric) for result in results]
+    values = [point.value for point in points]
+    bounds = [0, *find_step_starts(values), len(values)]
     steps = []
-    for (first, at), (_, last) in pairwise(pairwise(bounds)):
-        before, after = (median(point.value for point in part) for part in (points[first:at], points[at:last]))
+    for (start, index), (_, end) in pairwise(pairwise(bounds)):
+        before, after = median(values[start:index]), median(values[index:end])
+        old_level, new_level = results[start:index][-SESSIONS_PER_LEVEL:], results[index:end][:SESSIONS_PER_LEVEL]
         steps.append(
-            Step(
-                index=at,
-                created=side[at].created,
-                commit=side[at].commit,
+            TrendStep(
+                index=index,
+                created=results[index].created,
+                commit=results[index].commit,
                 before=before,
                 after=after,
                 change=(after - before) / abs(before) if before else None,
                 outcome="improved" if (after > before) == (metric.better == "higher") else "regressed",
-                stages=differences.of_stages(side[first:at][-_BASELINE_SITTINGS:], side[at:last][:_BASELINE_SITTINGS]),
-                differences=differences.of_results(side[at - 1], side[at]),
+                stages=differences.find_stage_changes(old_level, new_level),
+                differences=differences.find_differences(results[index - 1], results[index]),
             )
         )
-    name, scenario = (side[0].name, side[0].scenario) if side else ("", None)
-    return Series(
-        name=name,
-        scenario=scenario,
+    return TrendSeries(
+        name=results[0].name,
+        scenario=results[0].scenario,
         metric=metric.name,
         unit=metric.unit,
         better=metric.better,
         points=tuple(points),
         steps=tuple(steps),
+    )
+
+
+def _build_point(result: MeasuredResult, metric: Metric) -> TrendPoint:
+    values = selection.metric_values([result], metric)
+    mean, low, high = intervals.mean_interval(values)
+    assert mean is not None
+    return TrendPoint(
+        created=result.created, commit=result.commit, value=mean, low=low, high=high, observations=len(values)
     )

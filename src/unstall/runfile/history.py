@@ -1,4 +1,7 @@
-"""A history is a folder with one small file for each sitting, so writers need no lock and git can merge two."""
+"""Store results over time.
+
+A history is a folder with one small file for each session, so writers need no lock and git can merge two histories.
+"""
 
 from __future__ import annotations
 
@@ -7,117 +10,129 @@ import math
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from zlib import crc32
 
 import msgspec
+from msgspec.structs import replace
 
 from unstall.common.errors import RunFileError, UsageError
-from unstall.comparison.result import BATCHES, Result
-from unstall.runfile import layout, masked
-from unstall.runfile.folder import write_atomically
-from unstall.runfile.json_file import read_json
-from unstall.runfile.ownership import find_manifest
+from unstall.runfile import layout, ownership
+from unstall.runfile.folder import write_whole
+from unstall.runfile.json_document import read_document
+from unstall.runfile.masked import mask_results
+from unstall.runfile.results import BATCH_RATE, MeasuredResult, ProcessFigures
 
-MARKER, SUFFIX = "history.json", ".results.json"
-FORMAT_NAME, FORMAT_VERSION = "unstall-history", 1
-MAX_SITTINGS = 100_000
+MARKER_FILE = "history.json"
+SESSION_SUFFIX = ".results.json"
+FORMAT_NAME = "unstall-history"
+FORMAT_VERSION = 1
+MAX_SESSIONS = 100_000  # every file is read for each query
 
 
-@dataclass(frozen=True)
-class _Sitting:
-    added: int
-    """Nanoseconds since 1970. It orders those that were made in the same second."""
-    results: tuple[Result, ...]
+class _SessionFile(msgspec.Struct, frozen=True):
+    added_ns: int = msgspec.field(name="added")
+    """Nanoseconds since 1970, which order the sessions that were created in the same second."""
+    results: tuple[MeasuredResult, ...]
 
 
 def is_history(folder: Path) -> bool:
-    """Whether the folder claims to be one."""
-    return os.path.isfile(folder / MARKER)
+    """Return whether the folder has the marker file of a history."""
+    return os.path.isfile(folder / MARKER_FILE)
 
 
-def add(folder: Path, results: Sequence[Result], now: int) -> int:
-    """Store the results, and return how many were not there yet."""
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        names = os.listdir(folder)
-    except OSError as error:
-        raise RunFileError(f"Cannot keep a history in {folder}: {error.strerror}. Choose a folder.") from error
-    if find_manifest(folder) and MARKER not in names:
-        raise UsageError(f"{folder} is a run. Name the history first: unstall history add HISTORY RUN")
-    if MARKER in names:
-        _check_marker(folder)
-    else:
-        write_atomically(
-            folder / MARKER, json.dumps({"format": FORMAT_NAME, "version": FORMAT_VERSION}).encode() + b"\n"
-        )
-    sittings: dict[str, list[Result]] = {}
+def add_to_history(folder: Path, results: Sequence[MeasuredResult], now_ns: int) -> int:
+    """Store the results, creating the history if need be, and return how many were not there yet."""
+    _create_or_check(folder)
+    sessions: dict[str, list[MeasuredResult]] = {}
     for result in results:
-        sittings.setdefault(result.sitting, []).append(result)
+        sessions.setdefault(result.session_id, []).append(result)
     added = 0
-    for at, (sitting, own) in enumerate(sittings.items()):
-        # The same results get the same name, so that adding them again changes nothing.
-        content = crc32(msgspec.json.encode([(r.name, r.scenario, r.observations) for r in own]))
-        path = folder / f"{re.sub(r'[^A-Za-z0-9]', '', sitting)[-16:]}-{content:08x}{SUFFIX}"
-        if not path.exists():
-            data = msgspec.json.encode(_Sitting(now + at, tuple(own))) + b"\n"
-            if len(data) > layout.MAX_BLOCK_BYTES:  # it could not be read again, and so neither could the history
-                raise UsageError(
-                    f"These results take over {layout.MAX_BLOCK_BYTES >> 20} MiB, the limit for one addition to "
-                    f"{folder}. Split them, or give fewer repeats."
-                )
-            write_atomically(path, data)
-            added += len(own)
+    for index, session_results in enumerate(sessions.values()):
+        path = folder / _file_name(session_results)
+        if path.exists():
+            continue
+        data = msgspec.json.encode(_SessionFile(now_ns + index, tuple(session_results))) + b"\n"
+        if len(data) > layout.MAX_BLOCK_BYTES:  # the file could not be read again, and so neither could the history
+            raise UsageError(
+                f"These results take over {layout.MAX_BLOCK_BYTES >> 20} MiB, the limit for one addition to "
+                f"{folder}. Split them, or give fewer repeats."
+            )
+        write_whole(path, data)
+        added += len(session_results)
     return added
 
 
-def read(folder: Path) -> list[Result]:
-    """Oldest first."""
+def read_history(folder: Path) -> list[MeasuredResult]:
+    """Return every stored result, oldest first."""
     if not is_history(folder):
         problem = "is not a history" if os.path.exists(folder) else "does not exist"
         raise RunFileError(f"{folder} {problem}. Start one with: unstall history add {folder} RUN")
     _check_marker(folder)
-    names = [name for name in os.listdir(folder) if name.endswith(SUFFIX) and not name.startswith(".")]
-    if len(names) > MAX_SITTINGS:
-        raise RunFileError(f"{folder} has more than {MAX_SITTINGS:,} files. Move the oldest to another folder.")
-    found = (_read_sitting(folder / name) for name in names)
-    distinct = {msgspec.json.encode(sitting): sitting for sitting in found}  # the copy of a file counts once
-    sittings = sorted(distinct.values(), key=lambda sitting: sitting.added)
-    results = (result for sitting in sittings for result in masked.results(sitting.results))
+    names = [name for name in os.listdir(folder) if name.endswith(SESSION_SUFFIX) and not name.startswith(".")]
+    if len(names) > MAX_SESSIONS:
+        raise RunFileError(f"{folder} has more than {MAX_SESSIONS:,} files. Move the oldest to another folder.")
+    sessions = (_read_session(folder / name) for name in names)
+    distinct = {msgspec.json.encode(session): session for session in sessions}  # a copy of a file counts once
+    results = []
+    for session in sorted(distinct.values(), key=lambda session: session.added_ns):
+        results += mask_results(map(_upgrade_batch_rate, session.results))
     return sorted(results, key=lambda result: result.created or "")
 
 
-def _read_sitting(path: Path) -> _Sitting:
-    sitting = read_json(path, _Sitting)
-    for one in (one for result in sitting.results for one in result.observations):
-        figures = (*one.values.values(), *(cost.seconds for cost in one.costs.values()))
-        if not all(map(math.isfinite, (*figures, one.cpu_share or 0, one.core_speed or 0, one.crowded))):
+def _read_session(path: Path) -> _SessionFile:
+    session = read_document(path, _SessionFile)
+    for figures in (figures for result in session.results for figures in result.observations):
+        numbers = [*figures.values.values(), *(cost.seconds for cost in figures.stage_costs.values())]
+        numbers += [figures.cpu_share or 0, figures.core_speed or 0, figures.core_wait_share]
+        if not all(map(math.isfinite, numbers)):
             raise RunFileError(
                 f"{path} is damaged: a figure is NaN or infinite. Restore it from a copy, or move it away."
             )
-    return replace(sitting, results=tuple(map(_with_batches_of_all_ranks, sitting.results)))
+    return session
 
 
-def _with_batches_of_all_ranks(result: Result) -> Result:
-    """A run that was stored without `missing_ranks` has the batches a second of its first rank alone."""
-    ranks = result.settings.get("ranks")
-    if result.kind != "run" or result.missing_ranks is not None or not isinstance(ranks, int):
-        return result
-    observations = (
-        replace(one, values={k: v * ranks if k == BATCHES.name else v for k, v in one.values.items()})
-        for one in result.observations
-    )
-    return replace(result, observations=tuple(observations), missing_ranks=())
+def _create_or_check(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        has_marker = MARKER_FILE in os.listdir(folder)
+    except OSError as error:
+        raise RunFileError(f"Cannot keep a history in {folder}: {error.strerror}. Choose a folder.") from error
+    if has_marker:
+        _check_marker(folder)
+    elif ownership.manifest_of(folder):
+        raise UsageError(f"{folder} is a run. Name the history first: unstall history add HISTORY RUN")
+    else:
+        marker = json.dumps({"format": FORMAT_NAME, "version": FORMAT_VERSION})
+        write_whole(folder / MARKER_FILE, f"{marker}\n".encode())
 
 
 def _check_marker(folder: Path) -> None:
-    marker = read_json(folder / MARKER, dict[str, Any])
+    marker = read_document(folder / MARKER_FILE, dict[str, Any])
     if marker.get("format") != FORMAT_NAME or not isinstance(marker.get("version"), int):
-        raise RunFileError(f"{folder} is not a history: its {MARKER} is another program's. Choose another folder.")
+        raise RunFileError(f"{folder} is not a history: its {MARKER_FILE} is another program's. Choose another folder.")
     if marker["version"] > FORMAT_VERSION:
         raise RunFileError(
             f"{folder} uses history format version {marker['version']}, but this unstall reads up to version "
             f"{FORMAT_VERSION}. Upgrade unstall to open it."
         )
+
+
+def _file_name(results: Sequence[MeasuredResult]) -> str:
+    """Name a session's file by its content, so that adding the same results again changes nothing."""
+    checksum = crc32(msgspec.json.encode([(result.name, result.scenario, result.observations) for result in results]))
+    return f"{re.sub(r'[^A-Za-z0-9]', '', results[0].session_id)[-16:]}-{checksum:08x}{SESSION_SUFFIX}"
+
+
+def _upgrade_batch_rate(result: MeasuredResult) -> MeasuredResult:
+    """Scale the batch rate to all ranks in a run stored without `missing_ranks`, which has its first rank's alone."""
+    ranks = result.settings.get("ranks")
+    if result.kind != "run" or result.missing_ranks is not None or not isinstance(ranks, int):
+        return result
+
+    def scale(figures: ProcessFigures) -> ProcessFigures:
+        values = {name: value * ranks if name == BATCH_RATE.name else value for name, value in figures.values.items()}
+        return replace(figures, values=values)
+
+    return replace(result, observations=tuple(map(scale, result.observations)), missing_ranks=())

@@ -1,145 +1,92 @@
-"""Mask what was read from a run or a history. An earlier release may have stored it as it was typed."""
+"""Mask the secrets in trials and results as they are read. An earlier release may have stored them as typed."""
 
 from __future__ import annotations
 
-import re
+import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import replace
 
-from unstall.common.masking import allow_list
-from unstall.common.masking.text import (
-    mask_command,
-    mask_echoes,
-    mask_keys,
-    mask_label,
-    mask_tags,
-    mask_text,
-    mask_title,
-    mask_value,
-)
-from unstall.common.masking.words import mask_file_name
-from unstall.comparison.result import Cost, Result
-from unstall.runfile.events import BatchSnapshot, Frame, Operation
-from unstall.runfile.run import Manifest, Stream
+from msgspec.structs import replace
+
+from unstall.runfile import allow_list, masking
+from unstall.runfile.results import MeasuredResult, ProcessFigures
 from unstall.runfile.trial import Setting, Trial
 
-_PARAMETER = re.compile(r"\b(\w+)=([-\d.]+)")
 
-
-class Names:
-    """Masks names, and numbers those that would then be the same, so that two things do not pass for one."""
+class UniqueNames:
+    """Masks names, and numbers those that become equal, so that two things do not pass for one."""
 
     def __init__(self) -> None:
-        self._shown: dict[str, str] = {}
+        self._masked_names: dict[str, str] = {}
         self._taken: set[str] = set()
-        self._numbers: dict[str, int] = {}
+        self._clashes = Counter[str]()
 
-    def of(self, name: str, mask: Callable[[str], str] = mask_label) -> str:
-        """The masked name, which is the same at each call."""
-        if name not in self._shown:
-            shown = plain = mask(name)
-            while shown in self._taken:
-                self._numbers[plain] = self._numbers.get(plain, 1) + 1
-                shown = f"{plain} #{self._numbers[plain]}"
-            self._shown[name] = shown
-            self._taken.add(shown)
-        return self._shown[name]
+    def mask(self, name: str, mask_name: Callable[[str], str]) -> str:
+        """Return the masked name, which is the same at each call."""
+        if name not in self._masked_names:
+            unique = masked = mask_name(name)
+            while unique in self._taken:
+                self._clashes[masked] += 1
+                unique = f"{masked} #{self._clashes[masked] + 1}"
+            self._masked_names[name] = unique
+            self._taken.add(unique)
+        return self._masked_names[name]
 
 
-def manifest(stored: Manifest) -> Manifest:
-    """With its command, scenario and tags masked."""
-    return replace(
-        stored,
-        command=mask_command(stored.command),
-        scenario=stored.scenario and mask_title(stored.scenario),
-        tags=mask_tags(stored.tags),
+def mask_trial(trial: Trial, names: UniqueNames) -> Trial:
+    """Mask the name, settings, error and batch keys of a trial. All trials of one benchmark share `names`."""
+    return dataclasses.replace(
+        trial,
+        name=names.mask(trial.name, source_name),
+        settings=mask_settings(trial.settings),
+        error=trial.error and mask_error_message(trial.error, trial.settings.items()),
+        narrowings=tuple(dataclasses.replace(array, field=masking.keys(array.field)) for array in trial.narrowings),
     )
 
 
-def stream(stored: Stream) -> Stream:
-    """With the names and notes masked that came from the program's data."""
-    sources = {id_: replace(source, name=source_name(source.name)) for id_, source in stored.sources.items()}
-    return replace(
-        stored,
-        sources=sources,
-        notes=tuple(map(mask_title, stored.notes)),
-        snapshots=tuple(map(_look, stored.snapshots)),
-        operations={id_: _operation(operation) for id_, operation in stored.operations.items()},
-    )
+def mask_results(results: Iterable[MeasuredResult]) -> list[MeasuredResult]:
+    """Mask the names, labels, settings and errors of the results."""
+    names: dict[tuple[str, str | None], UniqueNames] = {}
+    return [
+        _mask_result(result, names.setdefault((result.session_id, result.scenario), UniqueNames()))
+        for result in results
+    ]
 
 
-def source_name(name: str) -> str:
-    """The name of a class or a function is code, and stays."""
-    return name if name.isidentifier() else mask_label(name)
-
-
-def frame(stored: Frame) -> Frame:
-    """With its name masked, if the program gave that to `unstall.stage`."""
-    return replace(stored, function=mask_label(stored.function)) if stored.origin == "label" else stored
-
-
-def trial(stored: Trial, names: Names) -> Trial:
-    """`names` is shared by the trials of one benchmark."""
-    return replace(
-        stored,
-        name=names.of(stored.name, source_name),
-        settings=settings(stored.settings),
-        error=stored.error and message(stored.error, stored.settings.items()),
-        narrowings=tuple(replace(one, field=mask_keys(one.field)) for one in stored.narrowings),
-    )
-
-
-def results(stored: Iterable[Result]) -> list[Result]:
-    """With their names, labels, settings and messages masked."""
-    names: dict[tuple[str, str | None], Names] = {}
-    return [_result(one, names.setdefault((one.sitting, one.scenario), Names())) for one in stored]
-
-
-def settings(stored: Mapping[str, Setting]) -> dict[str, Setting]:
-    """A number stays a number, unless its name announces a secret."""
+def mask_settings(settings: Mapping[str, Setting]) -> dict[str, Setting]:
+    """Mask the values that are text. A number stays a number, unless its name announces a secret."""
     return {
-        name: mask_value(name, str(value))
+        name: masking.value(name, str(value))
         if isinstance(value, str) or (type(value) in (int, float) and allow_list.is_secret(name))
         else value
-        for name, value in stored.items()
+        for name, value in settings.items()
     }
 
 
-def message(error: str, known: Iterable[tuple[str, object]]) -> str:
-    """Mask the text of an exception, which may repeat any of the `known` settings, each a name and a value."""
-    return mask_text(mask_echoes(error, {str(value): mask_value(name, str(value)) for name, value in known}))
+def mask_error_message(message: str, settings: Iterable[tuple[str, object]]) -> str:
+    """Mask the text of an exception, which may repeat the value of any of the named settings."""
+    masked_values = {str(value): masking.value(name, str(value)) for name, value in settings}
+    return masking.text(masking.echoes(message, masked_values))
 
 
-def _result(stored: Result, names: Names) -> Result:
+def _mask_result(result: MeasuredResult, names: UniqueNames) -> MeasuredResult:
     return replace(
-        stored,
-        name=names.of(stored.name, mask_title if stored.kind == "records" else source_name),
-        scenario=stored.scenario and mask_title(stored.scenario),
-        tags=mask_tags(stored.tags),
-        settings=settings(stored.settings),
-        error=stored.error and message(stored.error, stored.settings.items()),
-        observations=tuple(replace(one, costs=_costs(one.costs)) if one.costs else one for one in stored.observations),
+        result,
+        name=names.mask(result.name, masking.title if result.kind == "records" else source_name),
+        scenario=result.scenario and masking.title(result.scenario),
+        tags=masking.tags(result.tags),
+        settings=mask_settings(result.settings),
+        error=result.error and mask_error_message(result.error, result.settings.items()),
+        observations=tuple(map(_mask_stage_names, result.observations)),
     )
 
 
-def _costs(stored: Mapping[str, Cost]) -> dict[str, Cost]:
-    names = Names()
-    return {
-        names.of(name, source_name): replace(cost, function=cost.function and source_name(cost.function))
-        for name, cost in stored.items()
+def _mask_stage_names(figures: ProcessFigures) -> ProcessFigures:
+    if not figures.stage_costs:
+        return figures
+    names = UniqueNames()
+    costs = {
+        names.mask(name, source_name): replace(cost, function=cost.function and source_name(cost.function))
+        for name, cost in figures.stage_costs.items()
     }
-
-
-def _look(stored: BatchSnapshot) -> BatchSnapshot:
-    if stored.files is None or stored.files.name is None:
-        return stored
-    return replace(stored, files=replace(stored.files, name=mask_file_name(stored.files.name)))
-
-
-def _operation(stored: Operation) -> Operation:
-    return replace(
-        stored,
-        name=source_name(stored.name),
-        parameters=_PARAMETER.sub(lambda one: f"{one[1]}={mask_value(one[1], one[2])}", stored.parameters),
-        structure=stored.structure and mask_keys(stored.structure),
-    )
+    return replace(figures, stage_costs=costs)

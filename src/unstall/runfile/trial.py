@@ -1,16 +1,18 @@
-"""One repeat of one configuration of a benchmark, as it is stored beside its run. Times are as in `model.run`."""
+"""The record of one trial: one repeat of one benchmark configuration, stored beside its run.
+
+The field names are those on disk. Points in time are nanoseconds on the run's monotonic clock.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Literal
 
 Setting = str | int | float | bool | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Limits:
-    """How long to iterate. The maxima hold for each epoch, and begin after a warm-up that was asked for."""
+class TrialLimits:
+    """How long a trial iterates. The maxima hold for each epoch, and count from the end of a requested warm-up."""
 
     epochs: int = 1
     max_time: float | None = None
@@ -18,32 +20,33 @@ class Limits:
     warmup_time: float | None = None
     warmup_batches: int | None = None
     total_time: float | None = None
-    """For tuning: go through epochs for this long."""
+    """The seconds for which a tuning trial goes on, over as many epochs as that takes."""
     step_time: float = 0
+    """The seconds of the training step that is simulated after each batch."""
     step_on_cpu: float = 0
-    """The part of the step that keeps a core busy."""
+    """The fraction of the simulated step that keeps a core busy."""
 
     @property
     def asks_warmup(self) -> bool:
-        """If not, the warm-up is as in any run."""
+        """Return whether the user chose the warm-up. Otherwise it is found as in any run."""
         return self.warmup_time is not None or self.warmup_batches is not None
 
 
 @dataclass(frozen=True)
-class Mark:
-    """A stretch that began and ended with an exact reading of memory."""
+class TrialPhase:
+    """A factory call or an epoch, with an exact memory reading just before and just after it."""
 
     start: int
     end: int
     seconds: float
-    """Without the readings."""
+    """The duration without the memory readings."""
     cached: float | None = None
-    """The part of the data's files that was in the page cache at the start."""
+    """The fraction of the dataset's files that was in the page cache at the start."""
 
 
 @dataclass(frozen=True)
-class Narrowing:
-    """An array of the last batch whose values would fit a smaller type."""
+class NarrowerDtype:
+    """An array in the last batch whose values would fit a smaller type."""
 
     field: str
     dtype: str
@@ -53,8 +56,8 @@ class Narrowing:
 
 
 @dataclass(frozen=True)
-class Prints:
-    """Fingerprints of the first samples, in order."""
+class SampleFingerprints:
+    """Checksums of the first samples of a trial, in the order of delivery."""
 
     samples: tuple[int, ...]
     whole_epoch: bool
@@ -62,35 +65,33 @@ class Prints:
 
 @dataclass(frozen=True, kw_only=True)
 class Trial:
-    """What was asked for, and then what the loop saw. A trial that failed has `error` and may lack the rest."""
+    """What a trial was asked to do, and what it saw. One that failed has `error` and may lack the fields after it."""
 
     name: str
     repeat: int
     factory: str
     settings: dict[str, Setting]
-    """Those that were given, and the factories' defaults."""
-    limits: Limits
+    """The arguments that were given, and the factories' defaults."""
+    limits: TrialLimits
     data: str | None = None
     data_bytes: int | None = None
     cold: bool = False
     fresh: bool = True
-    """Whether it had a process of its own."""
+    """Whether the trial had a process of its own."""
 
     error: str | None = None
     notes: tuple[str, ...] = ()
-    dataset: Mark | None = None
-    loader: Mark | None = None
-    epochs: tuple[Mark, ...] = ()
+    dataset: TrialPhase | None = None
+    loader: TrialPhase | None = None
+    epochs: tuple[TrialPhase, ...] = ()
     settled: int | None = None
-    """Just after a last reading, with the loader alive and no batch held."""
+    """The time just after the last memory reading, when the loader was still alive and no batch was held."""
     warmup_batches: int | None = None
     length: int | None = None
     """The loader's `len()`."""
     batch_bytes: int | None = None
-    narrowings: tuple[Narrowing, ...] = ()
-    prints: Prints | None = None
+    narrowings: tuple[NarrowerDtype, ...] = ()
+    prints: SampleFingerprints | None = None
+    """Only tuning trials have them."""
     knobs: dict[str, str] = field(default_factory=dict)
-    """For tuning: the name that each loader setting goes by here."""
-
-
-Cache = Literal["warm", "cold", "mixed"]
+    """The settings that tuning can change, each mapped from torch's name to the name that this factory uses."""
