@@ -1,4 +1,4 @@
-"""From what the user asked for to one job for each configuration."""
+"""Check what the user asked for, and turn it into one job for each configuration."""
 
 from __future__ import annotations
 
@@ -8,139 +8,158 @@ import numbers
 import os
 import reprlib
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, TypeGuard
+from typing import Any
 
-from unstall.benchmarking import data_files, factories
-from unstall.benchmarking.job import Job, Named
+from unstall.benchmarking.trials import factories, page_cache
+from unstall.benchmarking.trials.job import FunctionOrName, TrialJob
 from unstall.common.errors import UsageError
-from unstall.common.masking.text import mask_value
-from unstall.runfile import masked
-from unstall.runfile.trial import Limits, Trial
+from unstall.common.masking.text import mask_source_name, mask_value
+from unstall.runfile.trial import Trial, TrialLimits
 
-MAX_CONFIGURATIONS, MAX_REPEATS, MAX_EPOCHS = 1000, 1000, 10_000
-_MAX_STORED = 1e18
+# More than these is a slip of the keyboard, and would run for days.
+MAX_CONFIGURATIONS = 1000
+MAX_REPEATS = 1000
+MAX_EPOCHS = 10_000
+_MAX_STORABLE_NUMBER = 1e18  # fits a 64-bit integer
+_MIN_SECONDS = 0.001
 
-Source = Named | Iterable[Any]
-Data = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
+FactoryOrLoader = FunctionOrName | Iterable[Any]
+DataPaths = str | os.PathLike[str] | Mapping[str, str | os.PathLike[str]] | None
 
 
-def number(name: str, value: Any, least: float, most: float = math.inf, *, whole: bool = False) -> Any:
-    """As Python's own type, since NumPy's cannot be stored. Raises UsageError unless it is within the bounds."""
+def require_number(name: str, value: Any, least: float, most: float = math.inf, *, whole: bool = False) -> Any:
+    """Return the value as a Python number, since NumPy's cannot be stored. Raise UsageError if it is out of bounds."""
     is_number = isinstance(value, numbers.Integral if whole else numbers.Real) and not isinstance(value, bool)
-    if is_number and least <= value <= min(most, _MAX_STORED):
+    if is_number and value > _MAX_STORABLE_NUMBER:
+        most = min(most, _MAX_STORABLE_NUMBER)
+    if is_number and least <= value <= most:
         return int(value) if isinstance(value, numbers.Integral) else float(value)
-    most = min(most, _MAX_STORED) if is_number and value > _MAX_STORED else most
     bounds = f"from {least:g} to {most:,g}" if most < math.inf else f"of at least {least:g}"
-    raise UsageError(f"{name} must be a {'whole ' * whole}number {bounds}, not {reprlib.repr(value)}.")
+    raise UsageError(f"{name} must be a {'whole number' if whole else 'number'} {bounds}, not {reprlib.repr(value)}.")
 
 
 def optional_number(name: str, value: Any, least: float, most: float = math.inf, *, whole: bool = False) -> Any:
-    """The same, or None."""
-    return None if value is None else number(name, value, least, most, whole=whole)
+    """Check a value as `require_number` does, but let None through."""
+    return None if value is None else require_number(name, value, least, most, whole=whole)
 
 
-def _checked(limits: Limits) -> Limits:
-    return replace(
-        limits,
-        epochs=number("epochs", limits.epochs, 1, MAX_EPOCHS, whole=True),
-        max_time=optional_number("max-time", limits.max_time, 0.001),
-        max_batches=optional_number("max-batches", limits.max_batches, 1, whole=True),
-        warmup_time=optional_number("warmup-time", limits.warmup_time, 0),
-        warmup_batches=optional_number("warmup-batches", limits.warmup_batches, 0, whole=True),
-    )
-
-
-def jobs(
-    sources: Sequence[Source | Mapping[str, Source]], sweep: Mapping[str, Iterable[Any]], data: Data, common: Job
-) -> list[Job]:
-    """Each source with each combination of the sweep. `common` has all that they share."""
-    named = _named(sources)
-    for key, values in sweep.items():
-        if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
-            raise UsageError(f"The sweep of {key} needs a list of values, not {mask_value(key, repr(values))}.")
-        if key in common.arguments:
-            raise UsageError(f"{key} is both set and swept. Give it once.")
-    axes = {key: list(itertools.islice(values, MAX_CONFIGURATIONS + 1)) for key, values in sweep.items()}
-    if not 0 < (count := len(named) * math.prod(map(len, axes.values()))) <= MAX_CONFIGURATIONS:
-        raise UsageError(f"That makes {count:,} configurations, and a benchmark takes 1 to {MAX_CONFIGURATIONS:,}.")
-    for name in ("dataset", "count_fn", "sync_fn"):
-        if (function := getattr(common, name)) is not None:
-            check_function(name, function)
-    paths = data if isinstance(data, Mapping) else {"": data}
-    if unknown := paths.keys() - {"", *(name for name, _ in named)}:
-        raise UsageError(
-            f"There is data for {min(map(str, unknown))}, but the factories are {', '.join(n for n, _ in named)}."
-        )
-    made, sizes, taken = [], {}, Counter[str]()
-    for (name, source), values in itertools.product(named, itertools.product(*axes.values())):
-        swept = dict(zip(axes, values, strict=True))
-        job = _job(source, replace(common, arguments={**common.arguments, **swept}))
-        settings = (f"{key}={value}" for key, value in factories.storable(swept).items())
-        label = masked.source_name(" ".join([name, *settings]))
-        taken[label] += 1
-        path = _data_path(paths.get(name, paths.get("")), job)
-        if path is not None and path not in sizes:
-            sizes[path] = data_files.size(path)
-        label += f" #{taken[label]}" * (taken[label] > 1)
-        trial = replace(
-            job.trial, name=label.encode(errors="replace").decode(), data=path, data_bytes=sizes.get(path or "")
-        )
-        made.append(replace(job, trial=trial))
-    return made
-
-
-def common(limits: Limits, *, cold: bool = False, timeout: float | None = None, **fields: Any) -> Job:
-    """A job that lacks only its factory."""
-    trial = Trial(name="", repeat=1, factory="", settings={}, limits=_checked(limits), cold=bool(cold))
-    return Job(trial=trial, factory="", timeout=optional_number("timeout", timeout, 0.001), **fields)
-
-
-def _named(sources: Sequence[Source | Mapping[str, Source]]) -> list[tuple[str, Source]]:
-    found: list[tuple[str, Source]] = []
-    sources = [one for source in sources for one in (source if _lists_factories(source) else [source])]
-    plain = Counter(factories.split(one)[1] for one in {one for one in sources if isinstance(one, str)})
-    for source in sources:
-        if isinstance(source, Mapping):
-            found += [(str(name), one) for name, one in source.items()]
-        elif isinstance(source, str):
-            name = factories.split(source)[1]
-            found.append((source if plain[name] > 1 else name, source))
-        else:
-            found.append((factories.name_of(source), source))
-    return found
-
-
-def _lists_factories(source: object) -> TypeGuard[Sequence[Named]]:
-    """A list of functions is not meant as a list of batches."""
-    is_list = isinstance(source, (list, tuple)) and len(source) > 0
-    return is_list and all(callable(one) or (isinstance(one, str) and ".py:" in one) for one in source)  # type: ignore[attr-defined]
-
-
-def check_function(name: str, function: object) -> None:
-    """Raises UsageError."""
+def require_function(name: str, function: object) -> None:
+    """Raise UsageError unless the argument is a function, or names one in a file that exists."""
     if isinstance(function, str):
-        factories.split(function)
+        factories.parse_function_name(function)
     elif not callable(function):
         raise UsageError(f"{name} must be a function or FILE.py:NAME, not {reprlib.repr(function)}.")
 
 
-def _job(source: Any, job: Job) -> Job:
-    is_live = not isinstance(source, (str, type)) and hasattr(type(source), "__iter__")
-    is_live |= not isinstance(source, str) and not callable(source) and hasattr(type(source), "__getitem__")
-    if is_live and (job.arguments or job.dataset):
+def make_template(limits: TrialLimits, *, cold: bool = False, timeout: float | None = None, **fields: Any) -> TrialJob:
+    """Return a job with all that the configurations share, and no factory yet. `fields` are those of `TrialJob`."""
+    limits = replace(
+        limits,
+        epochs=require_number("epochs", limits.epochs, 1, MAX_EPOCHS, whole=True),
+        max_time=optional_number("max-time", limits.max_time, _MIN_SECONDS),
+        max_batches=optional_number("max-batches", limits.max_batches, 1, whole=True),
+        warmup_time=optional_number("warmup-time", limits.warmup_time, 0),
+        warmup_batches=optional_number("warmup-batches", limits.warmup_batches, 0, whole=True),
+    )
+    for name in ("dataset", "count_fn", "sync_fn"):
+        if fields.get(name) is not None:
+            require_function(name, fields[name])
+    trial = Trial(name="", repeat=1, factory="", settings={}, limits=limits, cold=bool(cold))
+    return TrialJob(trial=trial, factory="", timeout=optional_number("timeout", timeout, _MIN_SECONDS), **fields)
+
+
+def plan_jobs(
+    sources: Sequence[FactoryOrLoader | Mapping[str, FactoryOrLoader]],
+    sweep: Mapping[str, Iterable[Any]],
+    data: DataPaths,
+    template: TrialJob,
+) -> list[TrialJob]:
+    """Return a job for each factory with each combination of the swept values."""
+    named_sources = list(_name_sources(sources))
+    combinations = _expand_sweep(sweep, template.arguments, len(named_sources))
+    paths = data if isinstance(data, Mapping) else {"": data}
+    names = [name for name, _ in named_sources]
+    if unknown := paths.keys() - {"", *names}:
+        raise UsageError(f"There is data for {min(map(str, unknown))}, but the factories are {', '.join(names)}.")
+    jobs = []
+    data_sizes: dict[str, int] = {}
+    label_counts = Counter[str]()
+    for (name, source), swept in itertools.product(named_sources, combinations):
+        job = _set_factory(replace(template, arguments={**template.arguments, **swept}), source)
+        settings = (f"{key}={value}" for key, value in factories.storable_settings(swept).items())
+        label = mask_source_name(" ".join([name, *settings])).encode(errors="replace").decode()
+        label_counts[label] += 1
+        if label_counts[label] > 1:
+            label += f" #{label_counts[label]}"
+        trial = replace(job.trial, name=label)
+        if (path := _expand_data_path(paths.get(name, paths.get("")), job)) is not None:
+            if path not in data_sizes:
+                data_sizes[path] = page_cache.data_size(path)
+            trial = replace(trial, data=path, data_bytes=data_sizes[path])
+        jobs.append(replace(job, trial=trial))
+    return jobs
+
+
+def _expand_sweep(
+    sweep: Mapping[str, Iterable[Any]], fixed: Mapping[str, Any], factory_count: int
+) -> list[dict[str, Any]]:
+    """Return every combination of the swept values. Raise UsageError if that makes too many configurations."""
+    for key, values in sweep.items():
+        if isinstance(values, (str, bytes)) or not isinstance(values, Iterable):
+            raise UsageError(f"The sweep of {key} needs a list of values, not {mask_value(key, repr(values))}.")
+        if key in fixed:
+            raise UsageError(f"{key} is both set and swept. Give it once.")
+    axes = [list(itertools.islice(values, MAX_CONFIGURATIONS + 1)) for values in sweep.values()]
+    if not 0 < (count := factory_count * math.prod(map(len, axes))) <= MAX_CONFIGURATIONS:
+        raise UsageError(f"That makes {count:,} configurations, and a benchmark takes 1 to {MAX_CONFIGURATIONS:,}.")
+    return [dict(zip(sweep, values, strict=True)) for values in itertools.product(*axes)]
+
+
+def _name_sources(arguments: Sequence[Any]) -> Iterator[tuple[str, FactoryOrLoader]]:
+    """Yield each factory with its name: its key in a mapping, its function's name, or its whole path if need be."""
+    sources = [source for argument in arguments for source in (argument if _is_factory_list(argument) else [argument])]
+    paths = {source for source in sources if isinstance(source, str)}
+    name_counts = Counter(factories.parse_function_name(path).name for path in paths)
+    for source in sources:
+        if isinstance(source, Mapping):
+            yield from ((str(name), factory) for name, factory in source.items())
+        elif isinstance(source, str):
+            name = factories.parse_function_name(source).name
+            yield source if name_counts[name] > 1 else name, source
+        else:
+            yield factories.short_name(source), source
+
+
+def _is_factory_list(argument: object) -> bool:
+    """Return whether the argument is a list of functions, which is not meant as a list of batches."""
+    if not isinstance(argument, (list, tuple)) or not argument:
+        return False
+    return all(callable(item) or (isinstance(item, str) and ".py:" in item) for item in argument)
+
+
+def _is_built_loader(source: object) -> bool:
+    if isinstance(source, (str, type)):
+        return False
+    return hasattr(type(source), "__iter__") or (not callable(source) and hasattr(type(source), "__getitem__"))
+
+
+def _set_factory(job: TrialJob, source: Any) -> TrialJob:
+    name = source if isinstance(source, str) else factories.short_name(source)
+    job = replace(job, trial=replace(job.trial, factory=name, settings=factories.storable_settings(job.arguments)))
+    if not _is_built_loader(source):
+        require_function("A factory", source)
+        return replace(job, factory=source)
+    if job.arguments or job.dataset:
         raise UsageError(
             "A loader that is already built takes no arguments or dataset. Give a function that builds it."
         )
-    if not is_live:
-        check_function("A factory", source)
-    shown = source if isinstance(source, str) else factories.name_of(source)
-    trial = replace(job.trial, factory=shown, settings=factories.storable(job.arguments))
-    return replace(job, trial=trial, factory=(lambda: source) if is_live else source, live=is_live)
+    return replace(job, factory=lambda: source, is_prebuilt=True)
 
 
-def _data_path(path: str | os.PathLike[str] | None, job: Job) -> str | None:
+def _expand_data_path(path: str | os.PathLike[str] | None, job: TrialJob) -> str | None:
+    """Return the path of the job's data, with each `{key}` replaced by that argument."""
     if path is None:
         if job.trial.cold:
             raise UsageError("--cold needs to know the dataset's files. Name them with --data PATH.")
@@ -149,5 +168,6 @@ def _data_path(path: str | os.PathLike[str] | None, job: Job) -> str | None:
         raise UsageError(f"data must be a path, or a mapping of factories to paths, not {reprlib.repr(path)}.")
     text = os.fspath(path)
     for key, value in job.arguments.items():
-        text = text.replace(f"{{{key}}}", str(value)) if f"{{{key}}}" in text else text
+        if (placeholder := f"{{{key}}}") in text:  # the text of any other argument may be huge
+            text = text.replace(placeholder, str(value))
     return text

@@ -88,7 +88,9 @@ def append_rows(path: Path, columns: Sequence[str], rows: Rows) -> None:
 def _format_rows(path: Path, existing: str, columns: Sequence[str], rows: Rows) -> str:
     """Return the text to append to a file that holds `existing`. Raise UsageError if the rows would not fit it."""
     column_by_heading = {column.casefold(): column for column in columns}
-    header = find_header(existing, lambda row: sorted(filter(None, map(str.casefold, row))) == sorted(column_by_heading))
+    header = find_header(
+        existing, lambda row: sorted(filter(None, map(str.casefold, row))) == sorted(column_by_heading)
+    )
     if header is None and existing.strip():
         raise UsageError(
             f"{path} has other columns than unstall writes, and was left as it is. Choose another --csv prefix."
@@ -97,7 +99,9 @@ def _format_rows(path: Path, existing: str, columns: Sequence[str], rows: Rows) 
         raise UsageError(f"{path} has a quote that is never closed, and was left as it is. Mend its last rows.")
     delimiter = header.delimiter if header else ","
     order = [column_by_heading.get(heading.casefold(), "") for heading in header.columns] if header else columns
-    decimal_columns = [index for index, name in enumerate(order) if any(isinstance(row.get(name), float) for row in rows)]
+    decimal_columns = [
+        index for index, name in enumerate(order) if any(isinstance(row.get(name), float) for row in rows)
+    ]
     decimal_mark = _find_decimal_mark(existing[:_SAMPLED_CHARACTERS], delimiter, decimal_columns)
     newline = line_end[0] if (line_end := re.search(r"\r\n|\n|\r", existing)) else "\n"
     output = io.StringIO(newline="")

@@ -76,7 +76,9 @@ def _title(result: MeasuredResult) -> str:
     return f"{result.name} in {result.scenario}" if result.scenario else result.name
 
 
-def _closest_by_words(candidate: MeasuredResult, baselines: Sequence[ResultGroup], is_alone: bool) -> ResultGroup | None:
+def _closest_by_words(
+    candidate: MeasuredResult, baselines: Sequence[ResultGroup], is_alone: bool
+) -> ResultGroup | None:
     """Return the only possible baseline, or the one in the same session whose name shares the most words."""
     scenario = candidate.scenario
     possible = [group for group in baselines if scenario is None or group[0].scenario in (None, scenario)]

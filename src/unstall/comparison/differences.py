@@ -96,7 +96,10 @@ def describe_memory_growth(baseline: ResultGroup, candidate: ResultGroup) -> str
     def growth(metric: Metric) -> float:
         return fmean(metric_values(candidate, metric) or [0]) - fmean(metric_values(baseline, metric) or [0])
 
-    phases = {"while the dataset was built": growth(DATASET_MEMORY), "while the loader was built": growth(LOADER_MEMORY)}
+    phases = {
+        "while the dataset was built": growth(DATASET_MEMORY),
+        "while the loader was built": growth(LOADER_MEMORY),
+    }
     phases["while iterating"] = growth(PEAK_MEMORY) - sum(phases.values())
     return max(phases, key=phases.__getitem__)
 

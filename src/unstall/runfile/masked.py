@@ -8,7 +8,16 @@ from collections.abc import Callable, Iterable, Mapping
 
 from msgspec.structs import replace
 
-from unstall.runfile import allow_list, masking
+from unstall.common.masking import allow_list
+from unstall.common.masking.text import (
+    mask_echoes,
+    mask_source_name,
+    mask_keys,
+    mask_tags,
+    mask_text,
+    mask_title,
+    mask_value,
+)
 from unstall.runfile.results import MeasuredResult, ProcessFigures
 from unstall.runfile.trial import Setting, Trial
 
@@ -37,10 +46,10 @@ def mask_trial(trial: Trial, names: UniqueNames) -> Trial:
     """Mask the name, settings, error and batch keys of a trial. All trials of one benchmark share `names`."""
     return dataclasses.replace(
         trial,
-        name=names.mask(trial.name, source_name),
+        name=names.mask(trial.name, mask_source_name),
         settings=mask_settings(trial.settings),
         error=trial.error and mask_error_message(trial.error, trial.settings.items()),
-        narrowings=tuple(dataclasses.replace(array, field=masking.keys(array.field)) for array in trial.narrowings),
+        narrowings=tuple(dataclasses.replace(array, field=mask_keys(array.field)) for array in trial.narrowings),
     )
 
 
@@ -56,7 +65,7 @@ def mask_results(results: Iterable[MeasuredResult]) -> list[MeasuredResult]:
 def mask_settings(settings: Mapping[str, Setting]) -> dict[str, Setting]:
     """Mask the values that are text. A number stays a number, unless its name announces a secret."""
     return {
-        name: masking.value(name, str(value))
+        name: mask_value(name, str(value))
         if isinstance(value, str) or (type(value) in (int, float) and allow_list.is_secret(name))
         else value
         for name, value in settings.items()
@@ -65,16 +74,16 @@ def mask_settings(settings: Mapping[str, Setting]) -> dict[str, Setting]:
 
 def mask_error_message(message: str, settings: Iterable[tuple[str, object]]) -> str:
     """Mask the text of an exception, which may repeat the value of any of the named settings."""
-    masked_values = {str(value): masking.value(name, str(value)) for name, value in settings}
-    return masking.text(masking.echoes(message, masked_values))
+    masked_values = {str(value): mask_value(name, str(value)) for name, value in settings}
+    return mask_text(mask_echoes(message, masked_values))
 
 
 def _mask_result(result: MeasuredResult, names: UniqueNames) -> MeasuredResult:
     return replace(
         result,
-        name=names.mask(result.name, masking.title if result.kind == "records" else source_name),
-        scenario=result.scenario and masking.title(result.scenario),
-        tags=masking.tags(result.tags),
+        name=names.mask(result.name, mask_title if result.kind == "records" else mask_source_name),
+        scenario=result.scenario and mask_title(result.scenario),
+        tags=mask_tags(result.tags),
         settings=mask_settings(result.settings),
         error=result.error and mask_error_message(result.error, result.settings.items()),
         observations=tuple(map(_mask_stage_names, result.observations)),
@@ -86,7 +95,7 @@ def _mask_stage_names(figures: ProcessFigures) -> ProcessFigures:
         return figures
     names = UniqueNames()
     costs = {
-        names.mask(name, source_name): replace(cost, function=cost.function and source_name(cost.function))
+        names.mask(name, mask_source_name): replace(cost, function=cost.function and mask_source_name(cost.function))
         for name, cost in figures.stage_costs.items()
     }
     return replace(figures, stage_costs=costs)

@@ -90,7 +90,7 @@ def count_values(row: Row, tag_columns: Collection[str]) -> int:
 
 def cell_values(cell: Any) -> Sequence[Any]:
     """Return the values in a cell, which may hold a list of repeats."""
-    return cell if _is_list(cell) else (cell,)  # type: ignore[no-any-return]
+    return cell if _is_list(cell) else (cell,)
 
 
 def is_blank(value: object) -> bool:

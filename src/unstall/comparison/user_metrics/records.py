@@ -101,7 +101,9 @@ def build_results(rows: Iterable[Row], source: str, origin: str, tag_columns: Co
     shared_tags = {name: set.intersection(*tags) for name, tags in tags_by_name.items()}
     results = []
     for key, repeats in groups.items():
-        own_tags = (f"{tag}={value}" for tag, value in key.tags if (tag, value) not in shared_tags[key.scenario, key.name])
+        own_tags = (
+            f"{tag}={value}" for tag, value in key.tags if (tag, value) not in shared_tags[key.scenario, key.name]
+        )
         results.append(
             MeasuredResult(
                 name=" ".join([key.name, *own_tags]),
