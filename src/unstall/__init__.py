@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from unstall.api.runs import Recording, load, record, stage, watch
     from unstall.api.throughput import Throughput, measure_flops
     from unstall.common.errors import UnstallError
-    from unstall.comparison.result import Metric
     from unstall.live.status import Alert
+    from unstall.runfile.results import Metric
     from unstall.throughput.peaks import peak_flops
 
 __all__ = [
@@ -53,7 +53,7 @@ _HOMES = {
     "peak_flops": "throughput.peaks",
     **dict.fromkeys(("Loader", "Report", "Stage"), "analysis.result"),
     "render": "api.rendering",
-    "Metric": "comparison.result",
+    "Metric": "runfile.results",
     "UnstallError": "common.errors",
 }
 

@@ -6,8 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from unstall.analysis.timeline.views import view
-from unstall.analysis.timeline.views.records import View
+from unstall.analysis.timeline.overview import Overview, build_overview
 from unstall.benchmarking.result import Benchmark, Configuration, DetailedSpan, FactoryCost, MemoryAdvice, Repeat
 from unstall.benchmarking.summary import UNFINISHED_NOTE
 from unstall.benchmarking.trial_figures import find_trial_loader
@@ -79,7 +78,7 @@ def benchmark_document(benchmark: Benchmark, *, detailed: bool = False) -> Docum
         details += _configuration_blocks(configuration, benchmark)
         if any(configuration is other for other in charted):
             details += _folded_charts(configuration, benchmark, timelines, manifest)
-    blocks = [
+    blocks: list[Block] = [
         Verdict("BENCHMARK", extent),
         PageOnly([*notes, BarChart([_rate_point(configuration) for configuration in configurations])]),
         Section("Figures", overview),
@@ -236,7 +235,7 @@ def _median_repeat(configuration: Configuration) -> Repeat:
     return repeats[len(repeats) // 2]
 
 
-def _read_timelines(folder: Path, configurations: Sequence[Configuration]) -> dict[str, View]:
+def _read_timelines(folder: Path, configurations: Sequence[Configuration]) -> dict[str, Overview]:
     """Read the median repeat of each configuration again, and return its timeline by name."""
     wanted = {(configuration.name, _median_repeat(configuration).number) for configuration in configurations}
     timelines = {}
@@ -244,12 +243,12 @@ def _read_timelines(folder: Path, configurations: Sequence[Configuration]) -> di
         if (trial.name, trial.repeat) in wanted:
             run = read_trial_run(trial_folder, trial)
             profile = find_trial_loader(trial, run)
-            timelines[trial.name] = view.of_run(run, [profile] if profile else [], len(wanted))
+            timelines[trial.name] = build_overview(run, [profile] if profile else [], len(wanted))
     return timelines
 
 
 def _folded_charts(
-    configuration: Configuration, benchmark: Benchmark, timelines: Mapping[str, View], manifest: Manifest | None
+    configuration: Configuration, benchmark: Benchmark, timelines: Mapping[str, Overview], manifest: Manifest | None
 ) -> Iterator[Folded]:
     yield Folded("Pipeline", pipeline.flow_chart(configuration.graph))
     if timeline := timelines.get(configuration.name):

@@ -151,7 +151,7 @@ def average_stages(repeats: Sequence[tuple[Stage, ...]]) -> tuple[Stage, ...]:
     averaged = []
     for stages in occurrences.values():
         totals = {amount: sum(getattr(stage, amount) for stage in stages) for amount in _STAGE_AMOUNTS}
-        means = {amount: total / sampled_repeats for amount, total in totals.items()}
+        means: dict[str, Any] = {amount: total / sampled_repeats for amount, total in totals.items()}
         averaged.append(replace(max(stages, key=lambda stage: stage.share), **means))
     return tuple(sorted(averaged, key=lambda stage: -stage.share))
 

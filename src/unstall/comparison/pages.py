@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from unstall.analysis.timeline.views import thinning
+from unstall.analysis.timeline.thinning import keep_extremes
 from unstall.common import units
 from unstall.comparison.gate import NOTABLE_ADJUSTMENT, change_of_means
 from unstall.comparison.result import (
@@ -57,7 +57,7 @@ _CHANGE_LEGEND = "Each bar is the change without the machine's noise; its whiske
 
 def comparison_document(comparison: Comparison) -> Document:
     """Show a table for each ranking, and what sets each row apart from the first."""
-    blocks = [
+    blocks: list[Block] = [
         PageOnly([Verdict("Comparison", _describe_winner(comparison.rankings))]),
         Section("Rankings", [block for ranking in comparison.rankings for block in _ranking_blocks(ranking)]),
         Section("Notes", list(map(Note, comparison.notes))),
@@ -73,7 +73,7 @@ def check_document(check: Check) -> Document:
     if check.differences:
         details.append(Heading("Differences:", _list_differences(check.differences)))
     chart = BarChart([_change_point(gate) for gate in check.gates], reference=0, legend=_CHANGE_LEGEND)
-    blocks = [
+    blocks: list[Block] = [
         Verdict(check.outcome.upper(), check.reason, _TONES[check.outcome]),
         Section("Gates", [chart, _gate_table(check.gates)]),
         Section("Details", [*details, *map(Note, check.notes)]),
@@ -84,7 +84,7 @@ def check_document(check: Check) -> Document:
 def trends_document(trends: Trends, *, plot: bool = True) -> Document:
     """Show each series with its steps. In text, `plot` draws the latest values as bars instead of listing all."""
     series_blocks = [block for series in trends.series for block in _series_blocks(series, plot)]
-    blocks = [
+    blocks: list[Block] = [
         PageOnly([Verdict("History", _count_steps(trends))]),
         Section("Series", series_blocks or [TextOnly([Heading("No results yet.")])]),
         Section("Notes", list(map(Note, trends.notes))),
@@ -248,7 +248,7 @@ def _series_table(series: TrendSeries, *, plot: bool) -> Table:
 
 def _series_chart(series: TrendSeries) -> LineChart:
     flags = {step.index: units.change(step.change) for step in series.steps}
-    kept = thinning.extremes(np.array([point.value for point in series.points]), _MAX_CHART_POINTS).tolist()
+    kept = keep_extremes(np.array([point.value for point in series.points]), _MAX_CHART_POINTS).tolist()
     points = []
     for index in sorted({*kept, *flags}):
         point = series.points[index]

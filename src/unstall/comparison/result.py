@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unstall.runfile.results import Direction
-from unstall.runfile.results import Metric as Metric
 from unstall.runfile.trial import Setting
 
 Outcome = Literal["regressed", "improved", "unchanged", "inconclusive"]

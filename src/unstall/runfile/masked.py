@@ -11,8 +11,8 @@ from msgspec.structs import replace
 from unstall.common.masking import allow_list
 from unstall.common.masking.text import (
     mask_echoes,
-    mask_source_name,
     mask_keys,
+    mask_source_name,
     mask_tags,
     mask_text,
     mask_title,
