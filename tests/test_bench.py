@@ -180,7 +180,7 @@ def test_count_fn_and_sync_fn(tmp_path):
 
 
 def test_cold_evicts_only_the_data_and_each_result_says_how_it_was_read(tmp_path):
-    from unstall.benchmarking import data_files
+    from unstall.benchmarking.trials import page_cache
 
     data, other = tmp_path / "data" / "a.bin", tmp_path / "other.bin"
     data.parent.mkdir()
@@ -193,7 +193,7 @@ def test_cold_evicts_only_the_data_and_each_result_says_how_it_was_read(tmp_path
     (cold,) = bench(tmp_path, "reader", cold=True, **options).loaders
     on_tmpfs = subprocess.check_output(["stat", "-f", "-c", "%T", tmp_path], text=True).strip() == "tmpfs"
     assert [epoch.cache for epoch in cold.epochs] == ["warm" if on_tmpfs else "cold", "warm"]
-    assert data_files.cached_fraction(str(other)) == 1
+    assert page_cache.cached_fraction(str(other)) == 1
 
 
 def test_cold_says_when_it_did_not_work(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 from support import TESTS, cli
 
 import unstall
-from unstall.common import sheets
+from unstall.common.sheets import append_rows
 from unstall.report.breakdown import COLUMNS
 
 HEADER = (
@@ -59,7 +59,7 @@ def test_a_row_for_each_repeat_and_epoch(tmp_path):
 )
 def test_a_file_that_a_spreadsheet_saved(tmp_path, text, encoding, delimiter, value):
     (path := tmp_path / "x.csv").write_bytes(before := text.encode(encoding))
-    sheets.append(path, COLUMNS, [NEW])
+    append_rows(path, COLUMNS, [NEW])
     assert path.read_bytes().startswith(before)
     old, new = csv.DictReader(io.StringIO(path.read_bytes().decode(encoding), newline=""), delimiter=delimiter)
     assert (old["Samples"], new["Run_Name"], new["Samples_per_sec"]) == ("80", "né", value)
@@ -74,13 +74,13 @@ def test_another_file_is_refused_untouched_before_the_benchmark(tmp_path, text):
 
 
 def test_names_stay_text(tmp_path):
-    sheets.append(tmp_path / "x.csv", ["a", "b"], [{"a": "=1+1", "b": -1.5}, {"a": 'x,"y"\nz'}])
+    append_rows(tmp_path / "x.csv", ["a", "b"], [{"a": "=1+1", "b": -1.5}, {"a": 'x,"y"\nz'}])
     assert list(csv.reader((tmp_path / "x.csv").read_text().splitlines()))[1:] == [["'=1+1", "-1.5"], ['x,"y" z', ""]]
 
 
 def append_often(path, name):
     for number in range(30):
-        sheets.append(path, COLUMNS, [{"Run_Name": name, "Epoch": number, "Dataset_Path": "x" * 9000}] * 3)
+        append_rows(path, COLUMNS, [{"Run_Name": name, "Epoch": number, "Dataset_Path": "x" * 9000}] * 3)
 
 
 def test_writers_at_once(tmp_path):

@@ -20,6 +20,7 @@ from unstall.live.alerts import ALERT_RULES
 from unstall.live.metrics import METRIC_DESCRIPTIONS
 from unstall.live.status import Alert
 from unstall.runfile import emulation
+from unstall.runfile.results import MeasuredResult, ProcessFigures, StageCost
 
 DOCS = TESTS.parent / "docs"
 README, TUTORIAL = TESTS.parent / "README.md", DOCS / "tutorial.md"
@@ -137,9 +138,9 @@ def test_the_readme_lists_every_page():
 )
 def test_every_json_key_is_documented(module, pages):
     stored = (
-        comparison_result.Cost,
-        comparison_result.Observation,
-        comparison_result.Result,
+        StageCost,
+        ProcessFigures,
+        MeasuredResult,
         emulation.Block,
         emulation.Transfer,
         emulation.Epoch,

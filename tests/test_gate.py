@@ -10,7 +10,8 @@ from results import MACHINE, result
 from support import TESTS, cli, profile, write
 
 import unstall
-from unstall.comparison import choosing, gating, statistics
+from unstall.common import intervals
+from unstall.comparison import choosing, gating
 
 STEADY = [100, 101, 99, 100.5, 99.5]
 SLEEPY = f"{TESTS / 'programs' / 'factories.py'}:sleepy"
@@ -24,7 +25,7 @@ def check(baseline, run, **rules):
     ("confidence", "freedom", "value"), [(0.95, 1, 12.706), (0.95, 2, 4.303), (0.99, 4, 4.604), (0.99, 29, 2.756)]
 )
 def test_student_s_t_is_that_of_the_tables(confidence, freedom, value):
-    assert statistics.t_value(confidence, freedom) == pytest.approx(value, abs=0.001)
+    assert intervals.t_value(confidence, freedom) == pytest.approx(value, abs=0.001)
 
 
 def test_rates_of_false_alarms_and_of_catches_on_a_machine_whose_speed_halves():

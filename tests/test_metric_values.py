@@ -7,7 +7,7 @@ import pytest
 from support import cli
 
 import unstall
-from unstall.common import sheets
+from unstall.common.sheets import append_rows
 
 SOUND = [0.301, 0.302, 0.300, 0.301, 0.302]
 
@@ -137,5 +137,5 @@ def test_an_ambiguous_number_gets_its_cause(tmp_path, delimiter, others, cells, 
 
 def test_a_label_does_not_change_the_mark_that_is_appended(tmp_path):
     (path := tmp_path / "m.csv").write_text("gpus\tcores\tms\n0,1\t2,3\t12.125\n")
-    sheets.append(path, ["gpus", "cores", "ms"], [{"gpus": "0", "cores": "1", "ms": 11.375}])
+    append_rows(path, ["gpus", "cores", "ms"], [{"gpus": "0", "cores": "1", "ms": 11.375}])
     assert path.read_text().endswith("0\t1\t11.375\n")

@@ -16,7 +16,7 @@ from synthetic import Synthetic
 
 import unstall
 from unstall.capture.launcher import claim, liveness, manifest
-from unstall.common import sheets
+from unstall.common.sheets import append_rows
 from unstall.live.follower import Follower
 from unstall.runfile import folder as runfile_folder
 from unstall.runfile import layout, writer
@@ -157,7 +157,7 @@ def test_a_file_system_without_flock(tmp_path, monkeypatch):
     monkeypatch.setattr(fcntl, "flock", refuse)
     record(tmp_path)
     assert record(tmp_path, 4, force=True).loaders[0].batches == 4
-    sheets.append(tmp_path / "rows.csv", ["a"], [{"a": 1}])
+    append_rows(tmp_path / "rows.csv", ["a"], [{"a": 1}])
     assert (tmp_path / "rows.csv").read_text() == "a\n1\n"
 
 

@@ -7,7 +7,7 @@ from noise import despite_noise
 from support import cli, profile, write
 
 import unstall
-from unstall.runfile.trial import Prints
+from unstall.runfile.trial import SampleFingerprints
 from unstall.tuning import data_change, tuner
 
 SOURCE = """
@@ -91,7 +91,9 @@ def test_what_cannot_be_tuned(tmp_path):
     ],
 )
 def test_how_the_data_changed(before, after, whole, change):
-    assert data_change.between(*(Prints(tuple(map(ord, text)), whole) for text in (before, after))) == change
+    assert (
+        data_change.between(*(SampleFingerprints(tuple(map(ord, text)), whole) for text in (before, after))) == change
+    )
 
 
 def test_the_step_is_no_hang_and_the_trials_have_no_total(tmp_path, monkeypatch, capsys):

@@ -12,13 +12,14 @@ from msgspec.structs import replace
 from unstall.benchmarking.plan import require_number
 from unstall.common import arguments
 from unstall.common.errors import UsageError
+from unstall.common.masking.text import mask_tags, mask_title, mask_value
+from unstall.common.masking.words import MASK
 from unstall.comparison import selection, sources
 from unstall.comparison.gate import GateRules, check_results
 from unstall.comparison.ranking import rank_results
 from unstall.comparison.result import Check, Comparison, Trends
 from unstall.comparison.sources import PathOrRecords
 from unstall.comparison.trends import find_trends
-from unstall.runfile import masking
 from unstall.runfile.history import add_to_history, read_history
 from unstall.runfile.results import Metric
 
@@ -120,9 +121,9 @@ def _parse_tags(tags: Tags) -> dict[str, str]:
     """Mask the tags as stored ones are masked. One that is masked whole is refused, since it would match any value."""
     typed = arguments.tags(tags)
     for key, value in typed.items():
-        if str(value) != masking.MASK and masking.value(key, str(value), lenient=True) == masking.MASK:
-            raise selection.masked_value_error(masking.title(key))
-    return masking.tags(typed)
+        if str(value) != MASK and mask_value(key, str(value), lenient=True) == MASK:
+            raise selection.masked_value_error(mask_title(key))
+    return mask_tags(typed)
 
 
 def _require_fraction(name: str, value: object) -> float:

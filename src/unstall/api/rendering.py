@@ -8,15 +8,17 @@ import msgspec
 
 from unstall.analysis.result import Report
 from unstall.benchmarking import pages as benchmark_pages
-from unstall.benchmarking.result import Benchmark, MemoryAdvice, Tuning
+from unstall.benchmarking.pages import benchmark_document
+from unstall.benchmarking.result import Benchmark, MemoryAdvice
 from unstall.common import arguments
 from unstall.common.errors import UsageError
-from unstall.comparison import pages as comparison_pages
+from unstall.comparison.pages import check_document, comparison_document, trends_document
 from unstall.comparison.result import Check, Comparison, Trends
 from unstall.report import emulation_pages, run_pages
 from unstall.report.document import Block, Document
 from unstall.report.renderers import markdown, terminal
 from unstall.runfile.emulation import Capacity
+from unstall.tuning.result import Tuning, tuning_document
 
 Result = Report | Tuning | MemoryAdvice | Comparison | Check | Trends | Capacity
 Format = Literal["text", "json", "markdown", "html"]
@@ -79,21 +81,21 @@ def build_document(result: Result, *, detailed: bool) -> Document | list[Block]:
     """Build a result's document. A `detailed` one also has the blocks for which files must be read."""
     match result:
         case Benchmark():
-            return benchmark_pages.of_benchmark(result)
+            return benchmark_document(result)
         case Report() if detailed:
             return run_pages.detailed_document(result, getattr(result, ORIGIN, None))
         case Report():
             return run_pages.brief_document(result)
         case Tuning():
-            return benchmark_pages.of_tuning(result)
+            return tuning_document(result)
         case MemoryAdvice():
             return list(benchmark_pages.of_memory(result))
         case Comparison():
-            return comparison_pages.of_comparison(result)
+            return comparison_document(result)
         case Check():
-            return comparison_pages.of_check(result)
+            return check_document(result)
         case Trends():
-            return comparison_pages.of_trends(result)
+            return trends_document(result)
         case Capacity():
             return emulation_pages.of_capacity(result)
 

@@ -22,13 +22,13 @@ def load(folder: str | os.PathLike[str]) -> Report:
     """The report on a run or benchmark: finished, cut off or still growing. Raises UnstallError if it is unreadable."""
     from unstall.analysis.summary import analyse
     from unstall.api import rendering
-    from unstall.benchmarking import loading
+    from unstall.benchmarking.summary import load_benchmark
     from unstall.report.run_pages import Origin
-    from unstall.runfile import documents, reader
+    from unstall.runfile import benchmark_folder, reader
 
     path = arguments.path("folder", folder)
-    if documents.is_benchmark(path):
-        return loading.load(path)
+    if benchmark_folder.is_benchmark(path):
+        return load_benchmark(path)
     run = reader.read_run(path)
     report = analyse(run)
     # The run itself may be large and most reports are never drawn, so the page reads it again.

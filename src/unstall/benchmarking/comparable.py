@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 from msgspec.structs import replace
 
-from unstall.analysis.observed import Observed
+from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Loader
-from unstall.analysis.what_if.costs import step_mix
+from unstall.analysis.what_if.costs import step_cpu_use
 from unstall.runfile.results import (
     BATCH_RATE,
     BUILT_IN_METRICS,
@@ -64,7 +64,7 @@ def library_versions(run: Run) -> dict[str, str]:
     return {name: version for stream in run.streams for name, version in stream.versions.items()}
 
 
-def loader_settings(profile: Observed) -> dict[str, Setting]:
+def loader_settings(profile: LoaderProfile) -> dict[str, Setting]:
     """Return the loader's settings that are known, such as `batch_size`."""
     return {name: value for name in _SETTINGS if (value := getattr(profile.source, name)) is not None}
 
@@ -80,7 +80,7 @@ def speed_values(loader: Loader) -> dict[str, float | None]:
     }
 
 
-def summarize_process(profile: Observed, more_values: Mapping[str, float | None]) -> ProcessFigures:
+def summarize_process(profile: LoaderProfile, more_values: Mapping[str, float | None]) -> ProcessFigures:
     """Return the figures of one process run. `more_values` adds to the loader's rates and waits, or replaces them."""
     loader = profile.loader
     stage_costs: dict[str, StageCost] = {}
@@ -96,7 +96,7 @@ def summarize_process(profile: Observed, more_values: Mapping[str, float | None]
     return ProcessFigures(
         values={name: float(value) for name, value in values.items() if value is not None},
         stage_costs=stage_costs,
-        cpu_share=wait_fraction * profile.loading_on_cpu + (1 - wait_fraction) * step_mix(profile)[0],
+        cpu_share=wait_fraction * profile.loading_cpu_share + (1 - wait_fraction) * step_cpu_use(profile)[0],
         core_speed=profile.core_speed,
         workers=loader.num_workers,
         core_wait_share=1 - cpu_seconds / runnable_seconds if runnable_seconds > 0 else 0,

@@ -15,7 +15,8 @@ from typing import TYPE_CHECKING, NoReturn
 
 import click
 
-from unstall.cli import flags, screen, values
+from unstall.cli import flags, screen
+from unstall.cli.flags import combine_options, parse_pairs
 from unstall.cli.screen import print_error
 from unstall.common.errors import UnstallError, UsageError
 from unstall.common.masking.text import mask_text
@@ -36,14 +37,14 @@ _STDIN, _STDOUT, _STDERR = 0, 1, 2
 
 def live_options(function: flags.F) -> flags.F:
     """Add the options to a command, which receives them as the fields of `LiveOptions`."""
-    return flags.together(
-        click.option("--every", type=values.TIME, help="Log the status and the stages as plain text, so often."),
-        click.option("--window", type=values.TIME, help="The time that rates cover. [default: 10s]"),
+    return combine_options(
+        click.option("--every", type=flags.TIME, help="Log the status and the stages as plain text, so often."),
+        click.option("--window", type=flags.TIME, help="The time that rates cover. [default: 10s]"),
         click.option("--alert", metavar="NAME=VALUE", multiple=True, help="As in wait-above=20% or no-batch=off."),
         click.option("--alert-file", metavar="FILE", type=flags.PATH, help="Append alerts as JSON Lines."),
         click.option("--on-alert", metavar="FILE.py:FUNC", help="Call this function with each alert."),
         click.option(
-            "--memory-limit", type=values.SIZE, help="For the memory alerts. [default: the machine's or container's]"
+            "--memory-limit", type=flags.SIZE, help="For the memory alerts. [default: the machine's or container's]"
         ),
         click.option("--prometheus", metavar="[HOST:]PORT", help="Serve metrics, on loopback unless HOST is given."),
         click.option("--tensorboard", metavar="DIR", type=flags.PATH, help="Write scalars for TensorBoard."),
@@ -103,25 +104,25 @@ class Monitor:
 def _parse_alert_options(arguments: tuple[str, ...]) -> Thresholds:
     from unstall.live.alerts import ALERT_RULES, parse_alert_name, parse_thresholds
 
-    value_types = {"fraction": values.FRACTION, "seconds": values.TIME, "rate": values.RATE}
+    value_types = {"fraction": flags.FRACTION, "seconds": flags.TIME, "rate": flags.RATE}
     changes: dict[str, float | None] = {}
-    for key, text in values.pairs("--alert", arguments).items():
+    for key, text in parse_pairs("--alert", arguments).items():
         name = parse_alert_name(key)
         value_type = value_types[ALERT_RULES[name].unit]
-        changes[name] = None if text.strip().lower() == "off" else value_type.part_of(f"--alert {name}", text)
+        changes[name] = None if text.strip().lower() == "off" else value_type.parse(f"--alert {name}", text)
     return parse_thresholds(changes)
 
 
 def _open_outputs(options: LiveOptions) -> Iterator[Output]:
     """Yield the outputs for other programs. Those that create a file come late, so that a refusal leaves none."""
-    from unstall.benchmarking import factories
+    from unstall.benchmarking.trials.factories import resolve_function
     from unstall.live.metrics import PrometheusEndpoint, TensorBoardWriter
     from unstall.live.outputs import AlertCallback, AlertFile
 
     callback = None
     if options.on_alert is not None:
         try:
-            callback = AlertCallback(factories.resolve(options.on_alert))
+            callback = AlertCallback(resolve_function(options.on_alert))
         except UnstallError:
             raise
         except Exception as error:

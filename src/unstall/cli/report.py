@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import click
 
 from unstall.cli import flags, outputs, screen
+from unstall.cli.flags import html_options
 from unstall.common.errors import UsageError
 
 if TYPE_CHECKING:
@@ -50,7 +51,7 @@ def _is_followed_by_file(args: list[str], index: int) -> bool:
 @click.option("--graph", metavar="[FILE]", help="Draw the pipeline: as text, or into a .mmd, .md or .dot file.")
 @click.option("--csv", metavar="PREFIX", help="Append a row for each epoch to PREFIX_detailed_breakdown.csv.")
 @click.option("--trace", metavar="FILE", help="Also write a Chrome trace, for Perfetto.")
-@flags.html
+@html_options
 def report(
     folder: Path,
     format: str | None,
@@ -130,12 +131,12 @@ def _write_graph(path: Path, result: Report) -> None:
 
 def _refuse_trace_of_benchmark(folder: Path) -> None:
     """Raise an error that lists each configuration's first trial, if the folder is a benchmark."""
-    from unstall.runfile import documents
+    from unstall.runfile import benchmark_folder
 
-    if not documents.is_benchmark(folder):
+    if not benchmark_folder.is_benchmark(folder):
         return
     first_trials: dict[str, Path] = {}
-    for path, trial in documents.read_trials(folder).items():
+    for path, trial in benchmark_folder.read_trials(folder).items():
         first_trials.setdefault(trial.name, path)
     choices = [f"\n  {shlex.quote(str(path))}  ({name!r})" for name, path in first_trials.items()]
     listing = "".join(choices[:_MAX_LISTED_TRIALS])

@@ -16,6 +16,7 @@ from typing import Any
 import click
 
 from unstall.cli import flags, screen
+from unstall.cli.flags import output_options
 from unstall.cli.live import LiveOptions, live_options
 from unstall.cli.screen import announce_folder
 from unstall.common.errors import RunFileError, UnstallError, UsageError
@@ -36,7 +37,7 @@ class _RunCommand(click.Command):
 
 
 @click.command(cls=_RunCommand, options_metavar="[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
-@flags.folder
+@output_options
 @click.option("--source", "sources", metavar="FUNC", multiple=True, help="Treat this function as a loader.")
 @flags.io
 @click.option("--live", "shows", is_flag=True, help="Show throughput, wait, stages and memory as they change.")

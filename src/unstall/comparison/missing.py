@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from unstall.analysis import coverage
+from unstall.analysis.system.ranks import format_ranks
 from unstall.common import units
 from unstall.comparison.selection import ResultGroup, metric_values
 from unstall.runfile.results import MeasuredResult, Metric
@@ -29,7 +29,7 @@ def partial_runs_note(group: ResultGroup) -> str:
 def list_missing_ranks(group: ResultGroup) -> str:
     """Name the ranks that any result of the group lacks."""
     missing = sorted({rank for result in group for rank in result.missing_ranks or ()})
-    return coverage.listed(missing) if missing else "no rank"
+    return format_ranks(missing) if missing else "no rank"
 
 
 def describe_non_finite(group: ResultGroup, metric: Metric) -> str | None:
@@ -49,7 +49,9 @@ def non_finite_notes(stored: ResultGroup, metric: Metric) -> list[str]:
     return [f"{stored[-1].name}: Left out {left_out} in which {metric.name} is NaN or infinite."]
 
 
-def describe_lost_values(baseline: ResultGroup, candidate: ResultGroup, metric: Metric, *, requested: bool) -> str | None:
+def describe_lost_values(
+    baseline: ResultGroup, candidate: ResultGroup, metric: Metric, *, requested: bool
+) -> str | None:
     """Return a sentence if the user's records lack values that the baseline has. Many writers save NaN as a blank."""
     if candidate[-1].kind != "records" or not metric_values(baseline, metric):
         return None

@@ -8,11 +8,11 @@ from dataclasses import replace
 
 from unstall.common import intervals
 from unstall.common.errors import UsageError
+from unstall.common.masking.words import MASK
 from unstall.comparison import differences, missing, selection
 from unstall.comparison.change import Change, estimate_change
 from unstall.comparison.result import Comparison, Ranking, RankingEntry
 from unstall.comparison.selection import ResultGroup
-from unstall.runfile import masking
 from unstall.runfile.results import MeasuredResult, Metric
 
 _CONFIDENCE = 0.95
@@ -50,7 +50,7 @@ def _split_into_tables(results: Sequence[MeasuredResult], by: str | None) -> dic
         if all(label is None for label in labels):
             known = selection.list_names(key for result in results for key in (*result.tags, *result.settings))
             raise UsageError(f"No result has the tag or setting {by}. There are: {known}.")
-        if labels.count(masking.MASK) > 1:
+        if labels.count(MASK) > 1:
             raise selection.masked_value_error(by)
     tables: dict[str | None, list[MeasuredResult]] = {}
     for result in results:
@@ -118,7 +118,9 @@ def _separate_unrankable(groups: Sequence[ResultGroup], metric: Metric) -> tuple
             entry = replace(entry, value=None, low=None, high=None, error=non_finite)
         if not usable:
             ranks = missing.list_missing_ranks(group)
-            entry = replace(entry, error=f"Not ranked, since it lacks {ranks}. Give a folder with the runs of all hosts.")
+            entry = replace(
+                entry, error=f"Not ranked, since it lacks {ranks}. Give a folder with the runs of all hosts."
+            )
         unranked.append(entry)
     return rankable, unranked
 

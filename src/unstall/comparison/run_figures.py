@@ -8,11 +8,19 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from unstall.analysis import coverage, ending, groups, presence, ranks, resources, roles, summary
-from unstall.analysis.groups import Group
-from unstall.analysis.observed import Observed
+from unstall.analysis.batches import roles
+from unstall.analysis.batches.grouping import LoaderRecording, group_by_loader, shared_rank_note
+from unstall.analysis.batches.roles import assign_roles, feed_same_steps
+from unstall.analysis.loaders.profile import LoaderProfile, participation_shares
+from unstall.analysis.summary import profile_loaders
+from unstall.analysis.system import ranks
+from unstall.analysis.system import ranks as system_ranks
+from unstall.analysis.system.attempts import changed_command_note, incomplete_reason
+from unstall.analysis.system.ranks import describe_missing_ranks, unrecorded_ranks
+from unstall.analysis.system.resources import memory_use
 from unstall.benchmarking import comparable
 from unstall.common import units
+from unstall.runfile.events import Role
 from unstall.runfile.results import (
     EMULATION_METRICS,
     PEAK_MEMORY,
@@ -22,7 +30,7 @@ from unstall.runfile.results import (
     ProcessFigures,
     StageCost,
 )
-from unstall.runfile.run import Role, Run
+from unstall.runfile.run import Run
 
 _STEP_STAGE = "training step"
 _POOLED_KEY = "training"
@@ -33,7 +41,7 @@ _WAIT_METRICS = ("wait_p50_seconds", "wait_p90_seconds", "wait_p99_seconds", "wa
 class _Pool(NamedTuple):
     """The loaders of one rank that count as its training loader, with the largest first."""
 
-    loaders: list[Group]
+    loaders: list[LoaderRecording]
     note: str | None
 
 
@@ -43,7 +51,7 @@ def summarize_run(run: Run) -> MeasuredResult:
     Memory is that of the whole program.
     """
     loader_groups, pool_note = _pool_training_loaders(run)
-    profiles = summary.observe(run, found=loader_groups)
+    profiles = profile_loaders(run, recordings=loader_groups)
     session_id = comparable.identify_run(run)
     emulated = {
         metric.name: value
@@ -56,23 +64,23 @@ def summarize_run(run: Run) -> MeasuredResult:
     if not profiles or not profiles[0].loader.batches:
         result = comparable.start_result(run.manifest, "no loader", session_id)
         return replace(result, error="No loader was seen in this run.")
-    main, memory, world_size = profiles[0], resources.memory(run), ranks.world_size(run)
+    main, memory, world_size = profiles[0], memory_use(run), ranks.world_size(run)
     by_rank = {
         profile.loader.rank: profile
         for profile in reversed(profiles)
         if profile.loader.role == main.loader.role and profile.loader.batches
     }
-    missing_ranks = tuple(sorted({*coverage.missing_ranks(by_rank.keys(), world_size), *ranks.missing(run)}))
+    missing_ranks = tuple(sorted({*system_ranks.missing_ranks(by_rank.keys(), world_size), *unrecorded_ranks(run)}))
     memory_values = {PEAK_MEMORY.name: memory.peak_bytes, "average_memory_bytes": memory.average_bytes}
     figures = comparable.summarize_process(main, {**memory_values, **_combine_ranks(run, list(by_rank.values()))})
-    step = StageCost(float(main.timeline.step.sum()) / (main.loader.samples or main.loader.batches))
+    step = StageCost(float(main.batch_times.step.sum()) / (main.loader.samples or main.loader.batches))
     figures = replace(figures, values=figures.values | emulated, stage_costs={**figures.stage_costs, _STEP_STAGE: step})
     notes = [
-        ending.cut_off(run),
-        f"Its figures cover {coverage.shortfall(missing_ranks, world_size)}." if missing_ranks else None,
+        incomplete_reason(run),
+        f"Its figures cover {describe_missing_ranks(missing_ranks, world_size)}." if missing_ranks else None,
         pool_note,
-        ending.changed_command(run),
-        next(filter(None, (ranks.rivals_note(profile.group) for profile in by_rank.values())), None),
+        changed_command_note(run),
+        next(filter(None, (shared_rank_note(profile.recording) for profile in by_rank.values())), None),
     ]
     versions = comparable.library_versions(run)
     return replace(
@@ -84,7 +92,7 @@ def summarize_run(run: Run) -> MeasuredResult:
     )
 
 
-def _combine_ranks(run: Run, profiles: list[Observed]) -> dict[str, float | None]:
+def _combine_ranks(run: Run, profiles: list[LoaderProfile]) -> dict[str, float | None]:
     """Return the job's rates and waits, given each rank's loader. A rate that one rank lacks is unknown."""
     rank_values = [
         {**comparable.speed_values(loader), "wait_fraction": (loader.steady or loader).wait_fraction}
@@ -96,22 +104,24 @@ def _combine_ranks(run: Run, profiles: list[Observed]) -> dict[str, float | None
 
     combined: dict[str, float | None] = {name: max(known(name), default=None) for name in _WAIT_METRICS}
     for metric in THROUGHPUTS:
-        rates, shares = known(metric.name), presence.shares(run, profiles, is_steady=metric is STEADY_RATE)
+        rates, shares = known(metric.name), participation_shares(run, profiles, is_steady=metric is STEADY_RATE)
         is_complete = len(rates) == len(profiles)
-        combined[metric.name] = sum(rate * share for rate, share in zip(rates, shares, strict=True)) if is_complete else None
+        combined[metric.name] = (
+            sum(rate * share for rate, share in zip(rates, shares, strict=True)) if is_complete else None
+        )
     return combined
 
 
-def _pool_training_loaders(run: Run) -> tuple[list[Group], str | None]:
+def _pool_training_loaders(run: Run) -> tuple[list[LoaderRecording], str | None]:
     """Return the run's loaders with those that train one after another merged, and a note on what was merged.
 
     Otherwise a run that makes a new loader for each stage of training would be compared by a few of its batches.
     """
-    loaders = groups.gather(run)
-    role_by_loader = roles.assign(loaders)
-    by_rank: dict[int, list[Group]] = {}
+    loaders = group_by_loader(run)
+    role_by_loader = assign_roles(loaders)
+    by_rank: dict[int, list[LoaderRecording]] = {}
     for loader in loaders:
-        if role_by_loader[loader] != "eval" and loader.count() and not roles.is_background(loader):
+        if role_by_loader[loader] != "eval" and loader.count_batches() and not roles.is_background(loader):
             by_rank.setdefault(loader.source.rank, []).append(loader)
     pools = {
         rank: _choose_pool(candidates, role_by_loader)
@@ -127,7 +137,7 @@ def _pool_training_loaders(run: Run) -> tuple[list[Group], str | None]:
         for loader in pool.loaders
         for key in loader.keys
     }
-    loaders = groups.gather(run, pooled_keys)
+    loaders = group_by_loader(run, pooled_keys)
     for loader in loaders:
         if loader.source.key == _POOLED_KEY:
             largest = pools[loader.source.rank].loaders[0]
@@ -135,16 +145,16 @@ def _pool_training_loaders(run: Run) -> tuple[list[Group], str | None]:
     return loaders, note
 
 
-def _choose_pool(loaders: Sequence[Group], role_by_loader: dict[Group, Role]) -> _Pool:
-    main = max((loader for loader in loaders if role_by_loader[loader] == "train"), key=Group.count)
+def _choose_pool(loaders: Sequence[LoaderRecording], role_by_loader: dict[LoaderRecording, Role]) -> _Pool:
+    main = max((loader for loader in loaders if role_by_loader[loader] == "train"), key=LoaderRecording.count_batches)
     # A loader that feeds the same steps as the main one is already part of its pace.
-    separate = [main, *(loader for loader in loaders if loader is not main and not roles.alternates(main, loader))]
+    separate = [main, *(loader for loader in loaders if loader is not main and not feed_same_steps(main, loader))]
     pooled = [loader for loader in separate if role_by_loader[loader] == "train"]
-    all_batches = sum(map(Group.count, separate))
+    all_batches = sum(map(LoaderRecording.count_batches, separate))
     is_guess = not main.trains and main.source.role is None
-    if is_guess and 2 * sum(map(Group.count, pooled)) < all_batches:
+    if is_guess and 2 * sum(map(LoaderRecording.count_batches, pooled)) < all_batches:
         pooled = separate
-    pooled_batches = sum(map(Group.count, pooled))
+    pooled_batches = sum(map(LoaderRecording.count_batches, pooled))
     covered = main.source.name + (f" and {units.count(len(pooled) - 1, 'more loader')}" if len(pooled) > 1 else "")
     if all_batches - pooled_batches >= _NOTABLE_UNCOUNTED_SHARE * all_batches:
         return _Pool(

@@ -11,8 +11,9 @@ from typing import TypeVar
 from msgspec.structs import replace
 
 from unstall.common.errors import UsageError
+from unstall.common.masking.text import mask_title
+from unstall.common.masking.words import is_ambiguous
 from unstall.common.words import did_you_mean
-from unstall.runfile import masking
 from unstall.runfile.results import (
     CHECKPOINT_RATES,
     STEADY_RATE,
@@ -77,7 +78,7 @@ def select_by_labels(
     results: Sequence[MeasuredResult], scenario: str | None, tags: Mapping[str, str]
 ) -> list[MeasuredResult]:
     """Select the results that match the scenario and every tag. Raise UsageError if that leaves none."""
-    scenario = scenario and masking.title(scenario)
+    scenario = scenario and mask_title(scenario)
     selected = [
         result
         for result in results
@@ -192,7 +193,7 @@ def masked_value_notes(results: Iterable[MeasuredResult]) -> list[str]:
         (key, value)
         for result in results
         for key, value in {**result.settings, **result.tags}.items()
-        if key != "command" and isinstance(value, str) and masking.is_ambiguous(value)
+        if key != "command" and isinstance(value, str) and is_ambiguous(value)
     )
     if not (keys := [key for (key, _), count in counts.items() if count > 1]):
         return []

@@ -14,13 +14,15 @@ from msgspec.structs import replace
 
 from unstall.benchmarking.summary import load_results
 from unstall.common.errors import RunFileError, UsageError
+from unstall.common.masking.text import mask_label
+from unstall.common.masking.words import MASK
 from unstall.comparison import selection
 from unstall.comparison.run_figures import summarize_run
 from unstall.comparison.user_metrics import files, records
-from unstall.runfile import history, masking
+from unstall.runfile import history
 from unstall.runfile.benchmark_folder import is_benchmark
 from unstall.runfile.masked import mask_results
-from unstall.runfile.reader import read_run, runs_inside
+from unstall.runfile.reader import find_nested_runs, read_run
 from unstall.runfile.results import MeasuredResult
 
 PathOrRecords = str | os.PathLike[str] | Iterable[object]
@@ -66,7 +68,7 @@ def load_baseline(against: PathOrRecords, checked: ResultSource, tag_columns: Co
     except RunFileError as error:
         if len(checked.results) < 2 or checked.is_history:
             raise
-        if selection.select_by_name(checked.results, masking.label(against)):
+        if selection.select_by_name(checked.results, mask_label(against)):
             return ResultSource(checked.label, _require_name(checked, against))
         names = selection.list_names(result.name for result in checked.results)
         raise UsageError(f"{error} Or name one of those in {checked.label}: {names}.") from error
@@ -117,7 +119,7 @@ def _load_path(path: Path, tag_columns: Collection[str]) -> ResultSource:
     try:
         return ResultSource(label, mask_results([summarize_run(read_run(path))]))
     except RunFileError:
-        if not (run_folders := runs_inside(path)):
+        if not (run_folders := find_nested_runs(path)):
             raise
     return _merge_as_repeats([_load_path(folder, tag_columns) for folder in run_folders])._replace(label=label)
 
@@ -131,10 +133,10 @@ def _require_name(source: ResultSource, name: str) -> list[MeasuredResult]:
     """Select results by a name as typed or as masked. Raise UsageError if none has it, or if masking hides it."""
     if results := selection.select_by_name(source.results, name):
         return results
-    name = masking.label(name)
+    name = mask_label(name)
     if not (results := selection.select_by_name(source.results, name)):
         names = selection.list_names(result.name for result in source.results)
         raise UsageError(f"{source.label} has no {name}. It has: {names}.")
-    if any(word.endswith(f"={masking.MASK}") for word in name.split()):
+    if any(word.endswith(f"={MASK}") for word in name.split()):
         raise selection.masked_value_error(name)
     return results

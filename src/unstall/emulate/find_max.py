@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import psutil
 
-from unstall.benchmarking import data_files
+from unstall.benchmarking.trials import page_cache
 from unstall.capture.launcher import limits
 from unstall.common.errors import UsageError
 from unstall.emulate import cautions, dataset, forked, job
@@ -165,4 +165,4 @@ def _evict(share: Share) -> None:
     else:
         numbers = {sample // per_file for batch in order.batches(1, range(order.steps)) for sample in batch}
     for number in numbers:
-        data_files.evict(share.files[number])
+        page_cache.evict(share.files[number])

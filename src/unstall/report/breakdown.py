@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from unstall.analysis.result import Loader, Report, Span
-from unstall.benchmarking.result import Configuration, Repeat, Stretch
+from unstall.benchmarking.result import Configuration, DetailedSpan, Repeat
 from unstall.common import sheets
 from unstall.common.errors import UsageError
 
@@ -32,7 +32,7 @@ def append_rows(prefix: str | os.PathLike[str], rows: list[Row]) -> None:
     """Append rows to the breakdown file. With no rows, only check that the file would take them."""
     if not os.fspath(prefix):
         raise UsageError(f"--csv has an empty prefix. Give one, as in --csv results for results{SUFFIX}.")
-    sheets.append(Path(os.fspath(prefix) + SUFFIX), COLUMNS, rows)
+    sheets.append_rows(Path(os.fspath(prefix) + SUFFIX), COLUMNS, rows)
 
 
 def _rows(loader: Loader) -> Iterator[Row]:
@@ -61,7 +61,7 @@ def speed_cells(whole: Span, warmup: Span | None, after: Span | None) -> Row:
     }
 
 
-def _epoch(epoch: Stretch, warmup_asked: bool) -> Row:
+def _epoch(epoch: DetailedSpan, warmup_asked: bool) -> Row:
     """As in scspeedtest, there is a warm-up only if one was asked for."""
     speeds = speed_cells(epoch, epoch.warmup, epoch.steady) if warmup_asked else speed_cells(epoch, None, epoch)
     return {

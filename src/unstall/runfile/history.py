@@ -18,10 +18,11 @@ import msgspec
 from msgspec.structs import replace
 
 from unstall.common.errors import RunFileError, UsageError
-from unstall.runfile import layout, ownership
-from unstall.runfile.folder import write_whole
-from unstall.runfile.json_document import read_document
+from unstall.runfile import layout
+from unstall.runfile.folder import write_atomically
+from unstall.runfile.json_file import read_json
 from unstall.runfile.masked import mask_results
+from unstall.runfile.ownership import find_manifest
 from unstall.runfile.results import BATCH_RATE, MeasuredResult, ProcessFigures
 
 MARKER_FILE = "history.json"
@@ -59,7 +60,7 @@ def add_to_history(folder: Path, results: Sequence[MeasuredResult], now_ns: int)
                 f"These results take over {layout.MAX_BLOCK_BYTES >> 20} MiB, the limit for one addition to "
                 f"{folder}. Split them, or give fewer repeats."
             )
-        write_whole(path, data)
+        write_atomically(path, data)
         added += len(session_results)
     return added
 
@@ -82,7 +83,7 @@ def read_history(folder: Path) -> list[MeasuredResult]:
 
 
 def _read_session(path: Path) -> _SessionFile:
-    session = read_document(path, _SessionFile)
+    session = read_json(path, _SessionFile)
     for figures in (figures for result in session.results for figures in result.observations):
         numbers = [*figures.values.values(), *(cost.seconds for cost in figures.stage_costs.values())]
         numbers += [figures.cpu_share or 0, figures.core_speed or 0, figures.core_wait_share]
@@ -101,15 +102,15 @@ def _create_or_check(folder: Path) -> None:
         raise RunFileError(f"Cannot keep a history in {folder}: {error.strerror}. Choose a folder.") from error
     if has_marker:
         _check_marker(folder)
-    elif ownership.manifest_of(folder):
+    elif find_manifest(folder):
         raise UsageError(f"{folder} is a run. Name the history first: unstall history add HISTORY RUN")
     else:
         marker = json.dumps({"format": FORMAT_NAME, "version": FORMAT_VERSION})
-        write_whole(folder / MARKER_FILE, f"{marker}\n".encode())
+        write_atomically(folder / MARKER_FILE, f"{marker}\n".encode())
 
 
 def _check_marker(folder: Path) -> None:
-    marker = read_document(folder / MARKER_FILE, dict[str, Any])
+    marker = read_json(folder / MARKER_FILE, dict[str, Any])
     if marker.get("format") != FORMAT_NAME or not isinstance(marker.get("version"), int):
         raise RunFileError(f"{folder} is not a history: its {MARKER_FILE} is another program's. Choose another folder.")
     if marker["version"] > FORMAT_VERSION:

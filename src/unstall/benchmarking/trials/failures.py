@@ -17,7 +17,7 @@ from collections.abc import Iterable, Mapping
 
 import psutil
 
-from unstall.capture import places
+from unstall.capture.inspection.locations import code_origin, file_origin, short_path
 from unstall.capture.launcher import signals
 from unstall.capture.sampler.watcher import current_frames
 from unstall.common import units
@@ -113,7 +113,7 @@ def _dump_threads_and_halt(descriptor: int) -> None:
     for innermost in current_frames().values():
         stack = [(frame.f_code, line) for frame, line in traceback.walk_stack(innermost)]
         outermost_code, _ = stack[-1]
-        if places.origin_of(outermost_code) != "own":
+        if code_origin(outermost_code) != "own":
             lines += [f'File "{code.co_filename}", line {line} in {code.co_name}\n' for code, line in stack]
     os.write(descriptor, "".join([*lines, _END_OF_DUMP, "\n"]).encode(errors="replace"))
     while True:  # the signal may have cut short the very call that hung
@@ -133,6 +133,6 @@ def _locate(stacks: str) -> str:
 def _user_location(innermost_first: Iterable[tuple[str, str, str]]) -> str:
     """Return the first frame in the user's code as " in NAME (FILE:LINE)", or an empty text if there is none."""
     for file, line, function in innermost_first:
-        if places.origin(file) == "user":
-            return f" in {function} ({places.short(file)}:{line})"
+        if file_origin(file) == "user":
+            return f" in {function} ({short_path(file)}:{line})"
     return ""
