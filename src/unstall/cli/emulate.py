@@ -1,26 +1,43 @@
-"""`unstall emulate`."""
+"""`unstall emulate` and `unstall emulate postprocess`."""
 
 from __future__ import annotations
 
 import os
 import sys
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from unstall.cli import flags, screen
-from unstall.cli.outputs import write_atomically
-from unstall.cli.postprocess import postprocess
-from unstall.cli.screen import announce_folder, exit_status
+from unstall.cli import flags, outputs, screen
 from unstall.common.errors import UsageError
 
 if TYPE_CHECKING:
     from unstall.emulate.ranks import Ranks
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    overrides: tuple[str, ...]
+    output: Path | None
+    force: bool
+    config_dir: tuple[Path, ...]
+    config_path: Path | None
+    config_name: str | None
+    format: Any
+    io: bool
+    dry_run: bool
+    cfg: str | None
+    find_max: bool
+    ranks: int | None
+    list_workloads: bool
+    from_run: Path | None
+    launchers: Path | None
+
+
 class _EmulateCommand(click.Command):
-    """Its arguments are overrides, so click's groups cannot tell them from a subcommand."""
+    """A command with one subcommand. A click group could not tell a subcommand from an override."""
 
     def make_context(self, info_name: str | None, args: list[str], *others: Any, **more: Any) -> click.Context:
         if args[:1] == ["postprocess"]:
@@ -31,10 +48,7 @@ class _EmulateCommand(click.Command):
 @click.command(cls=_EmulateCommand, short_help="Emulate the I/O of training, as DLIO does.")
 @click.argument("overrides", metavar="workload=NAME [++workload.KEY=VALUE]...", nargs=-1)
 @click.option(
-    "-o",
-    "--output",
-    "--hydra.run.dir",
-    "output",
+    *("-o", "--output", "--hydra.run.dir", "output"),
     metavar="DIR",
     type=flags.PATH,
     help="Record there, as hydra.run.dir=DIR does. With --from, the file to write.",
@@ -51,12 +65,12 @@ class _EmulateCommand(click.Command):
 @click.option(
     "--ranks", metavar="N", type=click.IntRange(1, 10**6), help="For --dry-run to plan for, or the most for --find-max."
 )
-@click.option("--list", "lists", is_flag=True, help="List the bundled workloads.")
+@click.option("--list", "list_workloads", is_flag=True, help="List the bundled workloads.")
 @click.option(
-    "--from", "profiled", metavar="RUN", type=flags.PATH, help="Print a workload that imitates a profiled run."
+    "--from", "from_run", metavar="RUN", type=flags.PATH, help="Print a workload that imitates a profiled run."
 )
 @click.option("--launchers", metavar="DIR", type=flags.PATH, help="Write dlio_benchmark and dlio_postprocessor there.")
-def emulate(lists: bool, profiled: Path | None, launchers: Path | None, **given: Any) -> None:
+def emulate(**values: Any) -> None:
     """Emulate the I/O of training, with DLIO's arguments, files and results.
 
     \b
@@ -67,110 +81,147 @@ def emulate(lists: bool, profiled: Path | None, launchers: Path | None, **given:
     unstall emulate workload=mine.yaml --find-max
     unstall emulate postprocess --output_folder=DIR
     """
-    modes = {"--list": lists, "--from": profiled, "--launchers": launchers}
-    modes |= {f"--{name.replace('_', '-')}": given[name] for name in ("dry_run", "cfg", "find_max")}
-    if len(chosen := [name for name, value in modes.items() if value]) > 1:
-        raise UsageError(f"{' and '.join(chosen)} cannot be used together. Give one of them.")
-    _refuse_unused(chosen[0] if chosen else None, given)
-    if lists:
-        _list()
-    elif profiled is not None:
-        _imitate(profiled, given["output"], force=given["force"])
-    elif launchers is not None:
-        from unstall.emulate.launchers import write
+    options = _Options(**values)
+    mode = _choose_mode(options)
+    if options.list_workloads:
+        _list_workloads()
+    elif options.from_run is not None:
+        _write_workload_from_run(options.from_run, options.output, force=options.force)
+    elif options.launchers is not None:
+        from unstall.emulate.launchers import write_launchers
 
-        screen.write("\n".join(map(str, write(launchers))), sys.stdout)
+        screen.write("\n".join(map(str, write_launchers(options.launchers))), sys.stdout)
     else:
         from unstall.capture.launcher import preload
-        from unstall.emulate import ranks
+        from unstall.emulate.ranks import ReportedByRankZero, join_job
 
-        if given["io"] and not chosen:
+        if options.io and mode is None:
             preload.restart()
         try:
-            _with_workload(ranks.join(), given)
-        except ranks.SaidElsewhere as error:
-            sys.exit(exit_status(error.cause))
+            _use_workload(join_job(), options)
+        except ReportedByRankZero as error:
+            sys.exit(screen.status_of(error.cause))
 
 
-def _refuse_unused(mode: str | None, given: dict[str, Any]) -> None:
-    if given["ranks"] and mode not in ("--dry-run", "--find-max"):
+@click.command()
+@click.option(
+    *("-of", "--output-folder", "--output_folder", "folder"),
+    metavar="DIR",
+    type=flags.PATH,
+    required=True,
+    help="The results of unstall emulate, or of DLIO.",
+)
+@click.option("-hf", "--hydra-folder", "--hydra_folder", metavar="NAME", help="The subfolder with config.yaml.")
+@click.option("-np", "--num-proc", type=click.IntRange(1))
+@click.option("-e", "--epochs", type=click.IntRange(1))
+@click.option("-bs", "--batch-size", type=click.IntRange(1))
+@click.option("-bse", "--batch-size-eval", type=click.IntRange(1))
+@click.option("-de", "--do-eval", type=bool)
+@click.option("-c", "--do-checkpoint", type=bool)
+@click.option("-d", "--debug", type=bool)
+@click.option("-n", "--name")
+def postprocess(folder: Path, hydra_folder: str | None, **fallbacks: Any) -> None:
+    """Write DLIO's text report. The options without a description count only if no configuration was saved."""
+    from unstall.emulate.outputs.postprocess import write_report
+
+    given = {name: value for name, value in fallbacks.items() if value is not None}
+    screen.write(str(write_report(folder, hydra_folder=hydra_folder, fallbacks=given)), sys.stdout)
+
+
+def _choose_mode(options: _Options) -> str | None:
+    """Return the flag that selects what to do, or None for a plain run. Refuse options that it would ignore."""
+    modes = {
+        "--list": options.list_workloads,
+        "--from": options.from_run,
+        "--launchers": options.launchers,
+        "--dry-run": options.dry_run,
+        "--cfg": options.cfg,
+        "--find-max": options.find_max,
+    }
+    chosen = [flag for flag, value in modes.items() if value]
+    if len(chosen) > 1:
+        raise UsageError(f"{' and '.join(chosen)} cannot be used together. Give one of them.")
+    mode = chosen[0] if chosen else None
+    if options.ranks and mode not in ("--dry-run", "--find-max"):
         raise UsageError(
-            f"--ranks is for --dry-run and --find-max. To run so many: mpirun -np {given['ranks']} unstall ..."
+            f"--ranks is for --dry-run and --find-max. To run so many: mpirun -np {options.ranks} unstall ..."
         )
-    if mode in ("--list", "--from", "--launchers") and given["overrides"]:
-        raise UsageError(f"{mode} takes no workload or override, so leave out {given['overrides'][0]}.")
-    if given["format"] and mode not in (None, "--find-max"):
+    if options.overrides and mode in ("--list", "--from", "--launchers"):
+        raise UsageError(f"{mode} takes no workload or override, so leave out {options.overrides[0]}.")
+    if options.format and mode not in (None, "--find-max"):
         raise UsageError(f"{mode} has no JSON form. Leave out --json.")
-    if given["io"] and mode not in (None, "--dry-run"):
+    if options.io and mode not in (None, "--dry-run"):
         raise UsageError(f"{mode} leaves no run for --io to record into. Leave out --io.")
+    return mode
 
 
-def _list() -> None:
+def _list_workloads() -> None:
     from unstall.emulate.config import presets
-    from unstall.report.document import Table
+    from unstall.report.document import Document, Table
 
-    screen.show([Table(("workload", "what it is"), presets.listed(), left=(0, 1))], sys.stdout)
+    screen.show(Document([Table(("workload", "what it is"), presets.listed(), left=(0, 1))]), sys.stdout)
 
 
-def _imitate(folder: Path, output: Path | None, *, force: bool) -> None:
-    from unstall.emulate import workload_from_run
+def _write_workload_from_run(run_folder: Path, output: Path | None, *, force: bool) -> None:
     from unstall.emulate.config import writing
+    from unstall.emulate.workload_from_run import derive_workload
     from unstall.runfile import reader
 
-    made = workload_from_run.of(reader.read_run(folder))
-    text = "".join(f"# {line}\n" for line in made.remarks) + writing.dump(
-        writing.tree_of(made.workload, with_defaults=False)
-    )
+    workload, remarks = derive_workload(reader.read_run(run_folder))
+    text = "".join(f"# {remark}\n" for remark in remarks) + writing.dump(writing.tree_of(workload, with_defaults=False))
     if output is None:
         screen.write(text.rstrip(), sys.stdout)
         return
-    # A workload is made to be edited, so even our own is kept.
+    # A workload file is meant to be edited, so even one that unstall wrote is kept.
     if os.path.lexists(output) and not (force and output.is_file()):
         raise UsageError(f"{output} exists. Choose another name, or replace a file with --force.")
-    with write_atomically(output) as file:
+    with outputs.whole(output) as file:
         file.write(text)
 
 
-def _with_workload(ranks: Ranks, given: dict[str, Any]) -> None:
-    from dataclasses import replace
+def _use_workload(ranks: Ranks, options: _Options) -> None:
+    """Compose the workload on rank 0, and then print it, search with it or run it."""
     from datetime import datetime
 
     from unstall.emulate.config import compose, writing
 
-    def say(text: str, stream: Any = sys.stdout) -> None:
+    def say(text: str, stream: TextIO = sys.stdout) -> None:
         if ranks.rank == 0:
             screen.write(text.rstrip(), stream)
 
-    now = ranks.from_first(datetime.now)
-    places = {
-        "config_dirs": given["config_dir"],
-        "config_path": given["config_path"],
-        "config_name": given["config_name"],
-    }
-    composed = ranks.from_first(lambda: compose.compose(given["overrides"], now=now, **places))
-    composed = replace(composed, run_dir=given["output"] or composed.run_dir)
+    now = ranks.run_on_first(datetime.now)
+    composed = ranks.run_on_first(
+        lambda: compose.compose(
+            options.overrides,
+            now=now,
+            config_dirs=options.config_dir,
+            config_path=options.config_path,
+            config_name=options.config_name,
+        )
+    )
+    composed = replace(composed, run_dir=options.output or composed.run_dir)
     if composed.query is not None:
         say(str(writing.query(composed.workload, composed.query)))
-    elif given["cfg"]:
+    elif options.cfg:
         say(writing.dump(composed.tree))
-    elif given["dry_run"]:
-        from unstall.emulate import dry_run
+    elif options.dry_run:
+        from unstall.emulate.preflight import describe_dry_run
 
-        say(dry_run.describe(composed, given["ranks"] or (ranks.size if ranks.size > 1 else None)))
-    elif given["find_max"]:
-        from unstall.emulate import find_max
+        say(describe_dry_run(composed, options.ranks or (ranks.size if ranks.size > 1 else None)))
+    elif options.find_max:
+        from unstall.emulate.find_max import find_capacity
 
         for note in composed.notes:
             say(note, sys.stderr)
-        capacity = find_max.find(composed.workload, ranks, given["ranks"], lambda line: say(line, sys.stderr))
+        capacity = find_capacity(composed.workload, ranks, options.ranks, lambda line: say(line, sys.stderr))
         if ranks.rank == 0:
-            screen.show(capacity, sys.stdout, given["format"])
+            screen.show(capacity, sys.stdout, options.format)
     else:
         from unstall.api.runs import load
-        from unstall.emulate import job
+        from unstall.emulate.job import run_workload
 
-        folder = job.run(composed, ranks, ["unstall", *sys.argv[1:]], now, force=given["force"])
+        folder = run_workload(composed, ranks, ["unstall", *sys.argv[1:]], now, force=options.force)
         workflow = composed.workload.workflow
         if ranks.rank == 0 and (workflow.train or workflow.checkpoint):
-            announce_folder(folder, "report")
-            screen.show(load(folder), sys.stdout, given["format"])
+            screen.announce(folder, "report")
+            screen.show(load(folder), sys.stdout, options.format)

@@ -1,4 +1,4 @@
-"""Spend the times that a workload names: asleep, or on a core."""
+"""Spend the times that a workload names, asleep or on a core, more exactly than `time.sleep` does."""
 
 from __future__ import annotations
 
@@ -14,78 +14,79 @@ import numpy as np
 
 from unstall.emulate.config.workload import Time
 
-_DRAWS = 1024
-_BUSYWORK = bytes(16 << 10)  # enough for zlib to give up the GIL
-_MAX_SPIN_SECONDS, _SPIN_STEP_SECONDS = 0.000_3, 0.000_001
-_REPAID_SHARE, _MAX_DEBT_SECONDS = 0.1, 0.02
+_DRAWS_AT_ONCE = 1024
+_BUSY_WORK = bytes(16 << 10)  # This is enough for zlib to release the GIL.
+_MAX_SPIN_SECONDS = 0.0003  # More would take a noticeable part of a core from the readers.
+_SPIN_ADJUSTMENT_SECONDS = 0.000_001
+_MAX_OVERSHOOT_SECONDS = 0.02  # A longer pause is a real stall, and later delays do not make up for it.
+_MAX_SHORTENING = 0.1  # A step gives up at most this fraction of its time to make up for an overshoot.
 
 
-def draws(time: Time, *seed: int) -> Iterator[float]:
-    """Without end."""
-    if time.type == "normal" and not time.stdev:
-        yield from repeat(time.mean)
+def draw_seconds(distribution: Time, *seed: int) -> Iterator[float]:
+    """Yield durations from the distribution without end. A negative draw counts by its size, as in DLIO."""
+    if distribution.type == "normal" and not distribution.stdev:
+        yield from repeat(distribution.mean)
     parameters = {
-        "normal": (time.mean, time.stdev),
-        "uniform": (time.min, time.max),
-        "gamma": (time.shape, time.scale),
-        "exponential": (time.scale,),
-        "poisson": (time.lam,),
-    }[time.type]
-    draw = getattr(np.random.default_rng([abs(part) for part in seed]), time.type)
+        "normal": (distribution.mean, distribution.stdev),
+        "uniform": (distribution.min, distribution.max),
+        "gamma": (distribution.shape, distribution.scale),
+        "exponential": (distribution.scale,),
+        "poisson": (distribution.lam,),
+    }[distribution.type]
+    draw = getattr(np.random.default_rng([abs(part) for part in seed]), distribution.type)
     while True:
-        yield from np.abs(draw(*parameters, size=_DRAWS)).tolist()
+        yield from np.abs(draw(*parameters, size=_DRAWS_AT_ONCE)).tolist()
 
 
-def burn(seconds: float) -> None:
-    """Use so much of this thread's CPU time."""
-    until = time.thread_time() + seconds
-    while time.thread_time() < until:
-        zlib.crc32(_BUSYWORK)
+def burn_cpu(seconds: float) -> None:
+    """Use this much of the calling thread's CPU time."""
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        zlib.crc32(_BUSY_WORK)
 
 
 class Sleeper:
-    """Sleeps whose sum is right: what one overshoots is taken off the next. It never spins."""
+    """Sleeps so that the total is right: what one sleep overshoots is taken off the next. It never spins."""
 
     def __init__(self) -> None:
-        self._owed = 0.0
+        self._seconds_to_sleep = 0.0
 
     def sleep(self, seconds: float) -> None:
-        """Or not at all, if the last ones overshot by more."""
-        self._owed = max(self._owed, -_MAX_DEBT_SECONDS) + seconds
-        if self._owed > 0:
-            began = perf_counter()
-            time.sleep(self._owed)
-            self._owed -= perf_counter() - began
+        self._seconds_to_sleep = max(self._seconds_to_sleep, -_MAX_OVERSHOOT_SECONDS) + seconds
+        if self._seconds_to_sleep > 0:
+            started = perf_counter()
+            time.sleep(self._seconds_to_sleep)
+            self._seconds_to_sleep -= perf_counter() - started
 
 
 class Accelerator:
-    """Takes a step's time exactly. A sleep ends about 0.1 ms late, so it wakes early and spins for the rest."""
+    """Takes exactly a step's time. A sleep ends about 0.1 ms late, so it wakes early and spins for the rest."""
 
-    def __init__(self, cores: float = 0) -> None:
-        self._cores = cores
-        self._threads = math.ceil(cores)
-        self._pool = ThreadPoolExecutor(self._threads - 1) if cores > 1 else None
-        self._early = _MAX_SPIN_SECONDS / 3
-        self._debt = 0.0
+    def __init__(self, busy_cores: float = 0) -> None:
+        self._busy_cores = busy_cores
+        self._threads = math.ceil(busy_cores)
+        self._pool = ThreadPoolExecutor(self._threads - 1) if busy_cores > 1 else None
+        self._spin_seconds = _MAX_SPIN_SECONDS / 3
+        self._overshoot_seconds = 0.0
 
-    def compute(self, began: float, seconds: float) -> float:
-        """Return once the seconds since `began` are over, with the time of `perf_counter` then."""
-        if self._cores:
-            # A host that is short of cores slows this part down, as it would the real one.
-            shares = [seconds * self._cores / self._threads] * self._threads
-            others = self._pool.map(burn, shares[1:]) if self._pool else ()
-            burn(shares[0])
-            list(others)
-            began, seconds = perf_counter(), seconds - shares[0]
-        # A device is not slowed when the host's thread is kept from its core, so later steps make up for that.
-        repaid = min(self._debt, seconds * _REPAID_SHARE)
-        end = began + seconds - repaid
-        if (nap := end - perf_counter() - self._early) > 0:
-            time.sleep(nap)
-            # It settles where one sleep in five ends too late.
-            step = _SPIN_STEP_SECONDS * (4 if perf_counter() > end else -1)
-            self._early = min(max(self._early + step, 0), _MAX_SPIN_SECONDS)
+    def compute(self, started: float, seconds: float) -> float:
+        """Wait until `seconds` after `started`, and return the time then. Both times are those of `perf_counter`."""
+        if self._busy_cores:
+            # A host that is short of cores slows this part down, as it would slow a real step.
+            thread_seconds = seconds * self._busy_cores / self._threads
+            other_threads = self._pool.map(burn_cpu, [thread_seconds] * (self._threads - 1)) if self._pool else ()
+            burn_cpu(thread_seconds)
+            list(other_threads)
+            started, seconds = perf_counter(), seconds - thread_seconds
+        # A real device is not slowed when the host's thread has to wait for a core, so later steps make up for that.
+        shortening = min(self._overshoot_seconds, seconds * _MAX_SHORTENING)
+        end = started + seconds - shortening
+        if (sleep_seconds := end - perf_counter() - self._spin_seconds) > 0:
+            time.sleep(sleep_seconds)
+            # The spin settles at the length where one sleep in five ends too late.
+            adjustment = _SPIN_ADJUSTMENT_SECONDS * (4 if perf_counter() > end else -1)
+            self._spin_seconds = min(max(self._spin_seconds + adjustment, 0), _MAX_SPIN_SECONDS)
         while (now := perf_counter()) < end:
             pass
-        self._debt = min(self._debt - repaid + now - end, _MAX_DEBT_SECONDS)
+        self._overshoot_seconds = min(self._overshoot_seconds - shortening + now - end, _MAX_OVERSHOOT_SECONDS)
         return now

@@ -1,4 +1,4 @@
-"""Find how many accelerators the storage can feed, by short runs with more and more of them."""
+"""`--find-max`: find how many accelerators the storage can feed, by short runs with more and more of them."""
 
 from __future__ import annotations
 
@@ -9,128 +9,123 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
-from typing import NamedTuple
 
 import psutil
 
-from unstall.benchmarking.trials import page_cache
+from unstall.benchmarking import data_files
 from unstall.capture.launcher import limits
 from unstall.common.errors import UsageError
-from unstall.emulate import cautions, dataset, forked, job
+from unstall.emulate import job, preflight
 from unstall.emulate.config.workload import Excluded, Workload
-from unstall.emulate.data import generation
-from unstall.emulate.data.listing import Files
-from unstall.emulate.loaders.share import Share, loader_for
-from unstall.emulate.outputs import figures
-from unstall.emulate.ranks import Ranks
-from unstall.emulate.steps import Stepper
+from unstall.emulate.data.listing import FileList
+from unstall.emulate.loaders import create_loader
+from unstall.emulate.loaders.shard import Shard
+from unstall.emulate.loop import StepRunner
+from unstall.emulate.outputs import metrics
+from unstall.emulate.ranks import Ranks, run_forked
 from unstall.runfile.emulation import Attempt, Capacity, Limit
 
-_SECONDS = 4
-_RANKS_PER_CORE = 8
-# Batches that are read ahead at the start would flatter a short run, so its steps are counted in turns of that queue.
-_TURNS, _MIN_TURNS, _MIN_STEPS = 10, 3, 8
+_ATTEMPT_SECONDS = 4
+_MAX_RANKS_PER_CORE = 8  # A rank mostly sleeps, so a core can carry several.
+# The batches that are prefetched at the start would flatter a short run. So its length is set in fills of that queue.
+_WANTED_QUEUE_FILLS = 10
+_MIN_QUEUE_FILLS = 3
+_MIN_STEPS = 8
 
 
-class _Part(NamedTuple):
-    utilisation: float
-    samples_per_second: float
-    read_bytes_per_second: float
-    cpu_fraction: float
-
-
-def find(workload: Workload, ranks: Ranks, most: int | None, say: Callable[[str], None]) -> Capacity:
-    """Collective. Under MPI the attempts use some of its ranks, and otherwise processes on this host."""
-    workload = _only_training(workload)
-    ranks.agree(lambda: _check(workload))
-    job.check(workload, ranks, fewest=1)
-    for caution in cautions.of_workload(workload, ranks.size):
-        say(caution)
-    if workload.workflow.generate_data:
-        with ranks.failing_together():
-            dataset.generate(workload, ranks, say, say)
-    files = dataset.find(workload, ranks)["train"]
-    offered = min(most or ranks.size, ranks.size) if ranks.size > 1 else most or _RANKS_PER_CORE * len(limits.cores())
-    possible = workload.steps("train", 1) // _least_steps(workload)
+def find_capacity(workload: Workload, ranks: Ranks, max_ranks: int | None, say: Callable[[str], None]) -> Capacity:
+    """Search for the capacity. Under MPI the attempts use some of its ranks, and otherwise forked processes."""
+    workflow = replace(workload.workflow, train=True, evaluation=False, checkpoint=False, profiling=False)
+    workload = replace(workload, workflow=workflow, train=replace(workload.train, total_training_steps=-1))
+    ranks.run_on_all(lambda: _check_searchable(workload))
+    preflight.check_workload(workload, ranks, ranks_in_use=1)
+    for warning in preflight.workload_warnings(workload, ranks.size):
+        say(warning)
+    if workflow.generate_data:
+        job.generate_data(workload, ranks, say, say)
+    files = job.find_split_files(workload, ranks)["train"]
+    if ranks.size > 1:
+        rank_limit = min(max_ranks or ranks.size, ranks.size)
+    else:
+        rank_limit = max_ranks or _MAX_RANKS_PER_CORE * len(limits.cores())
+    dataset_limit = workload.steps("train", 1) // _min_steps(workload)
     attempts = []
 
-    def feeds(count: int) -> bool:
-        attempts.append(attempt := _attempt(workload, files, ranks, count))
+    def keeps_busy(count: int) -> bool:
+        attempts.append(attempt := _run_attempt(workload, files, ranks, count))
         say(f"With {count}: utilisation {attempt.utilisation:.1%}")
         return attempt.utilisation >= workload.metric.au
 
-    fed = largest(feeds, min(offered, possible))
-    if not workload.dataset.keep_files:
-        ranks.from_first(lambda: generation.remove(workload))
-    limit: Limit = "ranks" if fed == offered else "dataset" if fed == possible else "utilisation"
-    if not fed and _best_utilisation(workload) < workload.metric.au:
+    accelerators = find_largest_passing(keeps_busy, min(rank_limit, dataset_limit))
+    job.remove_data_unless_kept(workload, ranks)
+    limit: Limit = "utilisation"
+    if accelerators == rank_limit:
+        limit = "ranks"
+    elif accelerators == dataset_limit:
+        limit = "dataset"
+    elif not accelerators and _utilisation_without_reading(workload) < workload.metric.au:
         limit = "preprocessing"
     return Capacity(
         workload=workload.model.name,
-        accelerators=fed,
+        accelerators=accelerators,
         required_utilisation=workload.metric.au,
         limit=limit,
         attempts=tuple(attempts),
     )
 
 
-def largest(passes: Callable[[int], bool], most: int) -> int:
-    """The last count up to `most` that passes, by doubling and then halving; 0 if none does."""
-    good, bad = 0, most + 1
-    while bad - good > 1:
-        count = min(max(2 * good, 1), most) if bad > most else (good + bad) // 2
-        good, bad = (count, bad) if passes(count) else (good, count)
-    return good
+def find_largest_passing(passes: Callable[[int], bool], maximum: int) -> int:
+    """Return the largest count up to the maximum that passes, or 0. It doubles until one fails, and then bisects."""
+    passed, failed = 0, maximum + 1
+    while failed - passed > 1:
+        count = min(max(2 * passed, 1), maximum) if failed > maximum else (passed + failed) // 2
+        passed, failed = (count, failed) if passes(count) else (passed, count)
+    return passed
 
 
-def _only_training(workload: Workload) -> Workload:
-    workflow = replace(workload.workflow, train=True, evaluation=False, checkpoint=False, profiling=False)
-    return replace(workload, workflow=workflow, train=replace(workload.train, total_training_steps=-1))
-
-
-def _check(workload: Workload) -> None:
+def _check_searchable(workload: Workload) -> None:
     if not workload.train.computation_time.expected:
         raise UsageError("--find-max needs steps that take time. Set train.computation_time.")
-    if workload.steps("train", 1) < (least := _least_steps(workload)):
-        files = math.ceil(least * workload.reader.batch_size / workload.dataset.num_samples_per_file)
-        raise UsageError(f"--find-max needs {least} steps for each accelerator. Give each at least {files:,} files.")
+    if workload.steps("train", 1) < (steps := _min_steps(workload)):
+        files = math.ceil(steps * workload.reader.batch_size / workload.dataset.num_samples_per_file)
+        raise UsageError(f"--find-max needs {steps} steps for each accelerator. Give each at least {files:,} files.")
 
 
-def _best_utilisation(workload: Workload) -> float:
-    """If reading took no time at all."""
-    reader, step = workload.reader, workload.train.computation_time.expected
-    work = reader.batch_size * (reader.preprocess_time.expected + reader.preprocess_cpu_time.expected)
-    return step / (max(step, work / reader.read_threads) if reader.read_threads else step + work)
+def _utilisation_without_reading(workload: Workload) -> float:
+    """Return the utilisation that preprocessing would allow if reading took no time."""
+    reader, step_seconds = workload.reader, workload.train.computation_time.expected
+    batch_seconds = reader.batch_size * (reader.preprocess_time.expected + reader.preprocess_cpu_time.expected)
+    if not reader.read_threads:
+        return step_seconds / (step_seconds + batch_seconds)
+    return step_seconds / max(step_seconds, batch_seconds / reader.read_threads)
 
 
-def _queue(workload: Workload) -> int:
+def _queue_length(workload: Workload) -> int:
     return max(workload.reader.read_threads, workload.reader.prefetch_size, 1)
 
 
-def _least_steps(workload: Workload) -> int:
-    return max(_MIN_TURNS * _queue(workload), _MIN_STEPS)
+def _min_steps(workload: Workload) -> int:
+    return max(_MIN_QUEUE_FILLS * _queue_length(workload), _MIN_STEPS)
 
 
-def _attempt(workload: Workload, files: Files | None, ranks: Ranks, count: int) -> Attempt:
-    wanted = max(_TURNS * _queue(workload), math.ceil(_SECONDS / workload.train.computation_time.expected))
-    steps = min(wanted, workload.steps("train", count))
-    excluded = Excluded(exclude_start_steps=_queue(workload))
-    short = replace(
+def _run_attempt(workload: Workload, files: FileList | None, ranks: Ranks, count: int) -> Attempt:
+    queue_length, step_seconds = _queue_length(workload), workload.train.computation_time.expected
+    wanted_steps = max(_WANTED_QUEUE_FILLS * queue_length, math.ceil(_ATTEMPT_SECONDS / step_seconds))
+    shortened = replace(
         workload,
-        train=replace(workload.train, total_training_steps=steps),
-        output=replace(workload.output, metric=excluded),
+        train=replace(workload.train, total_training_steps=min(wanted_steps, workload.steps("train", count))),
+        output=replace(workload.output, metric=Excluded(exclude_start_steps=queue_length)),
     )
-    measure = functools.partial(_measure, short, files)
+    measure = functools.partial(_measure_rank, shortened, files)
     if ranks.size == 1:
         if workload.reader.data_loader == "pytorch":
-            importlib.import_module("torch")  # once, and shared
-        parts = forked.run(measure, count)
+            importlib.import_module("torch")  # The forked ranks then share one import.
+        parts = run_forked(measure, count)
     else:
-        # One from each host in turn.
-        by_turn = sorted(range(ranks.size), key=lambda rank: ranks.hosts[:rank].count(ranks.hosts[rank]))
-        with ranks.failing_together():
-            some = ranks.some(by_turn[:count])
-            parts = [part for part in ranks.all_gather(some and measure(some)) if part]
+        one_per_host_in_turn = sorted(range(ranks.size), key=lambda rank: ranks.hosts[:rank].count(ranks.hosts[rank]))
+        with ranks.abort_on_error():
+            subset = ranks.subset(one_per_host_in_turn[:count])
+            parts = [part for part in ranks.all_gather(measure(subset) if subset else None) if part]
     return Attempt(
         accelerators=count,
         utilisation=fmean(part.utilisation for part in parts),
@@ -140,29 +135,35 @@ def _attempt(workload: Workload, files: Files | None, ranks: Ranks, count: int) 
     )
 
 
-def _measure(workload: Workload, files: Files | None, ranks: Ranks) -> _Part:
-    share = Share(workload, "train", files, ranks.rank, ranks.size)
-    _evict(share)
-    with contextlib.closing(loader_for(share)) as loader:
-        stepper = Stepper(share, loader, ranks)
+def _measure_rank(workload: Workload, files: FileList | None, ranks: Ranks) -> Attempt:
+    """Run one epoch, and return this rank's figures as those of a single accelerator."""
+    shard = Shard(workload, "train", files, ranks.rank, ranks.size)
+    _evict_from_page_cache(shard)
+    with contextlib.closing(create_loader(shard)) as loader:
+        runner = StepRunner(shard, loader, ranks)
         ranks.barrier()
         psutil.cpu_percent(percpu=True)
-        block = stepper.block(1, 0, stepper.steps)
-        busy = psutil.cpu_percent(percpu=True)
-    rates = figures.of_training(block, workload, ranks.size)
+        block = runner.run_block(1, 0, runner.steps)
+        percent_by_core = psutil.cpu_percent(percpu=True)
+    rates = metrics.training_rates(block, workload, ranks.size)
     assert rates.utilisation is not None and rates.samples_per_second is not None
-    cpu = fmean(busy[core] for core in limits.cores() if core < len(busy)) / 100
-    return _Part(rates.utilisation, rates.samples_per_second, stepper.read_bytes / block.seconds, cpu)
+    return Attempt(
+        accelerators=1,
+        utilisation=rates.utilisation,
+        samples_per_second=rates.samples_per_second,
+        read_bytes_per_second=runner.read_bytes / block.seconds,
+        cpu_fraction=fmean(percent_by_core[core] for core in limits.cores() if core < len(percent_by_core)) / 100,
+    )
 
 
-def _evict(share: Share) -> None:
-    """Take the rank's files out of the page cache, where an earlier attempt has left them."""
-    if share.files is None or not share.files.store.is_local:
+def _evict_from_page_cache(shard: Shard) -> None:
+    """Evict the rank's files, which an earlier attempt has left in the page cache."""
+    if shard.files is None or not shard.files.store.is_local:
         return
-    order, per_file = share.order(), share.workload.dataset.num_samples_per_file
-    if share.workload.reader.data_loader == "tensorflow":  # it deals out the files in its own way
-        numbers = set(range(share.rank % len(share.files), len(share.files), share.ranks))
+    if shard.workload.reader.data_loader == "tensorflow":  # It deals the files to the ranks in its own way.
+        numbers = set(range(shard.rank % len(shard.files), len(shard.files), shard.rank_count))
     else:
-        numbers = {sample // per_file for batch in order.batches(1, range(order.steps)) for sample in batch}
+        per_file = shard.workload.dataset.num_samples_per_file
+        numbers = {sample // per_file for batch in shard.batches(1, range(shard.steps)) for sample in batch}
     for number in numbers:
-        page_cache.evict(share.files[number])
+        data_files.evict(shard.files[number])

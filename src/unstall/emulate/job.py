@@ -1,4 +1,4 @@
-"""Run a workload's phases on every rank."""
+"""Run a workload's phases: generate the data, train, evaluate and checkpoint. All ranks call these functions."""
 
 from __future__ import annotations
 
@@ -6,104 +6,131 @@ import contextlib
 import dataclasses
 import json
 import os
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
 from unstall.capture.recording import recorded_into
+from unstall.common import units
 from unstall.common.errors import UnstallError
-from unstall.emulate import cautions, dataset, folder, needs, schedule
-from unstall.emulate.checkpoints import checkpointer
-from unstall.emulate.checkpoints import sizes as checkpoint_sizes
+from unstall.emulate import preflight
+from unstall.emulate.checkpoints import layout as checkpoint_layout
 from unstall.emulate.config.compose import Composed
 from unstall.emulate.config.workload import Split, Workload
-from unstall.emulate.data import generation, sizes
-from unstall.emulate.data.listing import Files
-from unstall.emulate.loaders.recording import Recorded
-from unstall.emulate.loaders.share import Share, loader_for
-from unstall.emulate.loop import Loop
+from unstall.emulate.data import generation
+from unstall.emulate.data.listing import FileList, find_files
+from unstall.emulate.loaders import create_loader
+from unstall.emulate.loaders.recording import RecordedLoader
+from unstall.emulate.loaders.shard import Shard
+from unstall.emulate.loop import StepRunner, TrainingLoop
 from unstall.emulate.outputs import iostat, trace
-from unstall.emulate.outputs.log import Log
+from unstall.emulate.outputs.files import Log, trace_name
+from unstall.emulate.outputs.folder import create_output_folder
 from unstall.emulate.outputs.results import Results
 from unstall.emulate.ranks import Ranks
-from unstall.emulate.steps import Stepper
 from unstall.runfile import layout
-from unstall.runfile.folder import write_atomically
+from unstall.runfile.folder import write_whole
+
+FilesBySplit = Mapping[Split, "FileList | None"]
+
+# The gap between progress lines grows, so that a generation of many hours does not flood the log.
+_FIRST_PROGRESS_SECONDS = 2.0
+_PROGRESS_GAP_GROWTH = 1.5
+_MAX_PROGRESS_SECONDS = 30
 
 
-def check(workload: Workload, ranks: Ranks, fewest: int | None = None) -> None:
-    """Collective: refuse what would fail, before any work. `fewest` is for a job that does not use all its ranks."""
-    ranks.agree(lambda: needs.check_back_ends(workload))
-    ranks.agree(lambda: needs.check_ranks(workload, fewest or ranks.size))
-    if workload.workflow.generate_data:
-        ranks.from_first(lambda: generation.check(workload))
-    if workload.workflow.checkpoint:
-        plan = schedule.saves(workload, ranks.size), schedule.loads(workload)
-        ranks.from_first(lambda: checkpointer.check(workload, ranks.size, *plan))
-
-
-def run(composed: Composed, ranks: Ranks, command: Sequence[str], now: datetime, *, force: bool) -> Path:
-    """Collective. Returns the folder of the results."""
-    workload = composed.workload
-    check(workload, ranks)
-    files = {} if workload.workflow.generate_data else dataset.find(workload, ranks)
-    with contextlib.ExitStack() as stack:
-        output = ranks.from_first(lambda: folder.create(composed, command, now, stack, force=force))
-        _run_phases(composed, ranks, files, output)
-    return output
-
-
-def _run_phases(composed: Composed, ranks: Ranks, files: Mapping[Split, Files | None], output: Path) -> None:
+def run_workload(composed: Composed, ranks: Ranks, command: Sequence[str], now: datetime, *, force: bool) -> Path:
+    """Run all phases of the workload, and return the folder of the results."""
     workload, workflow = composed.workload, composed.workload.workflow
-    ranks.agree(lambda: _check_shared(output))
-    log = Log(output / workload.output.log_file, ranks.rank)
-    warnings = [*composed.notes, *cautions.of_workload(workload, ranks.size), *cautions.of(workload, ranks)]
-    for warning in warnings if ranks.rank == 0 else ():
-        log.warning(warning)
-    if workflow.generate_data:
-        with ranks.failing_together():
-            dataset.generate(workload, ranks, log.output, log.warning)
-        files = dataset.find(workload, ranks)
-    for found in files.values() if ranks.rank == 0 else ():
-        if found is not None and found.warning:
-            log.warning(found.warning)
-    if workflow.train or workflow.checkpoint:
-        with ranks.failing_together():
-            _measure(workload, ranks, files, output, log)
-        if not workload.dataset.keep_files:
-            ranks.from_first(lambda: generation.remove(workload))
-
-
-def _check_shared(output: Path) -> None:
-    if not os.path.isdir(output):
-        raise UnstallError(f"{output} is not there. Put hydra.run.dir on a file system that all hosts share.")
-
-
-def _measure(workload: Workload, ranks: Ranks, files: Mapping[Split, Files | None], output: Path, log: Log) -> None:
-    items = trace.ItemTrace(output, ranks.rank, ranks.size) if trace.is_enabled() else None
-    shares = [Share(workload, split, found, ranks.rank, ranks.size, items) for split, found in files.items()]
-    loaders = [loader_for(share) for share in shares]
+    preflight.check_workload(workload, ranks)
+    # Missing data is refused before the output folder is made.
+    files = {} if workflow.generate_data else find_split_files(workload, ranks)
     with contextlib.ExitStack() as stack:
-        stack.enter_context(recorded_into(output, _tree(ranks)))
-        if needs.uses_iostat(workload) and ranks.rank == 0:
-            stack.enter_context(iostat.recorded(output, workload.profiling.iostat_devices))
-        steppers = {
-            share.split: Stepper(share, stack.enter_context(contextlib.closing(Recorded(loader, share))), ranks)
-            for share, loader in zip(shares, loaders, strict=True)
-        }
-        saved = checkpoint_sizes.total_bytes(workload, ranks.size) if workload.workflow.checkpoint else None
-        results = Results(workload, ranks, output, log, sizes.sample_bytes(workload.dataset), saved)
-        Loop(workload, ranks, steppers, results).run()
+        folder = ranks.run_on_first(lambda: create_output_folder(composed, command, now, stack, force=force))
+        ranks.run_on_all(lambda: _check_folder_is_shared(folder))
+        log = Log(folder / workload.output.log_file, ranks.rank)
+        warnings = [*composed.notes, *preflight.workload_warnings(workload, ranks.size)]
+        for warning in [*warnings, *preflight.host_warnings(workload, ranks)]:
+            log.shared_warning(warning)
+        if workflow.generate_data:
+            generate_data(workload, ranks, log.output, log.warning)
+            files = find_split_files(workload, ranks)
+        for split_files in files.values():
+            if split_files is not None and split_files.warning:
+                log.shared_warning(split_files.warning)
+        if workflow.train or workflow.checkpoint:
+            with ranks.abort_on_error():
+                _run_and_record(workload, ranks, files, folder, log)
+            remove_data_unless_kept(workload, ranks)
+    return folder
+
+
+def generate_data(workload: Workload, ranks: Ranks, say: Callable[[str], None], warn: Callable[[str], None]) -> None:
+    """Generate the dataset, and report the progress. The first and last lines begin as DLIO's do."""
+    started, gap = time.monotonic(), _FIRST_PROGRESS_SECONDS
+    next_report, scope = started + gap, " on this rank" if ranks.size > 1 else ""
+
+    def report_progress(files_done: int, file_count: int, written_bytes: int) -> None:
+        nonlocal next_report, gap
+        if (now := time.monotonic()) >= next_report:
+            gap = min(_PROGRESS_GAP_GROWTH * gap, _MAX_PROGRESS_SECONDS)
+            next_report, rate = now + gap, units.size(round(written_bytes / (now - started)))
+            say(f"Generating data: {files_done:,} of {file_count:,} files{scope}, at {rate}/s")
+
+    say("Starting data generation")
+    with ranks.abort_on_error():
+        size = sum(ranks.all_gather(generation.generate_dataset(workload, ranks, report_progress, warn)))
+    if not size:
+        say("Generation done: the files were there already")
+        return
+    seconds = time.monotonic() - started
+    say(f"Generation done: {units.size(size)} in {units.duration(seconds)}, at {units.size(round(size / seconds))}/s")
+    time.sleep(workload.storage.post_generation_settle_seconds)
+
+
+def find_split_files(workload: Workload, ranks: Ranks) -> FilesBySplit:
+    """Return the files of each split that the run reads. Only rank 0 lists the folders."""
+    if workload.reader.data_loader == "synthetic":
+        return dict.fromkeys(workload.read_splits)
+    return ranks.run_on_first(lambda: {split: find_files(workload, split) for split in workload.read_splits})
+
+
+def remove_data_unless_kept(workload: Workload, ranks: Ranks) -> None:
+    if not workload.dataset.keep_files:
+        ranks.run_on_first(lambda: generation.remove_dataset(workload))
+
+
+def _check_folder_is_shared(folder: Path) -> None:
+    if not os.path.isdir(folder):
+        raise UnstallError(f"{folder} is not there. Put hydra.run.dir on a file system that all hosts share.")
+
+
+def _run_and_record(workload: Workload, ranks: Ranks, files: FilesBySplit, folder: Path, log: Log) -> None:
+    sample_trace = trace.SampleTrace(folder / trace_name(ranks.rank, ranks.size)) if trace.is_enabled() else None
+    shards = [Shard(workload, split, files[split], ranks.rank, ranks.size, sample_trace) for split in files]
+    loaders = [create_loader(shard) for shard in shards]  # The frameworks are imported before the recording starts.
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(recorded_into(folder, _choose_process_tree(ranks)))
+        if iostat.is_requested(workload) and ranks.rank == 0:
+            stack.enter_context(iostat.record_iostat(folder, workload.profiling.iostat_devices))
+        runners = {}
+        for shard, loader in zip(shards, loaders, strict=True):
+            recorded = stack.enter_context(contextlib.closing(RecordedLoader(loader, shard)))
+            runners[shard.split] = StepRunner(shard, recorded, ranks)
+        checkpoint_bytes = checkpoint_layout.total_bytes(workload, ranks.size) if workload.workflow.checkpoint else None
+        results = Results(workload, ranks, folder, log, checkpoint_bytes)
+        TrainingLoop(workload, ranks, runners, results).run()
         ranks.barrier()
     emulation = results.finish()
     if ranks.rank == 0:
-        write_atomically(output / layout.EMULATION, json.dumps(dataclasses.asdict(emulation), indent=2).encode())
+        write_whole(folder / layout.EMULATION, json.dumps(dataclasses.asdict(emulation), indent=2).encode())
     ranks.barrier()
 
 
-def _tree(ranks: Ranks) -> int | None:
-    """Collective: the process whose tree this rank measures. Those of one launcher leave that to the first."""
+def _choose_process_tree(ranks: Ranks) -> int | None:
+    """Return the process whose tree this rank monitors. Ranks with one launcher leave its tree to the first of them."""
     parents = ranks.all_gather(os.getppid())
-    if len(ranks.neighbours) == 1 or len({parents[rank] for rank in ranks.neighbours}) > 1:
+    if len(ranks.local_ranks) == 1 or len({parents[rank] for rank in ranks.local_ranks}) > 1:
         return os.getpid()
-    return os.getppid() if ranks.rank == ranks.neighbours[0] else None
+    return os.getppid() if ranks.rank == ranks.local_ranks[0] else None

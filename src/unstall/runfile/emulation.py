@@ -1,61 +1,17 @@
-"""What the ranks of an emulation measured. Durations are seconds, and moments seconds since 1970."""
+"""The results of an emulation and of `--find-max`, as they are stored and as JSON shows them."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 Limit = Literal["utilisation", "preprocessing", "dataset", "ranks"]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Block:
-    """The steps between two checkpoints, or one evaluation pass, on one rank. The sequences have one entry a step."""
-
-    start: float
-    seconds: float
-    """Its wall time, with the waits at barriers."""
-    first_step: int
-    """Within the epoch, counted from 0."""
-    began: Sequence[float]
-    """After `start`."""
-    load: Sequence[float]
-    compute: Sequence[float]
-    proc: Sequence[float]
-
-
-@dataclass(frozen=True, kw_only=True)
-class Transfer:
-    """One rank's part in saving or loading one checkpoint."""
-
-    number: int
-    """Its block's, or without training its own, from 1."""
-    start: float
-    seconds: float
-    bytes: int
-
-
-@dataclass(frozen=True, kw_only=True)
-class Epoch:
-    """On one rank. A run that only checkpoints has one, without blocks."""
-
-    number: int
-    start: float
-    seconds: float
-    """Without the evaluation."""
-    end: float
-    blocks: tuple[Block, ...] = ()
-    evaluation: Block | None = None
-    saves: tuple[Transfer, ...] = ()
-    loads: tuple[Transfer, ...] = ()
-    read_bytes: int | None = None
-    """What was really read for its training steps."""
+"""What ended the search of `--find-max`."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Emulation:
-    """The whole job's result, as `unstall report --json` gives it. None is a phase that did not run."""
+    """The result of a whole emulated job. The figures of a phase that did not run are None."""
 
     workload: str
     accelerators: int
@@ -63,9 +19,9 @@ class Emulation:
     required_utilisation: float | None = None
     samples_per_second: float | None = None
     bytes_per_second: float | None = None
-    """By the configured size of a sample, as DLIO derives it."""
+    """The rate as DLIO derives it, from the configured size of a sample."""
     read_bytes_per_second: float | None = None
-    """What was really read."""
+    """The rate at which bytes were really read."""
     checkpoint_bytes: int | None = None
     save_bytes_per_second: float | None = None
     load_bytes_per_second: float | None = None
@@ -84,7 +40,7 @@ class Attempt:
 
 @dataclass(frozen=True, kw_only=True)
 class Capacity:
-    """What `--find-max` found. Unless `limit` is `utilisation`, the storage may feed more."""
+    """How many accelerators `--find-max` could keep busy. Unless `limit` is "utilisation", the storage may do more."""
 
     workload: str
     accelerators: int

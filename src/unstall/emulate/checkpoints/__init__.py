@@ -1,1 +1,1 @@
-"""Checkpoints: what each rank writes, and writing and reading it."""
+"""Checkpoints: which files each rank writes, and saving and loading them in torch's or TensorFlow's format."""

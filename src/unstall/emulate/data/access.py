@@ -1,4 +1,4 @@
-"""One reader's way to the bytes of files: a reused buffer, direct I/O, and a count of what was read."""
+"""Read the bytes of local files and S3 objects into a reused buffer, optionally with direct I/O, and count them."""
 
 from __future__ import annotations
 
@@ -12,162 +12,153 @@ from typing import Any
 
 from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.config.workload import Reader
-from unstall.emulate.s3 import S3Store
-from unstall.emulate.stores import Store, failure
+from unstall.emulate.storage.base import Store, storage_error
+from unstall.emulate.storage.s3 import S3Store
 
-ALIGNMENT = 4096
-_LONGEST_READ = 1 << 30
-_FIRST_BUFFER = 1 << 20
-REGENERATE = "Delete it and generate the data again, or correct the workload's dataset keys."
-
-
-def _aligned(count: int) -> int:
-    return -(-count // ALIGNMENT) * ALIGNMENT
+_DIRECT_IO_ALIGNMENT = 4096
+_MAX_READ_BYTES = 1 << 30  # Linux reads less than 2 GiB in one call.
+_INITIAL_BUFFER_BYTES = 1 << 20
 
 
-class Access:
-    """For one thread. What a read returns is valid until the next one."""
+def _align_up(size: int) -> int:
+    return -(-size // _DIRECT_IO_ALIGNMENT) * _DIRECT_IO_ALIGNMENT
+
+
+class FileAccess:
+    """Opens files for one thread, and owns their buffer: the result of a read is valid until the next read."""
 
     def __init__(self, store: Store, reader: Reader) -> None:
-        self.store, self.direct, self.bytes_read = store, reader.odirect, 0
-        if self.direct and not (store.is_local and hasattr(os, "O_DIRECT")):
+        self.store = store
+        self.is_direct = reader.odirect
+        self.bytes_read = 0
+        if self.is_direct and not (store.is_local and hasattr(os, "O_DIRECT")):
             raise UsageError(f"reader.odirect needs a file system on Linux, and {store.root} is not. Turn it off.")
-        self.flags = os.O_RDONLY | (os.O_DIRECT if self.direct else 0)
-        step = min(reader.transfer_size or _LONGEST_READ, _LONGEST_READ)
-        self.step = _aligned(step) if self.direct else step
-        """The most that one call reads."""
+        self.open_flags = os.O_RDONLY | (os.O_DIRECT if self.is_direct else 0)
+        transfer_bytes = min(reader.transfer_size or _MAX_READ_BYTES, _MAX_READ_BYTES)
+        self.transfer_bytes = _align_up(transfer_bytes) if self.is_direct else transfer_bytes
+        """The most that one system call or request reads."""
         self.buffer = memoryview(b"")
-        self.reserve(_FIRST_BUFFER)
+        self.reserve(_INITIAL_BUFFER_BYTES)
 
     def reserve(self, length: int, keep: int = 0) -> memoryview:
-        """That much of the buffer. A mapping is aligned as direct I/O needs, and takes memory only where used."""
+        """Return the first `length` bytes of the buffer. If it has to grow, its first `keep` bytes are preserved."""
         if length > len(self.buffer):
-            grown = memoryview(mmap.mmap(-1, _aligned(length * 2), flags=mmap.MAP_PRIVATE))
+            # A mapping is aligned as direct I/O needs, and takes memory only where it is used.
+            grown = memoryview(mmap.mmap(-1, _align_up(length * 2), flags=mmap.MAP_PRIVATE))
             if keep:
                 grown[:keep] = self.buffer[:keep]
             self.buffer = grown
         return self.buffer[:length]
 
     def open(self, path: str) -> Handle:
-        """An object is not asked for until it is read."""
+        """Open a file. An S3 object causes no request until it is read."""
         if isinstance(self.store, S3Store):
             return RemoteHandle(self, path, self.store)
         try:
-            return LocalHandle(self, path, os.open(path, self.flags))
+            return LocalHandle(self, path, os.open(path, self.open_flags))
         except OSError as error:
-            raise self.failure(path, error) from error
+            raise self.read_error(path, error) from error
 
-    def failure(self, path: str, error: OSError) -> UnstallError:
-        """What to raise in its place."""
-        if self.direct and error.errno == errno.EINVAL:
+    def read_error(self, path: str, error: OSError) -> UnstallError:
+        """Build the error that tells the user why a file cannot be read."""
+        if self.is_direct and error.errno == errno.EINVAL:
             return UnstallError(f"The file system of {path} has no direct I/O. Turn reader.odirect off.")
         if error.errno == errno.ENOENT:
             return UnstallError(f"{path} is missing. Run with ++workload.workflow.generate_data=true to make it.")
-        return failure("read", path, error)
+        return storage_error("read", path, error)
 
 
 class Handle(ABC):
-    """An open file."""
+    """An open local file or S3 object."""
 
-    def __init__(self, access: Access, path: str) -> None:
-        self.access, self.path = access, path
+    access: FileAccess
+    path: str
 
     @cached_property
     def size(self) -> int:
-        """In bytes."""
-        return self._size()
+        return self._query_size()
 
     def read_range(self, offset: int, length: int) -> memoryview:
-        """Raises EOFError if the file ends first."""
+        """Read exactly this range, or raise EOFError."""
         # A damaged index can ask for more than there is memory, so a long range is checked before it is read.
-        data = b"" if length > _FIRST_BUFFER and offset + length > self.size else self._fetch(offset, length)
+        is_too_long = length > _INITIAL_BUFFER_BYTES and offset + length > self.size
+        data = b"" if is_too_long else self._fetch(offset, length)
         if len(data) < length:
             raise EOFError(f"it ends before byte {offset + length:,}")
         return memoryview(data)
 
     def read_into(self, offset: int, target: memoryview) -> None:
-        """The range must be within the file."""
+        """Fill the target from the offset on, or raise EOFError."""
         target[:] = self.read_range(offset, len(target))
 
     @abstractmethod
     def read_file(self) -> memoryview:
-        """All of it."""
+        """Read the whole file."""
 
     @abstractmethod
     def close(self) -> None:
-        """More than once is harmless."""
+        """Close the file. Closing it again does nothing."""
 
     @abstractmethod
-    def _size(self) -> int: ...
+    def _query_size(self) -> int: ...
 
     @abstractmethod
     def _fetch(self, offset: int, length: int) -> memoryview | bytes: ...
 
 
 class LocalHandle(Handle):
-    """A descriptor."""
+    """A file descriptor."""
 
-    def __init__(self, access: Access, path: str, descriptor: int) -> None:
+    def __init__(self, access: FileAccess, path: str, descriptor: int) -> None:
         self.access, self.path, self.descriptor = access, path, descriptor
 
-    def _size(self) -> int:
-        return os.fstat(self.descriptor).st_size
-
-    def _fill(self, target: memoryview, offset: int, enough: int) -> int:
-        access, done = self.access, 0
-        try:
-            while done < enough and (
-                count := os.preadv(self.descriptor, [target[done : done + access.step]], offset + done)
-            ):
-                done += count
-                if access.direct and count % ALIGNMENT:  # the file's end; a read from there would be refused
-                    break
-        except OSError as error:
-            raise access.failure(self.path, error) from error
-        access.bytes_read += done
-        return done
-
-    def _fetch(self, offset: int, length: int) -> memoryview:
-        lead = offset % ALIGNMENT if self.access.direct else 0
-        target = self.access.reserve(_aligned(lead + length) if self.access.direct else length)
-        return target[lead : min(lead + length, self._fill(target, offset - lead, lead + length))]
-
     def read_into(self, offset: int, target: memoryview) -> None:
-        if self.access.direct or self._fill(target, offset, len(target)) < len(target):
+        if self.access.is_direct or self._fill(target, offset, len(target)) < len(target):
             super().read_into(offset, target)
 
-    def read_file(self, have: int = 0) -> memoryview:
-        """`have` bytes of it are in the buffer already."""
-        size = max(self._size(), have)
-        target = self.access.reserve(_aligned(size), keep=have)
-        return target[: have + self._fill(target[have:], have, size - have)]
+    def read_file(self, buffered_bytes: int = 0) -> memoryview:
+        """Read the whole file, of which the first `buffered_bytes` are already in the buffer."""
+        size = max(self._query_size(), buffered_bytes)
+        target = self.access.reserve(_align_up(size), keep=buffered_bytes)
+        return target[: buffered_bytes + self._fill(target[buffered_bytes:], buffered_bytes, size - buffered_bytes)]
 
     def close(self) -> None:
         if self.descriptor >= 0:
             descriptor, self.descriptor = self.descriptor, -1
             os.close(descriptor)
 
+    def _query_size(self) -> int:
+        return os.fstat(self.descriptor).st_size
+
+    def _fetch(self, offset: int, length: int) -> memoryview:
+        padding = offset % _DIRECT_IO_ALIGNMENT if self.access.is_direct else 0
+        target = self.access.reserve(_align_up(padding + length) if self.access.is_direct else length)
+        return target[padding : min(padding + length, self._fill(target, offset - padding, padding + length))]
+
+    def _fill(self, target: memoryview, offset: int, min_bytes: int) -> int:
+        """Read until the target has at least `min_bytes` or the file ends, and return the bytes read."""
+        access, filled = self.access, 0
+        try:
+            while filled < min_bytes:
+                count = os.preadv(self.descriptor, [target[filled : filled + access.transfer_bytes]], offset + filled)
+                filled += count
+                # An unaligned direct read has reached the end of the file, and one more would be refused.
+                if not count or (access.is_direct and count % _DIRECT_IO_ALIGNMENT):
+                    break
+        except OSError as error:
+            raise access.read_error(self.path, error) from error
+        access.bytes_read += filled
+        return filled
+
 
 class RemoteHandle(Handle):
-    """An object, of which each read is a request."""
+    """An S3 object. Each read is one request or more."""
 
-    def __init__(self, access: Access, path: str, store: S3Store) -> None:
+    def __init__(self, access: FileAccess, path: str, store: S3Store) -> None:
         self.access, self.path, self._store = access, path, store
 
-    def _size(self) -> int:
-        size = self._store.size(self.path)
-        if size is None:
-            raise self.access.failure(self.path, OSError(errno.ENOENT, ""))
-        return size
-
-    def _fetch(self, offset: int, length: int) -> bytes:
-        end, step = offset + length, self.access.step
-        data = b"".join(self._store.read(self.path, at, min(at + step, end)) for at in range(offset, end, step))
-        self.access.bytes_read += len(data)
-        return data
-
     def read_file(self) -> memoryview:
-        if self.access.step < _LONGEST_READ:
+        if self.access.transfer_bytes < _MAX_READ_BYTES:
             return self.read_range(0, self.size)
         data = self._store.read(self.path)
         self.access.bytes_read += len(data)
@@ -176,9 +167,22 @@ class RemoteHandle(Handle):
     def close(self) -> None:
         pass
 
+    def _query_size(self) -> int:
+        size = self._store.size(self.path)
+        if size is None:
+            raise self.access.read_error(self.path, OSError(errno.ENOENT, ""))
+        return size
+
+    def _fetch(self, offset: int, length: int) -> bytes:
+        end, step = offset + length, self.access.transfer_bytes
+        starts = range(offset, end, step)
+        data = b"".join(self._store.read(self.path, start, min(start + step, end)) for start in starts)
+        self.access.bytes_read += len(data)
+        return data
+
 
 class Stream(io.RawIOBase):
-    """A handle as the file object that h5py and pyarrow take, so that their reads are counted too."""
+    """Wraps a handle as the file object that h5py and pyarrow take, so that their reads are counted too."""
 
     def __init__(self, handle: Handle) -> None:
         self._handle, self._size, self._position = handle, handle.size, 0
@@ -189,7 +193,7 @@ class Stream(io.RawIOBase):
     seekable = readable
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._size)[whence]
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._size}[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:

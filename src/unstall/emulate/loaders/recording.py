@@ -1,4 +1,4 @@
-"""Make an emulation's loaders sources of the run, like a program's own."""
+"""Record an emulation's loaders into the run, in the same way as the loaders of a profiled program."""
 
 from __future__ import annotations
 
@@ -11,59 +11,58 @@ from unstall.capture import session, workers
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed
 from unstall.capture.sampler.account import Account
-from unstall.emulate.loaders.share import Loader, Share
-from unstall.runfile.events import EMULATED
+from unstall.emulate.loaders.shard import Loader, Shard
+from unstall.runfile.run import EMULATED
 
 
-class Recorded:
-    """A loader whose epochs are timed, if this process records."""
+class RecordedLoader:
+    """Wraps a loader so that its epochs are timed, if this process is recording."""
 
-    def __init__(self, loader: Loader, share: Share) -> None:
+    def __init__(self, loader: Loader, shard: Shard) -> None:
         self._loader = loader
-        self._feed = _feed(share)
+        self._loader_recorder = _create_loader_recorder(shard)
 
     def epoch(self, number: int) -> Iterator[int]:
-        """See `share.Loader`."""
-        if self._feed is None or self._feed.recorder.closed:
+        if self._loader_recorder is None or self._loader_recorder.recorder.closed:
             return self._loader.epoch(number)
-        epoch = Epoch(self._feed, next)
+        epoch = Epoch(self._loader_recorder, next)
         return map(epoch.pull, repeat(epoch.open(self._loader.epoch, number)))
 
     def close(self) -> None:
-        """End the workers."""
         self._loader.close()
 
 
-@session.guarded
-def _feed(share: Share) -> Feed | None:
-    if (recorder := session.recorder()) is None:
-        return None
-    workload, batch = share.workload, share.workload.reader.batch(share.split)
-    feed = Feed(
-        recorder,
-        rank=share.rank,
-        key=f"{EMULATED}{share.split}",
-        name=f"{workload.model.name} {share.split}",
-        role="train" if share.split == "train" else "eval",
-        library={"pytorch": "torch", "tensorflow": "tensorflow"}.get(workload.reader.data_loader),
-        shuffled=share.order().is_shuffled,
-        batch_size=batch,
-        num_workers=share.workers if workload.reader.data_loader != "tensorflow" else None,
-        prefetch_factor=share.depth if share.workers else None,
-        persistent_workers=True,
-        iterable=False,
-    )
-    feed.count_fn, feed.account.has_workers = lambda _: batch, bool(share.workers)
-    return feed
-
-
-def starting_worker(number: int, count: int) -> contextlib.AbstractContextManager[None]:
-    """The process that the block starts is recorded as a worker of the loader that this thread is in."""
+def record_as_worker(index: int, worker_count: int) -> contextlib.AbstractContextManager[None]:
+    """Record the process that is started in the block as a worker of the loader that this thread is in."""
 
     def plan(_: object) -> tuple[Account, dict[str, Any]] | None:
         account = recorder.lanes.local.lane.account if (recorder := session.recorder()) else None
-        fields = {"adapter": workers.__name__, "worker": number, "workers": count, "path": ()}
+        fields = {"adapter": workers.__name__, "worker": index, "workers": worker_count, "path": ()}
         return None if account is None else (account, fields)
 
     workers.hook_processes()
     return workers.planned(plan)
+
+
+@session.guarded
+def _create_loader_recorder(shard: Shard) -> Feed | None:
+    if (recorder := session.recorder()) is None:
+        return None
+    data_loader, batch_size = shard.workload.reader.data_loader, shard.batch_size
+    loader_recorder = Feed(
+        recorder,
+        rank=shard.rank,
+        key=f"{EMULATED}{shard.split}",
+        name=f"{shard.workload.model.name} {shard.split}",
+        role="train" if shard.split == "train" else "eval",
+        library={"pytorch": "torch", "tensorflow": "tensorflow"}.get(data_loader),
+        shuffled=shard.is_shuffled,
+        batch_size=batch_size,
+        num_workers=shard.worker_count if data_loader != "tensorflow" else None,
+        prefetch_factor=shard.prefetch_factor if shard.worker_count else None,
+        persistent_workers=True,
+        iterable=False,
+    )
+    loader_recorder.count_fn = lambda _: batch_size
+    loader_recorder.account.has_workers = bool(shard.worker_count)
+    return loader_recorder

@@ -1,1 +1,1 @@
-"""The figures of an emulation, and the files that DLIO's users expect to find them in."""
+"""The figures of an emulation, and the files in which DLIO's users expect to find them."""

@@ -1,4 +1,4 @@
-"""How each format is written and read."""
+"""The table of file formats. A new format needs a writer and a reader here, and its size estimate in `layout`."""
 
 from __future__ import annotations
 
@@ -7,45 +7,47 @@ from functools import partial
 
 from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data.access import Handle
-from unstall.emulate.data.content import Draft
-from unstall.emulate.data.formats import arrays, hdf5, images, indexed, parquet, text, tfrecord
-from unstall.emulate.data.formats.base import Context, OpenFile, Whole, WholeFile
+from unstall.emulate.data.formats import hdf5, parquet, records, whole_files
+from unstall.emulate.data.formats.base import NewFile, OpenFile, ReadContext
+from unstall.emulate.data.formats.whole_files import WholeFile, WholeFileFormat
 
-WRITERS: dict[str, Callable[[Draft], None]] = {
-    "npz": arrays.write_npz,
-    "npy": arrays.write_npy,
+WRITERS: dict[str, Callable[[NewFile], None]] = {
+    "npz": whole_files.write_npz,
+    "npy": whole_files.write_npy,
+    "jpeg": whole_files.write_image,
+    "png": whole_files.write_image,
+    "csv": whole_files.write_csv,
+    "synthetic": whole_files.write_placeholder,
     "hdf5": hdf5.write_hdf5,
-    "jpeg": images.write_image,
-    "png": images.write_image,
-    "csv": text.write_csv,
-    "tfrecord": tfrecord.write_tfrecord,
-    "indexed_binary": indexed.write_indexed,
-    "mmap_indexed_binary": indexed.write_indexed,
-    "synthetic": text.write_position,
     "parquet": parquet.write_parquet,
+    "tfrecord": records.write_tfrecord,
+    "indexed_binary": records.write_indexed_binary,
+    "mmap_indexed_binary": records.write_indexed_binary,
 }
-WHOLE = {
-    "npz": Whole(arrays.is_whole_npz, arrays.decode_npz),
-    "npy": Whole(arrays.is_whole_npy, arrays.decode_npy),
-    "jpeg": Whole(images.is_whole_jpeg, images.decode_jpeg, one_sample=True),
-    "png": Whole(images.is_whole_png, images.decode_png, one_sample=True),
-    "csv": Whole(text.is_whole_csv, text.decode_csv),
-    "tfrecord": Whole(tfrecord.is_whole_record, tfrecord.decode_tfrecord, one_sample=True),
+WHOLE_FILE_FORMATS = {
+    "npz": WholeFileFormat(whole_files.is_complete_npz, whole_files.decode_npz),
+    "npy": WholeFileFormat(whole_files.is_complete_npy, whole_files.decode_npy),
+    "jpeg": WholeFileFormat(whole_files.is_complete_jpeg, whole_files.decode_jpeg, holds_one_sample=True),
+    "png": WholeFileFormat(whole_files.is_complete_png, whole_files.decode_png, holds_one_sample=True),
+    "csv": WholeFileFormat(whole_files.is_complete_csv, whole_files.decode_csv),
+    "tfrecord": WholeFileFormat(records.is_complete_record, records.decode_tfrecord, holds_one_sample=True),
 }
-_IN_PARTS: dict[str, type[OpenFile]] = {
+_RANDOM_ACCESS_FORMATS: dict[str, type[OpenFile]] = {
     "hdf5": hdf5.Hdf5File,
-    "tfrecord": tfrecord.TfrecordFile,
-    "indexed_binary": indexed.IndexedFile,
-    "mmap_indexed_binary": indexed.MappedFile,
     "parquet": parquet.ParquetFile,
+    "tfrecord": records.TfrecordFile,
+    "indexed_binary": records.IndexedFile,
+    "mmap_indexed_binary": records.MappedFile,
 }
 
 
 def is_read_whole(dataset: Dataset) -> bool:
-    """Whether a sample takes all of its file."""
-    return dataset.num_samples_per_file == 1 if dataset.format == "tfrecord" else dataset.format in WHOLE
+    """Return whether reading one sample means reading all of its file."""
+    return dataset.num_samples_per_file == 1 if dataset.format == "tfrecord" else dataset.format in WHOLE_FILE_FORMATS
 
 
-def opener(dataset: Dataset) -> Callable[[Context, int, Handle], OpenFile]:
-    """What makes an open file of a handle, given the file's number."""
-    return partial(WholeFile, WHOLE[dataset.format]) if is_read_whole(dataset) else _IN_PARTS[dataset.format]
+def get_opener(dataset: Dataset) -> Callable[[ReadContext, int, Handle], OpenFile]:
+    """Return the constructor of the dataset's open files. It takes a context, a file number and a handle."""
+    if is_read_whole(dataset):
+        return partial(WholeFile, WHOLE_FILE_FORMATS[dataset.format])
+    return _RANDOM_ACCESS_FORMATS[dataset.format]

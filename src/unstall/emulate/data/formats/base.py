@@ -1,104 +1,123 @@
-"""What the formats' readers have in common. They raise ValueError and the like; the caller names the file."""
+"""What the writers and readers of all formats share.
+
+For a damaged file, a reader raises ValueError or whatever its library raises, and its caller adds the file's name.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from unstall.emulate.config.workload import Workload
-from unstall.emulate.data.access import Access, Handle
-from unstall.emulate.data.listing import Files
+from unstall.emulate.config.workload import Dataset, Workload
+from unstall.emulate.data.access import FileAccess, Handle
+from unstall.emulate.data.layout import Shape
+from unstall.emulate.data.listing import FileList
 
-CUT_SHORT = "it is cut short, or of another format"
-Index = tuple[NDArray[np.uint64], NDArray[np.uint64]]
-"""The offsets and sizes of a file's samples."""
+TRUNCATED = "it is cut short, or of another format"
+PIECE_BYTES = 1 << 20
+"""Content is made in pieces that stay in the processor's cache until they are written."""
+_COMPRESSION_BLOCK_BYTES = 4096  # File systems and drives compress each block of this size by itself.
+_PROGRESS_BYTES = 16 << 20
+_BYTE = np.dtype("uint8")
 
 
-def too_few(found: int, wanted: int) -> ValueError:
-    """For a file with fewer samples than the workload says."""
-    return ValueError(f"dataset.num_samples_per_file is {wanted:,}, but it has {found:,}")
+class RandomContent:
+    """The random content of one file. It depends only on the seed, the file's position and the sizes asked for."""
+
+    def __init__(self, dataset: Dataset, position: int, on_progress: Callable[[], None]) -> None:
+        """Call `on_progress` now and then within a large file. It may raise to stop the writing."""
+        self._generator = np.random.SFC64([dataset.seed % 2**64, position])
+        self._zero_fraction = dataset.compressibility
+        self._on_progress = on_progress
+        self._unreported_bytes = 0
+
+    def take(self, count: int, dtype: np.dtype[Any] = _BYTE) -> NDArray[Any]:
+        """Return the next elements. Every bit is random, so floats include NaN."""
+        length = count * dtype.itemsize
+        self._unreported_bytes += length
+        if self._unreported_bytes > _PROGRESS_BYTES:
+            self._unreported_bytes = 0
+            self._on_progress()
+        data = self._generator.random_raw(-(-length // 8)).view(np.uint8)[:length]
+        if self._zero_fraction:
+            block, remainder = _COMPRESSION_BLOCK_BYTES, length % _COMPRESSION_BLOCK_BYTES
+            data[: length - remainder].reshape(-1, block)[:, : round(block * self._zero_fraction)] = 0
+            data[length - remainder :][: round(remainder * self._zero_fraction)] = 0
+        return (data & 1 if dtype.kind == "b" else data).view(dtype)
+
+    def pieces(self, count: int, dtype: np.dtype[Any] = _BYTE) -> Iterator[NDArray[Any]]:
+        """Yield the next elements in pieces of at most `PIECE_BYTES`."""
+        step = PIECE_BYTES // dtype.itemsize
+        return (self.take(min(step, count - start), dtype) for start in range(0, count, step))
 
 
-class Context:
-    """One reader's."""
+@dataclass(frozen=True)
+class NewFile:
+    """Everything that a format's writer needs to write one data file and its indexes."""
 
-    def __init__(self, workload: Workload, files: Files, access: Access, decode: bool) -> None:
-        self.workload, self.files, self.access, self.decode = workload, files, access, decode
-        self.per_file = workload.dataset.num_samples_per_file
-        # Nearly every index is of equal samples back to back, and then one number stands for it.
+    dataset: Dataset
+    position: int
+    sample_shape: Shape
+    content: RandomContent
+    output: BinaryIO
+    index_outputs: list[BinaryIO]
+
+
+class SampleIndex(NamedTuple):
+    """Where each sample of a file starts, and how many bytes it has."""
+
+    offsets: NDArray[np.uint64]
+    sizes: NDArray[np.uint64]
+
+
+class ReadContext:
+    """The state that all open files of one reader share."""
+
+    def __init__(self, workload: Workload, files: FileList, *, decode: bool) -> None:
+        self.workload, self.files, self.decode = workload, files, decode
+        self.access = FileAccess(files.store, workload.reader)
+        self.samples_per_file = workload.dataset.num_samples_per_file
+        # Nearly every file holds equal samples back to back, and then one number stands for its index.
         self._strides = np.zeros(len(files), np.uint64).data
-        self._irregular: dict[int, Index] = {}
+        self._irregular_indexes: dict[int, SampleIndex] = {}
 
-    def extent(self, number: int, row: int, load: Callable[[], Index]) -> tuple[int, int]:
-        """A sample's offset and size. Each file's index is loaded once."""
-        if stride := self._strides[number]:
+    def check_sample_count(self, count: int) -> None:
+        """Raise ValueError if a file with this many samples has fewer than the workload says."""
+        if count < self.samples_per_file:
+            raise ValueError(f"dataset.num_samples_per_file is {self.samples_per_file:,}, but it has {count:,}")
+
+    def locate_sample(self, file_number: int, row: int, read_index: Callable[[], SampleIndex]) -> tuple[int, int]:
+        """Return a sample's offset and size. Each file's index is read only once."""
+        if stride := self._strides[file_number]:
             return row * stride, stride
-        if number not in self._irregular:
-            offsets, sizes = load()
-            if len(offsets) < self.per_file or len(sizes) < self.per_file:
-                raise too_few(min(len(offsets), len(sizes)), self.per_file)
+        if file_number not in self._irregular_indexes:
+            offsets, sizes = index = read_index()
+            self.check_sample_count(min(len(offsets), len(sizes)))
             if sizes[0] and not offsets[0] and (sizes == sizes[0]).all() and (np.diff(offsets) == sizes[0]).all():
-                self._strides[number] = stride = int(sizes[0])
+                self._strides[file_number] = stride = int(sizes[0])
                 return row * stride, stride
-            self._irregular[number] = offsets, sizes
-        offsets, sizes = self._irregular[number]
-        return int(offsets[row]), int(sizes[row])
+            self._irregular_indexes[file_number] = index
+        index = self._irregular_indexes[file_number]
+        return int(index.offsets[row]), int(index.sizes[row])
 
 
 class OpenFile(ABC):
-    """Making one reads nothing."""
+    """A data file that is open for reading samples. Nothing is read before the first sample."""
 
-    def __init__(self, context: Context, number: int, handle: Handle) -> None:
+    def __init__(self, context: ReadContext, number: int, handle: Handle) -> None:
         self.context, self.number, self.handle = context, number, handle
 
     @abstractmethod
     def read(self, row: int) -> Any:
-        """The sample, which is valid until the next read. Without decoding, anything."""
+        """Read a sample. The result is valid until the next read, and is meaningful only if the context decodes."""
 
-    def forget(self) -> None:  # noqa: B027
-        """Drop what was loaded, because the reader turns to another file."""
+    def drop_cache(self) -> None:  # noqa: B027
+        """Drop the loaded samples, because the reader turns to another file."""
 
     def close(self) -> None:
-        """For good."""
         self.handle.close()
-
-
-@dataclass(frozen=True)
-class Whole:
-    """A format whose files are read from end to end."""
-
-    is_whole: Callable[[memoryview], bool]
-    """A check of the framing that costs next to nothing."""
-    decode: Callable[[memoryview], Any]
-    """Gives the samples, or with `one_sample` the sample that stands for them all."""
-    one_sample: bool = False
-
-
-class WholeFile(OpenFile):
-    """Loaded once for the samples that are read from it in a row."""
-
-    def __init__(self, kind: Whole, context: Context, number: int, handle: Handle) -> None:
-        super().__init__(context, number, handle)
-        self._kind = kind
-        self._samples: Any = None
-
-    def read(self, row: int) -> Any:
-        kind, context = self._kind, self.context
-        if self._samples is None or kind.one_sample:
-            data = self.handle.read_file()
-            if not kind.is_whole(data):
-                raise EOFError(CUT_SHORT)
-            self._samples = kind.decode(data) if context.decode else data
-        if kind.one_sample or not context.decode:
-            return self._samples
-        if len(self._samples) < context.per_file:
-            raise too_few(len(self._samples), context.per_file)
-        return self._samples[row]
-
-    def forget(self) -> None:
-        self._samples = None
