@@ -271,7 +271,7 @@ def _open_compressed(file: NewFile, stack: contextlib.ExitStack) -> Any:
         case "bz2":
             return stack.enter_context(bz2.BZ2File(output, "wb", compresslevel=max(1, level)))
         case "xz":
-            return stack.enter_context(lzma.LZMAFile(output, "wb", preset=level))  # noqa: SIM115
+            return stack.enter_context(lzma.LZMAFile(output, "wb", preset=level))
         case "zip":
             archive = stack.enter_context(zipfile.ZipFile(output, "w", zipfile.ZIP_DEFLATED, compresslevel=level))
             return stack.enter_context(archive.open("data.csv", "w", force_zip64=True))
