@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from unstall.emulate.order import Order, permuted
 
 from unstall.emulate import cautions, delays, find_max, needs, schedule
 from unstall.emulate.config.workload import (
@@ -25,7 +26,6 @@ from unstall.emulate.config.workload import (
     Workload,
 )
 from unstall.emulate.data import reading, sizes
-from unstall.emulate.order import Order, permuted
 from unstall.emulate.ranks import Ranks
 
 SHUFFLES = st.sampled_from(["off", "seed"])

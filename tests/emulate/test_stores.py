@@ -6,10 +6,10 @@ import threading
 from dataclasses import replace
 
 import pytest
+from unstall.emulate.stores import store_of
 
 from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.config.workload import Storage
-from unstall.emulate.stores import store_of
 
 
 @pytest.fixture(params=["local", "s3"])
