@@ -16,6 +16,7 @@ from unstall.benchmarking import result
 from unstall.cli import _unstall
 from unstall.common.errors import UsageError
 from unstall.comparison import result as comparison_result
+from unstall.emulate.outputs.metrics import Block, CheckpointTransfer, Epoch
 from unstall.live.alerts import ALERT_RULES
 from unstall.live.metrics import METRIC_DESCRIPTIONS
 from unstall.live.status import Alert
@@ -141,9 +142,9 @@ def test_every_json_key_is_documented(module, pages):
         StageCost,
         ProcessFigures,
         MeasuredResult,
-        emulation.Block,
-        emulation.Transfer,
-        emulation.Epoch,
+        Block,
+        CheckpointTransfer,
+        Epoch,
     )
     records = [
         one for one in vars(module).values() if dataclasses.is_dataclass(one) and one.__module__ == module.__name__

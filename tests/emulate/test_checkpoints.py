@@ -12,14 +12,17 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from unstall.emulate.checkpoints.sizes import File
+from unstall.emulate.stores import store_of
 
 from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.checkpoints import archive, folders, sizes
 from unstall.emulate.checkpoints.checkpointer import Checkpointer, check
-from unstall.emulate.checkpoints.content import PIECE_BYTES, Content
-from unstall.emulate.checkpoints.sizes import File, Tensor
+from unstall.emulate.checkpoints.layout import Tensor, total_bytes
+from unstall.emulate.checkpoints.torch_format import PIECE_BYTES
 from unstall.emulate.config.workload import Checkpoint, Model, Parallelism, Transformer, Workload
-from unstall.emulate.stores import LocalStore, store_of
+from unstall.emulate.storage.base import LocalStore
+from unstall.report.renderers.markup import Content
 
 FIRST, STEP = (1, 1), "global_epoch1_step1"
 BLOB = "model_states-0.pt"
@@ -75,7 +78,7 @@ def stored(folder):
 def test_mlperf_s_models_have_their_sizes(layers, shape, spread, ranks, parameters, gib):
     model = transformer(layers, (128256, *shape), tensor=spread[0], pipeline=spread[1], zero_stage=spread[2])
     assert sizes.parameters(model) == parameters
-    assert round(sizes.total_bytes(workload(model), ranks) / 2**30, 2) == gib
+    assert round(total_bytes(workload(model), ranks) / 2**30, 2) == gib
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
@@ -88,7 +91,7 @@ def test_totals_are_those_of_the_ranks_and_no_two_share_a_file(tensor, pipeline,
     work, ranks = workload(model, mode="subset"), 1 + ranks % (tensor * pipeline * data)
     sizes.check(work, ranks)
     files = [file for rank in range(ranks) for file in sizes.files_of(work, rank, ranks)]
-    assert sizes.total_bytes(work, ranks) == sum(file.bytes for file in files)
+    assert total_bytes(work, ranks) == sum(file.bytes for file in files)
     assert sizes.file_count(work, ranks) == len({file.name for file in files}) == len(files)
 
 

@@ -22,6 +22,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from PIL import Image
 
 from unstall.common.errors import UnstallError, UsageError
+from unstall.emulate.config import editing
 from unstall.emulate.config.workload import (
     Column,
     Dataset,
@@ -33,9 +34,10 @@ from unstall.emulate.config.workload import (
     Workflow,
     Workload,
 )
-from unstall.emulate.data import formats, generation, listing, needs, reading, sizes
+from unstall.emulate.data import formats, generation, needs, reading, sizes
 from unstall.emulate.data.access import Access
 from unstall.emulate.data.formats.base import Context
+from unstall.emulate.data.layout import sample_bytes
 from unstall.emulate.ranks import Ranks
 
 FORMATS = ["npz", "npy", "hdf5", "jpeg", "png", "csv", "tfrecord", "indexed_binary", "mmap_indexed_binary", "parquet"]
@@ -52,7 +54,7 @@ def workload_in(folder, format, **keys):
 def generated(folder, format, storage=None, **keys):
     workload = replace(workload_in(folder, format, **keys), storage=storage or Storage())
     generation.generate(workload, Ranks(), lambda *_: None, print)
-    return workload, listing.find(workload, "train")
+    return workload, editing.find(workload, "train")
 
 
 def reading_with(workload, **keys):
@@ -159,7 +161,7 @@ def test_compressibility_is_the_part_that_is_zeros(tmp_path):
 
 def test_shapes_with_a_spread_are_those_of_dlio(tmp_path):
     workload, files = generated(tmp_path, "npz", num_files_eval=1, record_length_bytes_stdev=3000)
-    archives = [np.load(path) for path in (*files, *listing.find(workload, "valid"))]
+    archives = [np.load(path) for path in (*files, *editing.find(workload, "valid"))]
     assert [one["x"].shape for one in archives] == [(119, 110, 3), (76, 99, 3), (109, 89, 3)]
     assert (archives[0]["y"].tolist(), archives[0]["y"].dtype) == ([0, 0, 0], np.int64)
 
@@ -173,7 +175,7 @@ def test_a_sample_of_many_pieces_is_streamed(tmp_path, format, monkeypatch):
     assert np.shape(samples) == (3, 2310 * (2 if format in ("tfrecord", "indexed_binary") else 1))
     assert np.count_nonzero(samples) > 0.98 * np.size(samples)
     assert decoded(workload, files) == samples
-    assert sizes.sample_bytes(workload.dataset) == 4620
+    assert sample_bytes(workload.dataset) == 4620
 
 
 def test_hdf5_has_the_layout_that_is_asked_for(tmp_path):
@@ -259,7 +261,7 @@ def test_files_from_elsewhere_are_read(tmp_path, format, plant):
     (tmp_path / "train").mkdir()
     plant(tmp_path / "train" / f"theirs.{format}")
     workload = workload_in(tmp_path, format, num_files_train=1)
-    files = listing.find(workload, "train")
+    files = editing.find(workload, "train")
     assert decoded(workload, files) == PLANTED.reshape(3, 4).tolist()
     assert read(workload, files, range(3), decode=False) == read(workload, files, range(3))
     more = replace(workload, dataset=replace(workload.dataset, num_samples_per_file=5))
@@ -278,7 +280,7 @@ def test_parquet_columns_and_their_selection(tmp_path, decode):
     assert table.schema.types[:3] == [pa.list_(pa.float32(), 2000), pa.int64(), pa.string()]
     assert {len(text) for text in table["a.string"].to_pylist()} == {9}
     assert [footer.row_group(group).num_rows for group in range(3)] == [40, 40, 20]
-    assert sizes.sample_bytes(workload.dataset) == 8035
+    assert sample_bytes(workload.dataset) == 8035
 
     def bytes_of_second_group(workload):
         return read(workload, files, range(80), decode) - read(workload, files, range(40), decode)

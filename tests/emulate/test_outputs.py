@@ -15,13 +15,14 @@ import pytest
 
 from unstall.common.errors import RunFileError, UnstallError, UsageError
 from unstall.emulate.config.workload import Dataset, Excluded, Model, Output, Reader, Workflow, Workload
-from unstall.emulate.outputs import figures, host, iostat, iostat_file, json_file, names, stored, summary, trace
-from unstall.emulate.outputs.figures import GB, MB, Rates
-from unstall.emulate.outputs.log import Log
+from unstall.emulate.outputs import figures, iostat, json_file, names, settings, stored, summary, trace
+from unstall.emulate.outputs.documents import Host
+from unstall.emulate.outputs.files import Log
+from unstall.emulate.outputs.metrics import GB, MB, Block, CheckpointTransfer, Epoch, Rates
 from unstall.emulate.outputs.postprocess import is_our_report, write_report
 from unstall.emulate.outputs.results import Results
 from unstall.emulate.ranks import Ranks
-from unstall.runfile.emulation import Block, Epoch, Transfer
+from unstall.runfile.ownership import is_ours
 
 START = datetime(2026, 3, 4, 10, 0, 0).timestamp()
 TIMESTAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}"
@@ -65,7 +66,7 @@ def epoch(number=1, rank=0, compute=0.75):
         seconds=9,
         end=start + 13,
         blocks=(block([3 - compute] + [1 - compute] * 4, compute, start),),
-        saves=(Transfer(number=1, start=start + 7, seconds=1.0 + rank, bytes=GB * (3 - 2 * rank)),),
+        saves=(CheckpointTransfer(number=1, start=start + 7, seconds=1.0 + rank, bytes=GB * (3 - 2 * rank)),),
         evaluation=block([1.5, 0.5, 0.5], 0.5, start + 9),
         read_bytes=70 * MB,
     )
@@ -215,8 +216,8 @@ def test_each_rank_has_its_own_times(folder):
     assert steps["1"]["load"] == {"block1": [2.75, 0.75, 0.75, 0.75, 0.75], "eval": [1.5, 0.5, 0.5]}
     assert steps["1"]["au"] == {"block1": 25, "eval": 50}
     assert steps["1"]["throughput"] == {"block1": 4, "eval": 1.5}
-    assert {path.name for path in folder.iterdir() if not names.is_ours(path.name)} == {"dlio.log", "dlio_config"}
-    assert not any(map(names.is_ours, ["my_output.json", "0_output.json.bak", "summary.json\n", "trace.pfw"]))
+    assert {path.name for path in folder.iterdir() if not is_ours(path.name)} == {"dlio.log", "dlio_config"}
+    assert not any(map(is_ours, ["my_output.json", "0_output.json.bak", "summary.json\n", "trace.pfw"]))
 
 
 def test_the_log_has_the_lines_that_scripts_match_once(folder):
@@ -260,7 +261,10 @@ def test_an_epoch_of_one_step_is_not_measured(tmp_path):
 
 def test_checkpoints_alone_take_as_long_as_the_slowest_rank(tmp_path):
     def loads(*seconds):
-        each = [Transfer(number=at, start=START + 5 * at, seconds=one, bytes=GB) for at, one in enumerate(seconds, 1)]
+        each = [
+            CheckpointTransfer(number=at, start=START + 5 * at, seconds=one, bytes=GB)
+            for at, one in enumerate(seconds, 1)
+        ]
         return [Epoch(number=1, start=START, seconds=20, end=START + 20, loads=tuple(each))]
 
     asked = Workload(workflow=Workflow(train=False, checkpoint=True))
@@ -275,7 +279,7 @@ def test_checkpoints_alone_take_as_long_as_the_slowest_rank(tmp_path):
 
 
 def test_caching_is_judged_for_each_host():
-    big, small = host.Host("big", 8, 4 * GB), host.Host("small", 2, GB)
+    big, small = Host("big", 8, 4 * GB), Host("small", 2, GB)
     found = summary.hosts([big, small, big, big], workload(1, 4), GB / 4)
     assert (found["data_size_per_host_GB"], found["potential_caching"]) == (3, [1, 0])
     assert (found["host_cpu_count"], found["host_memory_GB"]) == ([8, 2], [4, 1])
@@ -491,4 +495,4 @@ def test_the_real_iostat_is_recorded(tmp_path):
     with iostat.recorded(tmp_path, ()):
         while b"avg-cpu" not in path.read_bytes():
             time.sleep(0.02)
-    assert before <= iostat_file.read(path).moments[0] <= datetime.now()
+    assert before <= settings.read(path).moments[0] <= datetime.now()

@@ -10,7 +10,9 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 import click
 
-from unstall.cli import flags, outputs, screen
+from unstall.cli import flags, screen
+from unstall.cli.outputs import write_atomically
+from unstall.cli.screen import announce_folder, exit_status
 from unstall.common.errors import UsageError
 
 if TYPE_CHECKING:
@@ -100,7 +102,7 @@ def emulate(**values: Any) -> None:
         try:
             _use_workload(join_job(), options)
         except ReportedByRankZero as error:
-            sys.exit(screen.status_of(error.cause))
+            sys.exit(exit_status(error.cause))
 
 
 @click.command()
@@ -175,7 +177,7 @@ def _write_workload_from_run(run_folder: Path, output: Path | None, *, force: bo
     # A workload file is meant to be edited, so even one that unstall wrote is kept.
     if os.path.lexists(output) and not (force and output.is_file()):
         raise UsageError(f"{output} exists. Choose another name, or replace a file with --force.")
-    with outputs.whole(output) as file:
+    with write_atomically(output) as file:
         file.write(text)
 
 
@@ -223,5 +225,5 @@ def _use_workload(ranks: Ranks, options: _Options) -> None:
         folder = run_workload(composed, ranks, ["unstall", *sys.argv[1:]], now, force=options.force)
         workflow = composed.workload.workflow
         if ranks.rank == 0 and (workflow.train or workflow.checkpoint):
-            screen.announce(folder, "report")
+            announce_folder(folder, "report")
             screen.show(load(folder), sys.stdout, options.format)

@@ -12,7 +12,7 @@ from statistics import fmean
 
 import psutil
 
-from unstall.benchmarking import data_files
+from unstall.benchmarking.trials import page_cache
 from unstall.capture.launcher import limits
 from unstall.common.errors import UsageError
 from unstall.emulate import job, preflight
@@ -166,4 +166,4 @@ def _evict_from_page_cache(shard: Shard) -> None:
         per_file = shard.workload.dataset.num_samples_per_file
         numbers = {sample // per_file for batch in shard.batches(1, range(shard.steps)) for sample in batch}
     for number in numbers:
-        data_files.evict(shard.files[number])
+        page_cache.evict(shard.files[number])

@@ -30,7 +30,7 @@ from unstall.emulate.outputs.folder import create_output_folder
 from unstall.emulate.outputs.results import Results
 from unstall.emulate.ranks import Ranks
 from unstall.runfile import layout
-from unstall.runfile.folder import write_whole
+from unstall.runfile.folder import write_atomically
 
 FilesBySplit = Mapping[Split, "FileList | None"]
 
@@ -124,7 +124,7 @@ def _run_and_record(workload: Workload, ranks: Ranks, files: FilesBySplit, folde
         ranks.barrier()
     emulation = results.finish()
     if ranks.rank == 0:
-        write_whole(folder / layout.EMULATION, json.dumps(dataclasses.asdict(emulation), indent=2).encode())
+        write_atomically(folder / layout.EMULATION, json.dumps(dataclasses.asdict(emulation), indent=2).encode())
     ranks.barrier()
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from unstall.common.errors import UnstallError, UsageError
 from unstall.runfile import ownership
-from unstall.runfile.folder import write_whole
+from unstall.runfile.folder import write_atomically
 
 _HEADER = b"#!/bin/sh\n# Written by unstall.\n"
 _SUBCOMMANDS = {
@@ -32,7 +32,7 @@ def write_launchers(folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         for path in paths:
             command = f'exec {shlex.join([sys.executable, "-c", _START_UNSTALL])} {_SUBCOMMANDS[path.name]} "$@"\n'
-            write_whole(path, _HEADER + os.fsencode(command))
+            write_atomically(path, _HEADER + os.fsencode(command))
             path.chmod(0o755)
     except OSError as error:
         raise UnstallError(f"Cannot write to {folder}: {error.strerror}. Choose a writable folder.") from error

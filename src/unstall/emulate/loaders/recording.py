@@ -12,7 +12,7 @@ from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed
 from unstall.capture.sampler.account import Account
 from unstall.emulate.loaders.shard import Loader, Shard
-from unstall.runfile.run import EMULATED
+from unstall.runfile.events import EMULATED
 
 
 class RecordedLoader:

@@ -14,12 +14,14 @@ import yaml
 from unstall.capture import session
 from unstall.capture.launcher import claim, manifest
 from unstall.common.errors import RunFileError, UsageError
+from unstall.common.masking.text import mask_command
 from unstall.common.version import VERSION
 from unstall.emulate.config import writing
 from unstall.emulate.config.compose import Composed
 from unstall.emulate.outputs import files, postprocess
-from unstall.runfile import folder as folders
-from unstall.runfile import layout, masking, ownership
+from unstall.runfile import layout, ownership
+from unstall.runfile.folder import create_dated_folder, write_atomically
+from unstall.runfile.ownership import find_manifest, list_run_files
 
 _CONFIG, _OVERRIDES, _HYDRA = _CONFIG_FILES = "config.yaml", "overrides.yaml", "hydra.yaml"
 _SIGNATURE = "# Written by unstall"
@@ -61,7 +63,7 @@ def create_output_folder(
             return _find_earlier_results(folder, run_dir_for(folder) / config_subdir, log_name)
 
         # Even a workload that only generates ends an earlier run, whose configuration it is about to replace.
-        if is_run or ownership.manifest_of(wanted):
+        if is_run or find_manifest(wanted):
             description = manifest.describe(command, io=session.ENVIRONMENT_IO in os.environ)
             claiming = claim.claimed(wanted, description, force=force, results=find_earlier_results)
             with contextlib.ExitStack() as brief_stack:
@@ -80,7 +82,7 @@ def create_output_folder(
 
 def _create_run_dir(model_name: str, now: datetime) -> Path:
     parent = Path("hydra_log", model_name.replace(os.sep, "_").lstrip(".") or "default")
-    return folders.new_folder(parent=parent, stamp=f"{now:%Y-%m-%d-%H-%M-%S}")
+    return create_dated_folder(parent=parent, stamp=f"{now:%Y-%m-%d-%H-%M-%S}")
 
 
 def _find_earlier_results(folder: Path, config_folder: Path, log_name: str) -> list[Path]:
@@ -88,7 +90,7 @@ def _find_earlier_results(folder: Path, config_folder: Path, log_name: str) -> l
     was_emulation = ownership.ran_emulation(folder)
     results = [path for path in folder.glob("*") if files.is_result_name(path.name)]
     foreign = [path for path in results if not (was_emulation and ownership.is_ours(path, _RESULT_START))]
-    if os.path.lexists(emulation := folder / layout.EMULATION) and emulation not in ownership.files_of_run(folder):
+    if os.path.lexists(emulation := folder / layout.EMULATION) and emulation not in list_run_files(folder):
         foreign.append(emulation)
     if not ownership.is_ours(config_folder / _HYDRA, _SIGNATURE.encode()):
         foreign += [config_folder / name for name in _CONFIG_FILES if os.path.lexists(config_folder / name)]
@@ -102,7 +104,7 @@ def _find_earlier_results(folder: Path, config_folder: Path, log_name: str) -> l
 
 def _save_configuration(composed: Composed, run_dir: Path, config_folder: Path) -> None:
     """Write the three files that Hydra would. The signed one comes first, since it marks the others as unstall's."""
-    overrides = list(masking.command(composed.overrides, lenient=True))
+    overrides = list(mask_command(composed.overrides, lenient=True))
     hydra = {
         "run": {"dir": str(run_dir)},
         "output_subdir": config_folder.name,
@@ -116,4 +118,4 @@ def _save_configuration(composed: Composed, run_dir: Path, config_folder: Path) 
     }
     config_folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():
-        folders.write_whole(config_folder / name, text.encode(errors="replace"))
+        write_atomically(config_folder / name, text.encode(errors="replace"))

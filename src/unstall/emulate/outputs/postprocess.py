@@ -17,7 +17,7 @@ from unstall.emulate.outputs import files, settings, stored
 from unstall.emulate.outputs.documents import EVALUATION_KEY
 from unstall.emulate.outputs.metrics import MB
 from unstall.emulate.outputs.stored import DiskReading, IostatLog, Span, StepTotals, StoredEpoch, Summary
-from unstall.runfile.folder import write_whole
+from unstall.runfile.folder import write_atomically
 
 _HEADING = "DLIO v1.0 Report\n\nWritten by unstall."
 _LABEL_WIDTH = 35
@@ -69,7 +69,7 @@ def write_report(
         step_totals=stored.read_step_totals(folder, summary.num_accelerators, epochs),
         iostat=stored.read_iostat(iostat_path) if os.path.lexists(iostat_path) else None,
     )
-    write_whole(path, "\n".join(line.rstrip() for line in _report_lines(run)).encode())
+    write_atomically(path, "\n".join(line.rstrip() for line in _report_lines(run)).encode())
     return path
 
 

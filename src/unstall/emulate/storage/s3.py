@@ -11,10 +11,11 @@ from typing import Any, BinaryIO, ClassVar, cast
 
 from unstall.common import extras
 from unstall.common.errors import UnstallError
+from unstall.common.masking.allow_list import is_secret
+from unstall.common.masking.text import mask_echoes
+from unstall.common.masking.words import MASK
 from unstall.emulate.config.workload import StorageOptions
 from unstall.emulate.storage.base import Store
-from unstall.runfile import masking
-from unstall.runfile.allow_list import is_secret
 
 _CONNECT_TIMEOUT_SECONDS = 5
 _PROBE_TIMEOUT_SECONDS = 10  # A wrong address should fail quickly.
@@ -164,7 +165,7 @@ class S3Store(Store):
     def _mask_secrets(self, text: str) -> str:
         configured = (self._options.secret_access_key, self._options.access_key_id)
         inherited = (value for name, value in os.environ.items() if name.startswith("AWS_") and is_secret(name))
-        return masking.echoes(text, dict.fromkeys(filter(None, (*configured, *inherited)), masking.MASK))
+        return mask_echoes(text, dict.fromkeys(filter(None, (*configured, *inherited)), MASK))
 
 
 class _S3File(io.BufferedIOBase):
