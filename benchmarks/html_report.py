@@ -9,7 +9,7 @@ from pathlib import Path
 
 from common import ROOT, UNSTALL, print_table
 
-sys.path.append(str(ROOT / "tests"))
+sys.path.extend([str(ROOT / "tests"), str(ROOT / "tests" / "report")])
 import html_runs
 
 # Ranks, workers of each, and batches in all.
@@ -25,7 +25,7 @@ def seconds(*words: object) -> str:
 
 
 def in_browser(browser: object, path: Path, expression: str) -> str:
-    """The median of five fresh pages."""
+    """Return the median time that the expression gives on five fresh pages."""
     times = []
     for _ in range(5):
         with html_runs.opened(browser, path) as page:

@@ -13,7 +13,7 @@ from common import ROOT, print_table
 
 from unstall.report import trace
 
-sys.path.insert(0, str(ROOT / "tests"))
+sys.path.insert(0, str(ROOT / "tests" / "report"))
 from planted_trace import FILE_CALL, file_calls, long_run
 from trace_processor import TraceProcessor
 
@@ -21,7 +21,7 @@ STALLS = 100
 
 
 def planted(batches):
-    """With four workers, and a file call for each batch."""
+    """Build a run with four workers, and a file call for each batch."""
     run = long_run(batches, np.random.default_rng(1).choice(batches, STALLS, replace=False))
     logs = []
     for worker in run.streams[1:]:
@@ -33,9 +33,9 @@ def planted(batches):
 
 
 def plain(run, file):
-    """Six slices a batch, with no details, arrows or counters."""
-    pairs = [(one.calls, "start", "end") for one in run.streams] * 2 + [(log.calls, "start", "end") for log in run.io]
-    pairs += [(one.work, "start", end) for one in run.streams for end in ("fetched", "collated", "sent")]
+    """Write six slices a batch, with no details, arrows or counters."""
+    pairs = [(stream.calls, "start", "end") for stream in run.streams] * 2 + [(log.calls, "start", "end") for log in run.io]
+    pairs += [(stream.work, "start", end) for stream in run.streams for end in ("fetched", "collated", "sent")]
     for rows, *columns in pairs:
         for start, end in rows[columns].tolist():
             event = {"ph": "X", "name": "wait", "pid": 1, "tid": 1, "ts": start / 1e3, "dur": (end - start) / 1e3}

@@ -1,4 +1,4 @@
-"""Long planted runs, and a browser that notes all that a page should not do. The benchmark uses them too."""
+"""Write long runs, and open pages in a browser that fails on any error. The benchmark uses these too."""
 
 import contextlib
 import shutil
@@ -14,7 +14,7 @@ CHROMIUM = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", 
 
 
 def plant(folder, batches, spikes=(), *, rank=0, workers=0, name="Images"):
-    """Waits of 0.5 to 1.5 ms and steps of 4 ms. `spikes` maps a batch's number, from 1, to its wait in milliseconds."""
+    """Write a run with waits of about 1 ms and steps of 4 ms. `spikes` maps a batch's number, from 1, to its wait."""
     run = Synthetic(folder)
     source, epoch = run.source(name, rank=rank, num_workers=workers), next(run.ids)
     waits = np.random.default_rng(rank).integers(MS // 2, 3 * MS // 2, batches)
@@ -46,13 +46,13 @@ def browser():
 
 @contextlib.contextmanager
 def opened(launched, path, **options):
-    """Fails at the end if the page logged anything, raised, or asked for anything but itself."""
-    page, wrongs = launched.new_page(offline=True, **options), []
+    """Open a page, and fail at the end if it logged anything, raised, or asked for anything but itself."""
+    page, problems = launched.new_page(offline=True, **options), []
     page.set_default_timeout(20_000)
-    page.on("console", lambda message: wrongs.append(message.text))
-    page.on("pageerror", lambda error: wrongs.append(str(error)))
-    page.on("request", lambda request: request.url == path.as_uri() or wrongs.append(request.url))
+    page.on("console", lambda message: problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
     page.goto(path.as_uri())
     yield page
     page.close()
-    assert not wrongs, wrongs
+    assert not problems, problems

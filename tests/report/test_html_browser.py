@@ -14,7 +14,7 @@ import unstall
 from unstall.api import rendering
 from unstall.runfile.emulation import Attempt, Capacity, Emulation
 
-pytestmark = pytest.mark.skipif(html_runs.CHROMIUM is None, reason="needs chromium on PATH")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(html_runs.CHROMIUM is None, reason="needs chromium on PATH")]
 
 RUN, BENCHMARK, HISTORY = (TESTS / "fixtures" / name for name in ("format-1", "benchmark-1", "history-1"))
 MARKUP = """</script><!--<img src=x onerror="window.ran=1">' {{7*7}} &amp;"""
@@ -24,7 +24,7 @@ WAITING = """() => {
     const copy = new OffscreenCanvas(canvas.width, canvas.height).getContext("2d");
     copy.drawImage(canvas, 0, 0);
     const {data} = copy.getImageData(0, 2 * 33, canvas.width, 1);
-    return data.filter((red, at) => at % 4 == 0 && red == 0xc2 && data[at + 1] == 0x41).length / canvas.width;
+    return data.filter((red, i) => i % 4 == 0 && red == 0xc2 && data[i + 1] == 0x41).length / canvas.width;
 }"""
 
 
@@ -49,7 +49,7 @@ def shown_seconds(page):
     return [float(end.replace(",", "")) for end in ends]
 
 
-def staged(folder, name="Images", stage="read"):
+def report_with_stages(folder, name="Images", stage="read"):
     run = Synthetic(folder, command=("python", name))
     run.epoch(source := run.source(name, location=name), [10] * 39 + [500], step=1)
     run.spend(source, stage, cpu=700)
@@ -65,7 +65,7 @@ def test_every_kind_of_page_is_clean_and_fits_a_phone(show, tmp_path):
         workload="a", accelerators=0, required_utilisation=0.9, limit="utilisation", attempts=(attempt,)
     )
     pages = {
-        "Input-bound": staged(tmp_path / "long", "x" * 300),
+        "Input-bound": report_with_stages(tmp_path / "long", "x" * 300),
         "Inconclusive": unstall.load(Synthetic(tmp_path / "empty").close()),
         "Emulated unet": replace(unstall.load(RUN), emulation=emulation),
         "Benchmark": unstall.load(BENCHMARK),
@@ -75,18 +75,18 @@ def test_every_kind_of_page_is_clean_and_fits_a_phone(show, tmp_path):
     }
     for title, result in pages.items():
         with show(result, viewport={"width": 360, "height": 700}) as page:
-            page.evaluate("document.querySelectorAll('details').forEach((one) => (one.open = true))")
+            page.evaluate("document.querySelectorAll('details').forEach((fold) => (fold.open = true))")
             assert title in page.inner_text("h1")
             assert page.evaluate("document.documentElement.scrollWidth") == 360, title
 
 
 def test_names_with_markup_stay_text(show, tmp_path):
-    with show(staged(tmp_path / "run", MARKUP, MARKUP)) as page:
+    with show(report_with_stages(tmp_path / "run", MARKUP, MARKUP)) as page:
         page.press("canvas", "n")
         for place in (".timeline .readout", ".frames", "#fixes", "#what-if", "#source", "#loaders", "#program"):
             assert MARKUP in page.inner_text(place), place
         assert page.evaluate("[window.ran, document.images.length]") == [None, 0]
-    records = [{"name": MARKUP, MARKUP: 1 + at} for at in range(3)]
+    records = [{"name": MARKUP, MARKUP: 1 + number} for number in range(3)]
     metric = unstall.Metric(MARKUP, MARKUP, "higher")
     (history := unstall.History(tmp_path / "history")).add(records)
     for result in (unstall.compare(records, metric=metric), history.trends(metric=metric)):
@@ -103,7 +103,7 @@ def test_one_spike_is_found_by_pointer_and_by_keyboard(show, tmp_path):
         for _ in range(4):  # drag around the mark, as it shows, ever closer
             box, x = (
                 canvas.bounding_box(),
-                page.evaluate("timelines[0].drawing.x(timelines[0].tracks[0].stalls[0].start)"),
+                page.evaluate("timelines[0].drawing.x(timelines[0].loaders[0].stalls[0].start)"),
             )
             page.mouse.move(box["x"] + x - 35, box["y"] + 40)
             page.mouse.down()
@@ -141,7 +141,7 @@ def test_a_stall_of_another_rank_brings_up_its_workers(show, tmp_path):
 
 def test_tab_reaches_every_control_and_the_flame_graph_takes_keys(show, tmp_path):
     focused = "[document.activeElement.tagName, getComputedStyle(document.activeElement).outlineStyle]"
-    with show(staged(tmp_path / "run")) as page:
+    with show(report_with_stages(tmp_path / "run")) as page:
         stops = []
         while not page.locator(".frames :focus").count():
             page.keyboard.press("Tab")
@@ -168,12 +168,12 @@ def test_the_theme_follows_the_system_until_it_is_switched_and_print_is_light(sh
 
 
 def test_results_show_in_a_notebook_each_in_its_own_frame(show, tmp_path):
-    results = (staged(tmp_path / "run", MARKUP), unstall.Recording(RUN), unstall.compare(BENCHMARK))
+    results = (report_with_stages(tmp_path / "run", MARKUP), unstall.Recording(RUN), unstall.compare(BENCHMARK))
     outputs = [DisplayFormatter().format(result)[0]["text/html"] for result in results]
     assert all(hasattr(kind, "_repr_html_") for kind in rendering.Result.__args__)
     notebook = '<!doctype html><meta charset="utf-8"><link rel="icon" href="data:,"><style>h1 { display: none }</style>'
     with show(notebook + "".join(outputs)) as page:
-        first, second, third = (page.frame_locator("iframe").nth(at) for at in range(3))
+        first, second, third = (page.frame_locator("iframe").nth(index) for index in range(3))
         assert all(frame.locator("h1").is_visible() for frame in (first, second, third))
         assert page.evaluate("getComputedStyle(document.body).margin") == "8px"
         before = second.locator(".timeline .readout").inner_text()
