@@ -146,7 +146,7 @@ def test_a_write_that_fails_halfway_leaves_the_old_file(tmp_path):
 
 def test_a_trace_needs_one_run(command):
     status, _, errors = command("report", BENCHMARK, "--trace", "out")
-    assert status == 2 and f"{BENCHMARK}/trials/0001" in errors and "0002" not in errors
+    assert status == 2 and f"{BENCHMARK}/trials/0001" in errors and errors.count("sleepy") == 1
     status, _, errors = command("report", HISTORY, "--trace", "out")
     assert status == 2 and "is a history" in errors
     status, _, _ = command("report", BENCHMARK / "trials" / "0001", "--trace", "out")

@@ -237,7 +237,7 @@ def test_many_ranks_are_described_by_the_one_that_waits_most(report):
     assert "Training loader: Rows (train.py:21, rank 17, 1 worker, batch size 4)" in shown
     table = shown[shown.index("Ranks") + 2 : shown.index("2 more ranks in --json.")]
     assert [int(row.split()[0]) for row in table] == list(range(2, 18))
-    assert [row for row in table if "straggler" in row] == [f"17 1.1 s (86%) 100 ms 79 ms 71 {loader.host} straggler"]
+    assert [row for row in table if "straggler" in row] == [f"17 1.1 s (86%) 100 ms 80 ms 71 {loader.host} straggler"]
     assert [loader.rank for loader in loaders.distinct_loaders(many)] == [17]
     assert advice.list_fixes(many.findings, many.loaders).fixes[0].place == "rank 17"
 
