@@ -34,7 +34,7 @@ def planted(batches):
 
 def plain(run, file):
     """Write six slices a batch, with no details, arrows or counters."""
-    pairs = [(stream.calls, "start", "end") for stream in run.streams] * 2 + [(log.calls, "start", "end") for log in run.io]
+    pairs = [(s.calls, "start", "end") for s in run.ss] * 2 + [(log.calls, "start", "end") for log in run.io]
     pairs += [(stream.work, "start", end) for stream in run.streams for end in ("fetched", "collated", "sent")]
     for rows, *columns in pairs:
         for start, end in rows[columns].tolist():
