@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from collections.abc import Callable
     from typing import ParamSpec, TypeVar
 
-    from unstall.capture.recorder import Recorder
+    from unstall.capture.recorder.process import ProcessRecorder
 
     P = ParamSpec("P")
     T = TypeVar("T")
@@ -31,29 +31,29 @@ WARNING_TOKEN = "unwarned"
 class Session:
     """One process's part in a run.
 
-    `lease` is a temporary folder that lives as long as the run. The first process to fail removes a token
-    from it and warns, which keeps the warning single even when the run's own disk is the trouble.
+    `lease` is a temporary folder that lives as long as the run. The first process to fail removes a token from it and
+    warns. So there is one warning for the whole run, even when the run's own disk is the trouble.
     """
 
     def __init__(self, folder: str, lease: str) -> None:
         self.folder = folder
         self.lease = lease
-        self.recorder: Recorder | None = None
+        self.recorder: ProcessRecorder | None = None
         self.in_worker = False
         self.failed = False
         self.lock = RLock()
-        self.stderr = file_behind(2) if sys.__stderr__ is not None else None
+        self.stderr = file_identity(2) if sys.__stderr__ is not None else None
 
     def fail(self, error: BaseException) -> None:
         """Stop recording in this process, and warn unless another process has."""
         if self.failed:
             return
         self.failed = True
-        cause = (error.strerror if isinstance(error, OSError) else None) or _describe(error)
+        cause = (error.strerror if isinstance(error, OSError) else None) or _describe_error(error)
         if self.recorder is not None:
             self.recorder.abandon(None if isinstance(error, OSError) else cause)
         # The program may have closed its stderr, and opened a file of its own under that number.
-        if self._first_to_fail() and self.stderr is not None and file_behind(2) == self.stderr:
+        if self._claim_warning() and self.stderr is not None and file_identity(2) == self.stderr:
             warning = f"unstall: warning: recording to {self.folder} stopped ({cause}). The program runs on.\n"
             try:  # noqa: SIM105 - contextlib is too heavy an import here
                 os.write(2, warning.encode(errors="replace"))
@@ -61,10 +61,11 @@ class Session:
                 pass
 
     def has_lease(self) -> bool:
-        """Whether that folder is there. Unlike `stat`, this call is not among those that `--io` records."""
+        """Return whether the lease folder exists. Unlike `stat`, the call that this makes is not logged by `--io`."""
         return os.access(self.lease, os.F_OK)
 
-    def _first_to_fail(self) -> bool:
+    def _claim_warning(self) -> bool:
+        """Return whether this process is the one that should warn."""
         try:
             os.unlink(os.path.join(self.lease or os.devnull, WARNING_TOKEN))
         except OSError:
@@ -76,24 +77,6 @@ class Session:
 current: Session | None = None
 
 
-def _describe(error: BaseException) -> str:
-    """Its type and its masked text, which may quote the program's data."""
-    try:
-        from unstall.common.masking.text import mask_text
-    except (ImportError, OSError):  # the interpreter is shutting down, or has no descriptor left
-        return type(error).__name__
-    return f"{type(error).__name__}: {mask_text(str(error))}"
-
-
-def file_behind(descriptor: int) -> tuple[int, int] | None:
-    """The device and inode that a descriptor stands for now; None if it is closed."""
-    try:
-        status = os.fstat(descriptor)
-    except OSError:
-        return None
-    return status.st_dev, status.st_ino
-
-
 def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
     """Make a failure of `function` end the recording and not the program. It must not run the user's loader."""
 
@@ -101,7 +84,7 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
         try:
             return function(*args, **kwargs)
         except Exception as error:
-            if from_signal_handler(error):
+            if is_from_signal_handler(error):
                 raise
             if current is not None:
                 current.fail(error)
@@ -110,12 +93,12 @@ def guarded(function: Callable[P, T]) -> Callable[P, T | None]:
     return guard
 
 
-def optional(probe: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
-    """Run a probe of the program's own objects. If they are too odd for it, the report says so and the rest goes on."""
+def try_inspect(inspect: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | None:
+    """Call a function that reads the program's objects. If they are too odd for it, leave a note and return None."""
     try:
-        return probe(*args, **kwargs)
+        return inspect(*args, **kwargs)
     except Exception as error:
-        if from_signal_handler(error):
+        if is_from_signal_handler(error):
             raise
         if current is not None and current.recorder is not None:
             current.recorder.note(
@@ -124,8 +107,8 @@ def optional(probe: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T | No
         return None
 
 
-def from_signal_handler(error: BaseException) -> bool:
-    """Whether one of the program's signal handlers raised `error`; those run on top of whatever code is active."""
+def is_from_signal_handler(error: BaseException) -> bool:
+    """Return whether one of the program's signal handlers raised the error. They run on top of any code, ours too."""
     import signal
 
     handlers = [signal.getsignal(number) for number in signal.valid_signals()]
@@ -139,29 +122,32 @@ def from_signal_handler(error: BaseException) -> bool:
     return False
 
 
-@guarded
-def recorder() -> Recorder | None:
-    """The recorder for loaders that this process consumes, opened on first use; None if there is to be none."""
-    session = current
-    if session is None or session.failed or session.in_worker or sys.is_finalizing():
+def file_identity(descriptor: int) -> tuple[int, int] | None:
+    """Return the device and inode that a descriptor stands for, or None if it is closed."""
+    try:
+        status = os.fstat(descriptor)
+    except OSError:
         return None
-    if session.recorder is None:
-        from unstall.capture.recorder import Recorder
-
-        with session.lock:
-            if session.recorder is None:
-                session.recorder = Recorder(session, "consumer")
-    return None if session.recorder.closed else session.recorder
+    return status.st_dev, status.st_ino
 
 
-def _after_fork() -> None:
-    # The child inherits the parent's unwritten rows; keeping them would count each one twice.
+def _describe_error(error: BaseException) -> str:
+    """Return the error's type and its text, which is masked because it may quote the program's data."""
+    try:
+        from unstall.runfile import masking
+    except (ImportError, OSError):  # the interpreter is shutting down, or has no descriptor left
+        return type(error).__name__
+    return f"{type(error).__name__}: {masking.text(str(error))}"
+
+
+def _start_anew_in_child() -> None:
+    # A forked child inherits the parent's unwritten rows; keeping them would count each one twice.
     global current
     if (parent := current) is not None:
         if parent.recorder is not None:
-            parent.recorder.disown()
+            parent.recorder.stop(forked=True)
         current = Session(parent.folder, parent.lease)
         current.in_worker, current.failed, current.stderr = parent.in_worker, parent.failed, parent.stderr
 
 
-os.register_at_fork(after_in_child=_after_fork)
+os.register_at_fork(after_in_child=_start_anew_in_child)

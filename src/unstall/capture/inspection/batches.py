@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from unstall.capture import versions
 from unstall.capture.inspection import objects
 from unstall.capture.inspection.objects import CONTAINER_TYPES, SCALAR_TYPES, members, safe_length, safe_shape
+from unstall.libraries import find_library
 from unstall.runfile.codes import UNKNOWN, CallFlag
 
 MAX_NESTING = 6
@@ -173,8 +174,9 @@ def _not_learned_yet(batch: object) -> int:
 def _is_unfinished(batch: object) -> bool:
     """Return whether the loop has yet to wait for the batch's data, in a way that is not timed."""
     bases = {(objects.class_package(base), base.__name__) for base in type(batch).__mro__}
-    if any(package == "anndata" for package, _ in bases):
-        return not versions.is_known("anndata") and members(batch).get("_is_view", True) is True
+    for library in (find_library(package) for package, _ in bases):
+        if library.lazy_batch_field is not None:  # in a known version, the adapter times the batch's reads
+            return not versions.is_known(library.name) and members(batch).get(library.lazy_batch_field, True) is True
     futures = {("concurrent", "Future"), ("_asyncio", "Future"), ("asyncio", "Future")}
     return type(batch) is CoroutineType or not bases.isdisjoint(futures)
 

@@ -11,6 +11,8 @@ import sys
 from collections.abc import Iterator
 from types import CodeType, FrameType, FunctionType
 
+from unstall.libraries import find_library
+
 HOOK_CELL = "_routed_by_"
 """The name of the last free variable in the code of a hooked function."""
 
@@ -118,7 +120,8 @@ def user_call_line() -> str | None:
 def receiving_frame() -> FrameType | None:
     """Return the innermost calling frame that does more with a batch than pass it on, as a progress bar does."""
     for frame in walk_stack(sys._getframe(1)):
-        if frame_package(frame) not in ("unstall", "tqdm") and not is_hook_code(frame.f_code):
+        package = frame_package(frame)
+        if not (package == "unstall" or find_library(package).only_passes_batches or is_hook_code(frame.f_code)):
             return frame
     return None
 

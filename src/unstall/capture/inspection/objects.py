@@ -15,15 +15,16 @@ from operator import attrgetter, itemgetter
 from types import FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any, TypeVar, cast
 
+from unstall.libraries import LIBRARIES
+
 SCALAR_TYPES = (str, bytes, int, float, bool)
 CONTAINER_TYPES = (dict, list, tuple)
 _MAX_MEMBERS = 256
 _MAX_CACHED_CLASSES = 512
 # Asking an object of these packages for its size reads a field. A lazy frame, such as Dask's, would compute it.
-_EAGER_PACKAGES = frozenset({
-    "builtins", "collections", "array", "numpy", "torch", "jax", "jaxlib", "tensorflow", "cupy", "mlx", "scipy",
-    "pandas", "pyarrow", "xarray", "h5py", "anndata", "tensordict", "PIL", "grain",
-})  # fmt: skip
+_EAGER_PACKAGES = {"builtins", "collections", "array"} | {
+    library.name for library in LIBRARIES if library.has_cheap_sizes
+}
 
 F = TypeVar("F", bound=Callable[..., object])
 

@@ -1,1 +1,6 @@
-"""Find out where the time goes while a batch is produced. docs/method.md explains why it takes four probes."""
+"""Find out where the time goes while a batch is produced.
+
+No single method sees all of it, so there are four. A thread's clocks give the totals (`clocks`). A timer samples where
+the main thread uses the CPU (`timer`). A background thread samples where threads block (`background_sampler`). And a
+tracer times a few items exactly, to place what the samples cannot (`tracer`). `thread_state` decides when each runs.
+"""

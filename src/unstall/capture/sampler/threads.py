@@ -1,68 +1,118 @@
-"""Tell from a thread's stack what it is doing: working, waiting for other threads, or waiting for workers."""
+"""Get the stacks of other threads, and tell from one whether it works, waits for threads or waits for workers."""
 
 from __future__ import annotations
 
+import gc
+import sys
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain, islice, repeat, takewhile
 from types import FrameType
+from typing import Any
 
-from unstall.capture.sampler.stacks import MAX_DEPTH, module_of
+from unstall import libraries
+from unstall.capture import versions
+from unstall.capture.inspection.locations import frame_module, walk_stack
+from unstall.capture.sampler.stacks import MAX_STACK_DEPTH
+from unstall.libraries import find_library
 
-_POOLS = ("concurrent.futures.", "multiprocessing.pool")
-_WAITS = ("threading", "queue", "selectors", "asyncio.", *_POOLS)
-_SENDERS = ("multiprocessing.queues", "multiprocessing.resource_sharer")
-# torch's and torchdata's iterators are in these while they start, await or stop their workers.
-_WORKER_WAITS = frozenset({"_get_data", "_get_iterator", "_shutdown_workers", "_pin_memory_loop"})
-# These have threads that wait for the workers, and the consumer waits for those.
-_RELAYING = ("grain.", "torchdata.nodes", "multiprocessing.connection", "multiprocessing.queues")
+_POOL_MODULES = ("concurrent.futures.", "multiprocessing.pool")
+_WAITING_MODULES = ("threading", "queue", "selectors", "multiprocessing.pool")
+_WAITING_PACKAGES = ("asyncio.", "concurrent.futures.")
+_SENDING_MODULES = ("multiprocessing.queues", "multiprocessing.resource_sharer")
+# A thread that blocks in one of these waits for workers, or for another thread that does.
+_WORKER_WAIT_MODULES = (*libraries.WORKER_WAIT_MODULES, "multiprocessing.connection", "multiprocessing.queues")
+_WORKER_CONTROL_FUNCTIONS = {name for library in libraries.LIBRARIES for name in library.worker_control_functions}
 
-own: set[int] = set()
+own_native_ids: set[int] = set()
 """The kernel's ids of unstall's threads, which `threading` does not know."""
 
 
-def _frames(frame: FrameType | None) -> Iterator[FrameType]:
-    for _ in range(MAX_DEPTH):
-        if frame is None:
-            return
-        yield frame
-        frame = frame.f_back
+def main_thread_id() -> int:
+    return threading.main_thread().ident or 0
 
 
-def waits_for_threads(frame: FrameType) -> bool:
-    """Whether the thread sits in a lock, queue, future or event loop of the standard library."""
-    module = module_of(frame)
-    return any(module == name or (name[-1] == "." and module.startswith(name)) for name in _WAITS)
-
-
-def waits_for_workers(frame: FrameType) -> bool:
-    """Whether the thread is in a loader's own dealings with its worker processes."""
-    if any(f.f_code.co_name in _WORKER_WAITS and module_of(f).startswith("torch") for f in _frames(frame)):
-        return True
-    caller = next((module_of(f) for f in _frames(frame) if not waits_for_threads(f)), "")
-    return waits_for_threads(frame) and caller.startswith(_RELAYING)
-
-
-def sends_batches(frame: FrameType) -> bool:
-    """Whether this is one of multiprocessing's own threads, which pickle batches and pass descriptors."""
-    return any(f.f_code.co_name in ("_feed", "_serve") and module_of(f) in _SENDERS for f in _frames(frame))
-
-
-def native_ids() -> dict[int | None, int | None]:
-    """The kernel's id for each of Python's thread ids."""
+def native_thread_ids() -> dict[int | None, int | None]:
+    """Return the kernel's id for each of Python's thread ids."""
     return {thread.ident: thread.native_id for thread in threading.enumerate()}
 
 
-def helpers(waiter: FrameType, others: dict[int, FrameType], older: frozenset[int]) -> list[int]:
-    """The threads that `waiter` most likely waits for.
+def waits_for_threads(frame: FrameType) -> bool:
+    """Return whether the thread sits in a lock, queue, future or event loop of the standard library."""
+    module = frame_module(frame)
+    return module in _WAITING_MODULES or module.startswith(_WAITING_PACKAGES)
+
+
+def waits_for_workers(frame: FrameType) -> bool:
+    """Return whether the thread is in a loader's own dealings with its worker processes."""
+    for outer in _stack(frame):
+        name = outer.f_code.co_name
+        if name in _WORKER_CONTROL_FUNCTIONS and name in find_library(frame_module(outer)).worker_control_functions:
+            return True
+    caller = next((frame_module(outer) for outer in _stack(frame) if not waits_for_threads(outer)), "")
+    return waits_for_threads(frame) and caller.startswith(_WORKER_WAIT_MODULES)
+
+
+def sends_batches(frame: FrameType) -> bool:
+    """Return whether this is one of multiprocessing's own threads, which pickle batches and pass descriptors."""
+    return any(
+        outer.f_code.co_name in ("_feed", "_serve") and frame_module(outer) in _SENDING_MODULES
+        for outer in _stack(frame)
+    )
+
+
+def find_helper_threads(waiter: FrameType, others: dict[int, FrameType], older: frozenset[int]) -> list[int]:
+    """Return the ids of those `others` that the thread at `waiter` most likely waits for.
 
     A heartbeat or logging thread looks busy too. So if the wait is on a pool, pool threads come first, and
     then threads that are not among the `older` ones, which were there before the first batch.
     """
-    if _in_pool(waiter):
-        others = {thread: frame for thread, frame in others.items() if _in_pool(frame)} or others
-    busy = [t for t, f in others.items() if not (waits_for_threads(f) or sends_batches(f) or waits_for_workers(f))]
-    return [thread for thread in busy if thread not in older] or busy
+    if _is_in_pool(waiter):
+        others = {thread_id: frame for thread_id, frame in others.items() if _is_in_pool(frame)} or others
+    busy = [
+        thread_id
+        for thread_id, frame in others.items()
+        if not (waits_for_threads(frame) or sends_batches(frame) or waits_for_workers(frame))
+    ]
+    return [thread_id for thread_id in busy if thread_id not in older] or busy
 
 
-def _in_pool(frame: FrameType) -> bool:
-    return any(module_of(f).startswith(_POOLS) for f in _frames(frame))
+def current_frames() -> dict[int, FrameType]:
+    """Return every thread's innermost frame, or only the caller's on an interpreter where more might be unsafe."""
+    if not versions.is_known_interpreter():
+        return {threading.get_ident(): sys._getframe(1)}
+    if sys.version_info >= (3, 12):
+        return sys._current_frames()
+    # Before Python 3.12 a collection can start wherever a frame object is made. In this call it would meet a lock that
+    # finalisers may need. In `f_back`, a finaliser could let the frame's thread run on, and free what is being read. So
+    # all the frame objects are made here, with the collector off.
+    # No other thread may see it off. So the steps are iterators, which `list` runs without any bytecode in between,
+    # and so without a switch of threads.
+    result: list[dict[int, FrameType]] = []
+    all_frames = _with_callers(chain.from_iterable(map(dict.values, result)))
+    functions: list[Callable[[], Any]] = [gc.isenabled, gc.disable, sys._current_frames, gc.enable]
+    is_enabled, disable, get_frames, enable = (iter(function, ...) for function in functions)
+    work = (map(result.append, get_frames), map(deque(maxlen=0).extend, [all_frames]))
+    plans = {True: iter((disable, *work, enable)), False: iter(work)}
+    steps = map(next, chain.from_iterable(map(plans.__getitem__, islice(is_enabled, 1))))
+    try:
+        list(steps)
+        return result.pop()  # this frame is among them, and a cycle would keep them all until a collection
+    finally:
+        list(steps)  # if an audit hook has refused `_current_frames`, the collector is still off
+
+
+def _with_callers(innermost: Iterator[FrameType]) -> Iterator[Any]:
+    """Return an iterator over these frames and all their callers, which runs no bytecode."""
+    paths: Any = map(chain, zip(innermost, strict=False), repeat(repeat("f_back")))
+    callers: Any = map(accumulate, paths, repeat(getattr))
+    return chain.from_iterable(map(takewhile, repeat(bool), callers))
+
+
+def _stack(frame: FrameType) -> Iterator[FrameType]:
+    return islice(walk_stack(frame), MAX_STACK_DEPTH)
+
+
+def _is_in_pool(frame: FrameType) -> bool:
+    return any(frame_module(outer).startswith(_POOL_MODULES) for outer in _stack(frame))

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 _METH_VARARGS_KEYWORDS = 3
+
+_exit_callbacks: list[Callable[[], object]] = []
 
 
 class _MethodDef(ctypes.Structure):
@@ -22,19 +25,38 @@ class _MethodDef(ctypes.Structure):
     )
 
 
-def replace(original: Callable[..., Any], hook: Callable[..., Any]) -> None:
-    """Make calls of `original` go to `hook`: in each module that has it by its name, and by any name in the script."""
-    name, replacement = original.__name__, _as_builtin(original, hook)
+def replace_builtin(original: Callable[..., Any], hook: Callable[..., Any]) -> None:
+    """Send the calls of `original` to `hook`: in each module that has it by its name, and by any name in the script."""
+    name, replacement = original.__name__, _disguise_as_builtin(original, hook)
     for module_name, module in sys.modules.copy().items():
         # A lazy module would load itself for `vars`.
-        fields = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        for key in list(fields) if module_name in ("__main__", "__mp_main__") else [name]:
-            if fields.get(key) is original:
-                fields[key] = replacement
+        namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
+        for key in list(namespace) if module_name in ("__main__", "__mp_main__") else [name]:
+            if namespace.get(key) is original:
+                namespace[key] = replacement
 
 
-def _as_builtin(original: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
-    """A builtin whose C function is `PyObject_Call`, so that a call of it is a call of its `__self__`."""
+def before_os_exit(callback: Callable[[], object]) -> None:
+    """Have `os._exit` call `callback` first. Forked processes leave that way, and it runs no `atexit` function."""
+    if callback in _exit_callbacks:
+        return
+    _exit_callbacks.append(callback)
+    exit_process = os._exit
+
+    def call_and_exit(*args: Any, **kwargs: Any) -> None:
+        try:
+            callback()
+        finally:
+            exit_process(*args, **kwargs)
+
+    replace_builtin(exit_process, call_and_exit)
+
+
+def _disguise_as_builtin(original: Any, hook: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a builtin that looks like `original` and calls `hook`.
+
+    Its C function is `PyObject_Call`, so a call of it is a call of its `__self__`.
+    """
     if sys.implementation.name != "cpython" or not hasattr(original, "__text_signature__"):
         return hook
 
