@@ -19,9 +19,9 @@ from unstall.capture.recorder.epoch import Epoch
 from unstall.capture.sampler.clocks import ThreadTimes
 from unstall.capture.sampler.stacks import MAX_STACK_DEPTH
 from unstall.capture.sources import iterators
-from unstall.runfile.codes import UNKNOWN, Call, Seen, Weight
+from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind, TimeKind
 
-# For a coroutine, a generator and an asynchronous generator: the attribute with its frame, and that with what it awaits.
+# For each kind of coroutine or generator: the attribute that has its frame, and the one that has what it awaits.
 _AWAITED_ATTRIBUTES = {"cr_frame": "cr_await", "gi_frame": "gi_yieldfrom", "ag_frame": "ag_await"}
 
 
@@ -43,9 +43,11 @@ async def await_batch(epoch: Epoch, awaitable: Awaitable[Any], frames_owner: obj
         try:
             batch = await _await_sampled(epoch, awaitable, frames_owner or awaitable)
         except Exception as error:
-            _finish_call(epoch, start, Call.EXHAUSTED if isinstance(error, StopAsyncIteration) else Call.FAILED, None)
+            _finish_call(
+                epoch, start, CallKind.EXHAUSTED if isinstance(error, StopAsyncIteration) else CallKind.FAILED, None
+            )
             raise
-        _finish_call(epoch, start, Call.BATCH, batch)
+        _finish_call(epoch, start, CallKind.BATCH, batch)
         return batch
     except BaseException:
         hiding.hide_frames()
@@ -147,15 +149,15 @@ def _write_suspension(epoch: Epoch, stack_id: int, nanoseconds: int) -> None:
         state.add_measured(ThreadTimes(wall=nanoseconds), is_short=False)
         state.sampled_blocked_ns += nanoseconds
         sampler.active_loaders[state.source_id] = state
-        sampler.write_time(state, Weight.BLOCKED, nanoseconds, stack_id)
+        sampler.write_time(state, TimeKind.BLOCKED, nanoseconds, stack_id)
 
 
 @session.guarded
 def _finish_call(epoch: Epoch, start: int, kind: int, batch: object) -> None:
     if epoch.recorder.closed:
         return
-    samples, flags = epoch.inspect_awaited(batch) if kind == Call.BATCH else (UNKNOWN, 0)
+    samples, flags = epoch.inspect_awaited(batch) if kind == CallKind.BATCH else (UNKNOWN, 0)
     if not asyncio_waits.can_identify_trainer():
-        start, flags = monotonic_ns(), flags | Seen.UNTIMED
+        start, flags = monotonic_ns(), flags | CallFlag.UNTIMED
     write = functools.partial(epoch.write_awaited, kind, samples, flags)
     asyncio_waits.wait_tracker(epoch.loader).add_arrival(start, write, batch)
