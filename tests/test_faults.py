@@ -11,7 +11,7 @@ from noise import despite_noise
 from support import TESTS, UNSTALL, wait_until
 
 import unstall
-from unstall.capture.sampler.ticker import Ticker
+from unstall.capture.sampler.timer import SampleTimer
 
 
 def alive_in_session(session):
@@ -81,11 +81,11 @@ def test_a_lost_folder_gives_one_warning(tmp_path, run_source):
 def test_a_bug_in_a_probe_ends_the_recording_and_not_the_program(run_source):
     outcome = run_source("""
         import time, unstall
-        from unstall.capture.sampler.account import Account
+        from unstall.capture.sampler.loader_state import LoaderState
         for number in unstall.watch(range(30)):
             time.sleep(0.01)
             if number == 10:
-                Account.add = None
+                LoaderState.add_measured = None
         print(number)
     """)
     assert outcome.printed == 29 and outcome.stderr.count("unstall: warning") == 1
@@ -129,10 +129,10 @@ def test_a_program_that_takes_the_sampling_signal_keeps_it(run_source):
 
 
 def test_a_signal_that_is_handled_after_the_timer_was_disarmed_weighs_nothing():
-    ticker = Ticker.create(lambda *_: None)
+    ticker = SampleTimer.create(lambda *_: None)
     ticker.arm(50, 50)
     ticker.disarm()
     try:
-        assert ticker.take_ns() == 0
+        assert ticker.take_elapsed_ns() == 0
     finally:
         ticker.close(forked=False)

@@ -46,7 +46,7 @@ print([round(interval, 5) for interval in seen])
 def test_the_collector_is_on_or_off_as_the_program_set_it(run_source):
     program = """
 import threading
-from unstall.capture.sampler.watcher import current_frames
+from unstall.capture.sampler.threads import current_frames
 
 def look_without_rest():
     while not done:

@@ -28,7 +28,7 @@ for _ in unstall.watch(read() for _ in range(60)):
 def test_internals_are_left_alone(run_source, pretence, name):
     outcome = run_source(f"""
 import sys, time, unstall
-import unstall.capture.recorder  # modules choose their code by the true version
+import unstall.capture.recorder.epoch  # modules choose their code by the true version
 unstall.watch
 {pretence}
 touched = set()

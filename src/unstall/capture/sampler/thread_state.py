@@ -8,7 +8,7 @@ import threading
 import weakref
 from time import monotonic_ns
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from unstall.capture import session, versions
 from unstall.capture.budget import TimeBudget, slowdown_after
@@ -19,7 +19,7 @@ from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.stacks import StackTable
 from unstall.capture.sampler.timer import SampleTimer, has_wakeup_descriptor
 from unstall.runfile import layout
-from unstall.runfile.codes import Seen, Weight
+from unstall.runfile.codes import CallFlag, TimeKind
 from unstall.runfile.writer import StreamWriter
 
 # This much loading time, over all of a loader's workers, is sampled at the full rate: some 400 samples, enough to
@@ -78,7 +78,7 @@ class Sampler:
         """By source id, the loaders whose totals may have changed since they were last written."""
         self._speed_test_due_ns = 0
         self._threads: dict[int, weakref.ref[ThreadState]] = {}
-        self.local = _ThreadLocal(self)
+        self.local: CurrentThread = _ThreadLocal(self)
 
     def add_thread(self) -> ThreadState:
         """Make the calling thread's state. It is forgotten when the thread ends."""
@@ -100,7 +100,7 @@ class Sampler:
         """Time the speed test, unless that was just done. Never call it from the timer: all cores are awake then."""
         if (now := monotonic_ns()) >= self._speed_test_due_ns:
             self._speed_test_due_ns = now + SPEED_TEST_EVERY_NS
-            self.writer.add(layout.WEIGHTS, now, source_id, Weight.YARDSTICK, 0, 0, clocks.time_speed_test())
+            self.writer.add(layout.WEIGHTS, now, source_id, TimeKind.YARDSTICK, 0, 0, clocks.time_speed_test())
 
     def write_totals(self) -> bool:
         """Bring the stream's totals up to date. Return whether some call has ended since the last time."""
@@ -110,7 +110,7 @@ class Sampler:
             changes = loader.take_changes()
             for kind, nanoseconds in changes:
                 self.write_time(loader, kind, nanoseconds)
-                has_progressed |= kind == Weight.TOTAL_WALL
+                has_progressed |= kind == TimeKind.TOTAL_WALL
             if changes:
                 self.active_loaders[source_id] = loader
         return has_progressed
@@ -127,6 +127,12 @@ class Sampler:
             switch_interval.restore()
         for thread in self.living_threads():
             thread.stop(forked=forked)
+
+
+class CurrentThread(Protocol):
+    """Gives the calling thread's state. A type checker would allow any attribute on a `threading.local` itself."""
+
+    thread: ThreadState
 
 
 class _ThreadLocal(threading.local):
@@ -150,7 +156,7 @@ class ThreadState:
         self.id = threading.get_ident()
         self.native_id = threading.get_native_id()
         self.is_main = self.id == threading.main_thread().ident
-        self.flags = 0 if self.is_main else Seen.OFF_MAIN
+        self.flags = 0 if self.is_main else CallFlag.OFF_MAIN
         self.holds_batch = False
         """For a prefetch thread, whether it has read a batch since it last handed something over."""
         self.stopwatch = ThreadStopwatch()
@@ -256,7 +262,7 @@ class ThreadState:
             return
         if loader is not None and weight_ns and self.trace is None:
             stack = self._sampler.stacks.add(frame, self.id, interrupted=True)
-            self._sampler.write_time(loader, Weight.CPU, weight_ns, stack.id)
+            self._sampler.write_time(loader, TimeKind.CPU, weight_ns, stack.id)
             loader.add_cpu_sample(stack, weight_ns)
             if loader.open_files.wants_listing:
                 loader.open_files.list_open_files()
@@ -271,7 +277,7 @@ class ThreadState:
         work_ns = 0
         for time in trace.stop():
             self._sampler.write_time(loader, time.kind, time.nanoseconds, time.stack_id, time.landing_id)
-            if time.kind != Weight.TRACED_BLOCKED:
+            if time.kind != TimeKind.TRACED_BLOCKED:
                 work_ns += time.nanoseconds
         # The tracer's own time is left out of the totals. No sample was taken meanwhile, and none is missed.
         times = self.stopwatch.lap()
