@@ -20,7 +20,8 @@ import torch
 from common import UNSTALL, added, cpu_seconds, print_table
 from workload import make_loader, make_photos
 
-from unstall.capture import hooks, session
+from unstall.capture import session
+from unstall.capture.hooks.in_place import unhooked_function
 
 TURNS = {"jpeg": 1, "jpeg-split": 1, "trivial": 200}
 PARTS = 20  # of a run; their spread gives the interval
@@ -40,7 +41,7 @@ def alternate(pipeline: str, photos: str, duration: float, control: bool) -> Non
     session.current = None if control else recording
     sides = [plain, iter(make_loader(pipeline, photos))]
     # The unrecorded side goes past the hook as well.
-    unhooked = hooks.unhooked(type(plain).__next__)
+    unhooked = unhooked_function(type(plain).__next__)
     advance = [unhooked, unhooked if control else type(plain).__next__]
     parts, helpers, recorded = [], helpers_cpu(), 0.0
     for part in range(1, PARTS + 1):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler,
 
 import unstall
 from unstall.capture.launcher import limits
-from unstall.capture.sampler.collector import Collections
+from unstall.capture.sampler.clocks import GarbageCollectionClock
 from unstall.capture.snapshots import arrays, padding, prints
 from unstall.capture.snapshots.generators import Generators
 
@@ -252,7 +252,7 @@ def test_a_signal_during_a_collection_still_reaches_the_program():
         raise KeyboardInterrupt
 
     heap = [[] for _ in range(500_000)]
-    collections, handler = Collections(), signal.signal(signal.SIGALRM, interrupt)
+    collections, handler = GarbageCollectionClock(), signal.signal(signal.SIGALRM, interrupt)
     others, gc.callbacks[:] = gc.callbacks[:], gc.callbacks[-1:]
     try:
         with pytest.raises(KeyboardInterrupt):

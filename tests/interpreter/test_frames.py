@@ -8,7 +8,7 @@ import weakref
 import pytest
 
 from unstall.capture import versions
-from unstall.capture.sampler.watcher import current_frames
+from unstall.capture.sampler.threads import current_frames
 
 
 def test_it_keeps_no_variable_alive():

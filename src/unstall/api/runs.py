@@ -8,7 +8,7 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from unstall.capture.sampler.labels import Labelled
+from unstall.capture.sampler.stacks import StageLabel
 from unstall.common import arguments
 from unstall.common.masking.text import mask_label
 
@@ -112,7 +112,7 @@ def watch(
 
     `count_fn` returns the number of samples in a batch, for batches whose structure does not tell.
     """
-    from unstall.capture import watching
+    from unstall.capture.sources import watched
 
     if not any(hasattr(type(iterable), method) for method in ("__iter__", "__getitem__", "__aiter__")):
         hint = " Call it first, or name it with `unstall run --source`." if callable(iterable) else ""
@@ -121,11 +121,11 @@ def watch(
         raise ValueError(f"role must be 'train' or 'eval', not {role!r}.")
     if count_fn is not None and not callable(count_fn):
         raise TypeError("count_fn must be a function that takes a batch and returns its number of samples.")
-    return watching.watch(iterable, None if name is None else mask_label(str(name)), role, count_fn)
+    return watched.watch(iterable, None if name is None else mask_label(str(name)), role, count_fn)
 
 
-def stage(name: str) -> Labelled:
+def stage(name: str) -> StageLabel:
     """Name a part of the input pipeline, as a `with` block or a decorator. The report shows it as one stage."""
     if not isinstance(name, str) or not name:
         raise TypeError('stage() needs a name, as in `with unstall.stage("decode"):` or `@unstall.stage("decode")`.')
-    return Labelled(name, depth=1)
+    return StageLabel(name, depth=1)

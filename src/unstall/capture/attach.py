@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 from importlib import import_module
 
-from unstall.capture import imports, session
+from unstall.capture import session
+from unstall.capture.hooks import imports
 from unstall.libraries.catalog import LIBRARIES
 
 TYPE_CHECKING = False
@@ -38,14 +39,14 @@ def from_environment() -> None:
     join(folder, os.environ.get(session.ENVIRONMENT_LEASE, ""))
     mark_attached(folder)
     if names := os.environ.get(session.ENVIRONMENT_SOURCES):
-        from unstall.capture import functions
+        from unstall.capture.sources.named_functions import time_named_functions
 
-        functions.intercept(names.splitlines())
+        time_named_functions(names.splitlines())
 
 
 def as_spawned_worker(assignment: dict[str, object]) -> None:
     """Prepare a fresh interpreter that is about to run a loader worker."""
-    from unstall.capture import workers
+    from unstall.capture.recorder import workers
 
     workers.prepare_spawned(assignment)
     if session.current is None:
@@ -63,15 +64,15 @@ def mark_attached(folder: str) -> None:
 @session.guarded
 def _adapt(module: ModuleType) -> None:
     if module.__name__ not in _adapted:
-        from unstall.capture import concealing
+        from unstall.capture.hooks.hiding import hide_own_modules
 
         _adapted.add(module.__name__)
         import_module(f"unstall.capture.adapters.{_ADAPTERS[module.__name__]}").adapt(module)
-        concealing.conceal_modules()
+        hide_own_modules()
 
 
 @session.guarded
 def _conceal_from_compiler(dynamo: ModuleType) -> None:
-    from unstall.capture import concealing
+    from unstall.capture.hooks.in_place import hide_from_compiler
 
-    concealing.adapt(dynamo)
+    hide_from_compiler(dynamo)

@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from unstall.capture import exiting, session
+from unstall.capture import session
 from unstall.capture.footprint import last_word
+from unstall.capture.hooks.builtin_functions import before_os_exit
+from unstall.capture.session import file_identity
 
 # What the monitored program may say, a line each.
 READ, PARTED, STOP = b"read", b"parted", b"stop"
@@ -25,10 +27,10 @@ class _PipeEnd:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._pipe = session.file_behind(descriptor)
+        self._pipe = file_identity(descriptor)
 
     def is_open(self) -> bool:
-        return session.file_behind(self._descriptor) == self._pipe
+        return file_identity(self._descriptor) == self._pipe
 
     def write(self, data: bytes) -> None:
         if self.is_open():
@@ -150,7 +152,7 @@ def _report_at_exit() -> None:
             if pid == os.getpid():
                 line.say(b"%s %d %d %d" % (PARTED, pid, *last_word(pid)))
 
-    exiting.before_exit(report)
+    before_os_exit(report)
 
 
 os.register_at_fork(after_in_child=session.guarded(_report_at_exit))

@@ -13,7 +13,7 @@ from unstall.capture import attach, session
 from unstall.capture.launcher import claim, jobs, manifest
 from unstall.capture.launcher import lease as leases
 from unstall.capture.monitored import Line, monitored
-from unstall.capture.recorder import close_current
+from unstall.capture.recorder.process import close_recorder, current_recorder
 from unstall.common.errors import RunFileError
 from unstall.runfile.folder import DEFAULT_PARENT
 from unstall.runfile.writer import find_local_streams
@@ -62,19 +62,19 @@ def _living_workers(folder: Path) -> dict[str, int]:
 def recorded_into(path: Path, root: int | None, *, closely: bool = False, task: str = "") -> Iterator[Line]:
     """The same, for a folder that has its manifest. The process tree under `root` is measured, if there is one."""
     outer = session.current
-    if (outer_recorder := session.recorder()) is not None:
+    if (outer_recorder := current_recorder()) is not None:
         outer_recorder.note(f"The program recorded a part of itself with unstall.record(); that part is in {path}.")
-        outer_recorder.lanes.yield_ticker()
+        outer_recorder.sampler.release_timer()
     pid, error = os.getpid(), None
     with leases.held() as lease, monitored(path, lease, root, closely=closely, task=task) as line:
         attach.join(str(path), lease)
         attach.mark_attached(str(path))
-        session.recorder()
+        current_recorder()
         try:
             yield line
         except BaseException as raised:
             error = None if isinstance(raised, SystemExit) else type(raised).__name__
             raise
         finally:
-            close_current(error)
+            close_recorder(error)
             session.current = outer if pid == os.getpid() else None

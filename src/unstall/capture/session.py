@@ -134,10 +134,10 @@ def file_identity(descriptor: int) -> tuple[int, int] | None:
 def _describe_error(error: BaseException) -> str:
     """Return the error's type and its text, which is masked because it may quote the program's data."""
     try:
-        from unstall.runfile import masking
+        from unstall.common.masking.text import mask_text
     except (ImportError, OSError):  # the interpreter is shutting down, or has no descriptor left
         return type(error).__name__
-    return f"{type(error).__name__}: {masking.text(str(error))}"
+    return f"{type(error).__name__}: {mask_text(str(error))}"
 
 
 def _start_anew_in_child() -> None:

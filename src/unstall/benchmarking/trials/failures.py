@@ -19,7 +19,7 @@ import psutil
 
 from unstall.capture.inspection.locations import code_origin, file_origin, short_path
 from unstall.capture.launcher import signals
-from unstall.capture.sampler.watcher import current_frames
+from unstall.capture.sampler.threads import current_frames
 from unstall.common import units
 from unstall.common.errors import UnstallError
 from unstall.common.masking import allow_list

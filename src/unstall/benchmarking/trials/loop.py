@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable, Iterator, MutableSequence
 from typing import Any
 
 from unstall.benchmarking.trials import batches
-from unstall.capture import session
-from unstall.capture.sampler.labels import Labelled
-from unstall.capture.sampler.lanes import GAUGE_EVERY_NS
+from unstall.capture.recorder.process import current_recorder
+from unstall.capture.sampler.stacks import StageLabel
+from unstall.capture.sampler.thread_state import SPEED_TEST_EVERY_NS
+from unstall.capture.session import try_inspect
 from unstall.runfile.trial import SampleFingerprints, TrialLimits
 
 # An epoch with no limit of its own may be endless, so it is cut. With a `len()`, it is more likely to end.
@@ -45,7 +46,7 @@ class SyncedLoader:
         first = [batch for _, batch in zip(range(1), iterator, strict=False)]
         if not first:
             return
-        if (sync := self._sync or session.optional(batches.make_device_sync, first[0])) is None:
+        if (sync := self._sync or try_inspect(batches.make_device_sync, first[0])) is None:
             yield first.pop()
             yield from iterator
             return
@@ -54,7 +55,7 @@ class SyncedLoader:
             sync(batch)
             return batch
 
-        labelled_wait = wait_for if self._sync else Labelled("device sync", depth=0)(wait_for)
+        labelled_wait = wait_for if self._sync else StageLabel("device sync", depth=0)(wait_for)
         yield labelled_wait(first.pop())
         yield from map(labelled_wait, iterator)
 
@@ -84,7 +85,7 @@ class TrialLoop:
     def run_epoch(self, loader: Iterable[Any]) -> None:
         """Make one pass over the loader, or as much of one as the limits allow."""
         # This loop's own time counts against the loader, so most batches only pass one check on local variables.
-        limits, heartbeat, clock, recorder = self._limits, self._heartbeat, time.monotonic, session.recorder()
+        limits, heartbeat, clock, recorder = self._limits, self._heartbeat, time.monotonic, current_recorder()
         started = clock()
         count = counted_from = self.batch_count
         is_warming_up = limits.asks_warmup and self.warmup_batches is None
@@ -99,7 +100,7 @@ class TrialLoop:
             if count < max_count and clock() < next_check:
                 continue
             if recorder is not None and not recorder.closed:
-                recorder.lanes.gauge_speed()
+                recorder.sampler.measure_core_speed()
             if is_warming_up:
                 seconds = self._earlier_seconds + clock() - started
                 if is_warming_up := count < (limits.warmup_batches or 0) or seconds < (limits.warmup_time or 0):
@@ -110,7 +111,7 @@ class TrialLoop:
             if (count >= max_count or clock() >= deadline) and self._may_stop(count, counted_from):
                 is_whole = False
                 break
-            next_check = min(deadline, clock() + GAUGE_EVERY_NS / 1e9)
+            next_check = min(deadline, clock() + SPEED_TEST_EVERY_NS / 1e9)
         self._earlier_seconds += clock() - started
         self.batch_count, self.last_batch = count, batch
         self.is_out_of_time = self._has_tuned_long_enough(count)
@@ -148,7 +149,7 @@ class TrialLoop:
         """Spend the time of a training step, part of it on fingerprinting the batch."""
         limits, started, cpu_started = self._limits, time.monotonic(), time.thread_time()
         if fingerprints is not None and len(fingerprints) < _MAX_FINGERPRINTS:
-            fingerprints += session.optional(batches.fingerprint_samples, batch) or []
+            fingerprints += try_inspect(batches.fingerprint_samples, batch) or []
         if cpu_seconds := limits.step_time * limits.step_on_cpu:
             while time.thread_time() - cpu_started < cpu_seconds:
                 pass

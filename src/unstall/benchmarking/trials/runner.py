@@ -22,9 +22,10 @@ from unstall.benchmarking.trials import batches, factories, failures, page_cache
 from unstall.benchmarking.trials.factories import Factory, resolve_function
 from unstall.benchmarking.trials.job import TrialJob
 from unstall.benchmarking.trials.loop import SyncedLoader, TrialLoop
-from unstall.capture import session, watching
 from unstall.capture.monitored import Line
 from unstall.capture.recording import recorded_into
+from unstall.capture.session import try_inspect
+from unstall.capture.sources import watched as sources_watched
 from unstall.common.errors import UsageError
 from unstall.runfile.folder import write_trial
 from unstall.runfile.trial import Trial, TrialPhase
@@ -75,7 +76,7 @@ class _TrialRunner:
         if job.loader_settings is not None:
             self._record(knobs={**factories.set_on_torch_loader(loader, job.loader_settings), **self.trial.knobs})
         rebuild = (lambda: make_loader(*dataset)) if isinstance(loader, Iterator) and not job.is_prebuilt else None
-        watched = watching.watch(SyncedLoader(loader, rebuild, sync_fn), self.trial.name, "train", count_fn)
+        watched = sources_watched.watch(SyncedLoader(loader, rebuild, sync_fn), self.trial.name, "train", count_fn)
         self._run_epochs(watched, _finite_length(loader))
 
     def _give_arguments(self, make_loader: Factory, make_dataset: Factory | None) -> None:
@@ -109,7 +110,7 @@ class _TrialRunner:
                 epochs.pop()
                 notes.append(f"The loader gave nothing after epoch {len(epochs)}. It cannot be iterated again.")
                 break
-        size = session.optional(batches.measure_batch, loop.last_batch) or batches.BatchSize()
+        size = try_inspect(batches.measure_batch, loop.last_batch) or batches.BatchSize()
         loop.last_batch = None
         _release_free_memory()
         self._monitor.take_reading()

@@ -8,10 +8,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, session, versions
+from unstall.capture import session, versions
 from unstall.capture.adapters import wrappers
 from unstall.capture.graph import describing, nodes
+from unstall.capture.hooks.in_place import hook_function
 from unstall.capture.inspection.locations import user_call_line
+from unstall.capture.session import try_inspect
 
 
 def adapt(module: ModuleType) -> None:
@@ -23,10 +25,10 @@ def adapt(module: ModuleType) -> None:
     collections: Any = sys.modules.get(getattr(collection, "__module__", ""))
     # `X` is public. In a version that is not known, the views' other reads go untimed, and the batches' rows say so.
     for owner in (module.AnnData, getattr(collections, "AnnCollectionView", None)):
-        hooks.hook(getattr(getattr(owner, "X", None), "fget", None), _read_matrix)
+        hook_function(getattr(getattr(owner, "X", None), "fget", None), _read_matrix)
     if versions.is_known("anndata"):
         describing.note_sites(collection)
-        hooks.hook(collections.MapObsView.__getitem__, _read_field)
+        hook_function(collections.MapObsView.__getitem__, _read_field)
 
 
 def _read_matrix(read: Callable[..., Any], view: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -40,10 +42,10 @@ def _read_field(read: Callable[..., Any], view: Any, /, *args: Any, **kwargs: An
 
 def _as_input(read: Callable[[], Any], part: str) -> Any:
     recorder = session.current.recorder if session.current is not None else None
-    epoch = None if recorder is None or recorder.closed or nodes.anchor() is not None else recorder.open_epoch()
-    if epoch is None or (node := session.optional(_node, epoch.feed.tree, f"read {part}")) is None:
+    epoch = None if recorder is None or recorder.closed or nodes.anchor() is not None else recorder.latest_open_epoch()
+    if epoch is None or (node := try_inspect(_node, epoch.loader.tree, f"read {part}")) is None:
         return read()
-    return epoch.read(lambda: node.call(read))
+    return epoch.read_lazy_batch(lambda: node.call(read))
 
 
 def _node(tree: nodes.Tree, name: str) -> nodes.Node:

@@ -11,12 +11,15 @@ from operator import itemgetter
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions
+from unstall.capture import versions
 from unstall.capture.adapters import wrappers
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import MAX_APART, Node
+from unstall.capture.hooks.in_place import hook_function
 from unstall.capture.inspection.locations import user_call_line
+from unstall.capture.session import try_inspect
+from unstall.capture.sources.iterators import time_as_node
 
 _NAMES = {
     "": "examples", "Arrow": "read_arrow", "RebatchedArrow": "rebatch", "Mapped": "map", "Filtered": "filter",
@@ -43,9 +46,9 @@ def adapt(module: ModuleType) -> None:
         for name in ("__iter__", "iter"):
             wrappers.time_iter(getattr(kind, name), "datasets", keeps_batches=True, as_node=True, outline=_outline)
     for name in ("with_format", "with_transform"):  # these copy a dataset without `__init__`
-        hooks.hook(getattr(module.Dataset, name, None), _noting_copy)
+        hook_function(getattr(module.Dataset, name, None), _noting_copy)
     if versions.is_known("datasets"):
-        hooks.hook(module.IterableDataset.__init__, _noting_steps)
+        hook_function(module.IterableDataset.__init__, _noting_steps)
         _time_steps(sys.modules["datasets.iterable_dataset"]._BaseExamplesIterable)
 
 
@@ -68,7 +71,7 @@ def _noting_copy(original: Callable[..., Any], dataset: Any, /, *args: Any, **kw
 
 def _noting_steps(original: Callable[..., Any], dataset: Any, /, *args: Any, **kwargs: Any) -> None:
     original(dataset, *args, **kwargs)
-    session.optional(_note_site, dataset._ex_iterable)
+    try_inspect(_note_site, dataset._ex_iterable)
 
 
 def _note_site(step: Any) -> None:
@@ -80,7 +83,7 @@ def _note_site(step: Any) -> None:
 def _time_steps(kind: Any) -> None:
     for name in ("__iter__", "_iter_arrow"):
         if name in vars(kind):
-            hooks.hook(vars(kind)[name], _iterate)
+            hook_function(vars(kind)[name], _iterate)
     for subclass in kind.__subclasses__():
         _time_steps(subclass)
 
@@ -91,8 +94,8 @@ def _iterate(original: Callable[..., Any], step: Any, /, *args: Any, **kwargs: A
         consumer = slot[2]  # it begins in the thread that reads ahead for a mix
     if consumer is None or binding.node_of(step) is consumer:  # its `__iter__` may call its own `_iter_arrow`
         return iterator
-    node = session.optional(_describe, step, consumer)
-    return iterator if node is None or not isinstance(iterator, Iterator) else iterators.passing(iterator, node)
+    node = try_inspect(_describe, step, consumer)
+    return iterator if node is None or not isinstance(iterator, Iterator) else time_as_node(iterator, node)
 
 
 def _describe(step: Any, consumer: Node) -> Node:

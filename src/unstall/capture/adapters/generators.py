@@ -16,22 +16,28 @@ from time import monotonic_ns
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import definitions, hooks, imports, iterators, session
-from unstall.capture.epochs import Epoch
-from unstall.capture.feeds import Feed
+from unstall.capture import session
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
 from unstall.capture.graph.structure import holds_arrays
+from unstall.capture.hooks import imports
+from unstall.capture.hooks.events import on_definition
+from unstall.capture.hooks.in_place import hook_function
 from unstall.capture.inspection.locations import code_origin, file_origin, user_call_line
-from unstall.capture.recorder import Recorder
+from unstall.capture.recorder.epoch import Epoch
+from unstall.capture.recorder.loader import LoaderRecorder
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.session import try_inspect
+from unstall.capture.sources import iterators
+from unstall.capture.sources.iterators import time_as_node
 
 # Some of these hash or pickle the user's functions, and all of them are seen without this.
 _LOADING_LIBRARIES = ("torch", "grain", "datasets", "tensorflow")
 
 _no_loaders: set[CodeType] = set()
 _locations: dict[CodeType, str | None] = {}
-_feeds: dict[str, Feed] = {}
+_feeds: dict[str, LoaderRecorder] = {}
 _starters: Beside[Node] = Beside()
 """By thread, the node that started it."""
 
@@ -53,9 +59,9 @@ def enable() -> None:
     while frame is not None:  # modules that are still being run, such as the script, have more to define
         if frame.f_code.co_name == "<module>" and file_origin(frame.f_code.co_filename) == "user":
             names = [code.co_name for code in frame.f_code.co_consts if _has_generator(code)]
-            definitions.watch(frame.f_code, frame.f_globals, names, _search, asked=False)
+            on_definition(frame.f_code, frame.f_globals, names, _search, asked=False)
         frame = frame.f_back
-    hooks.hook(threading.Thread.start, _noting_starter)
+    hook_function(threading.Thread.start, _noting_starter)
 
 
 def _noting_starter(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
@@ -85,7 +91,7 @@ def _search(namespace: dict[str, Any]) -> None:
         is_class = issubclass(type(value), type) and vars(value).get("__module__") == namespace.get("__name__")
         for function in list(vars(value).values()) if is_class else [value]:
             if _is_plain_generator(function):
-                hooks.hook(function, _begin)
+                hook_function(function, _begin)
 
 
 def _has_library() -> bool:
@@ -111,7 +117,7 @@ def _begin(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
 
 @session.guarded
 def _placed(generator: Any, function: FunctionType, given: dict[str, Any]) -> Any:
-    if (recorder := session.recorder()) is None or _has_library():
+    if (recorder := current_recorder()) is None or _has_library():
         return None
     code, name = function.__code__, function.__qualname__.removesuffix(".__iter__")
     location = _locations.get(code) or _locations.setdefault(code, describing.location(function))
@@ -125,10 +131,10 @@ def _placed(generator: Any, function: FunctionType, given: dict[str, Any]) -> An
     if (consumer := nodes.anchor()) is not None:
         # A function that calls itself, or that `watch` has made a node already, is one node.
         is_again = slot in consumer.path or consumer.description.get("name") == name
-        return None if is_again else iterators.passing(generator, node_under(consumer))
+        return None if is_again else time_as_node(generator, node_under(consumer))
     if (starter := _starters.get(id(threading.current_thread()))) is not None:
         starter.waits = 1
-        return iterators.passing(generator, node_under(starter, threads=1))
+        return time_as_node(generator, node_under(starter, threads=1))
     if code in _no_loaders or os.environ.get(session.ENVIRONMENT_SOURCES):
         return None
     key = f"{slot}.{user_call_line()}"  # one function often serves training and evaluation, from different lines
@@ -139,7 +145,7 @@ def _placed(generator: Any, function: FunctionType, given: dict[str, Any]) -> An
 class _Outermost:
     """Reads a generator that no other one reads. Its first element tells whether it is a loader."""
 
-    def __init__(self, code: CodeType, recorder: Recorder, key: str, node: Node) -> None:
+    def __init__(self, code: CodeType, recorder: ProcessRecorder, key: str, node: Node) -> None:
         self._code, self._recorder, self._key, self._node = code, recorder, key, node
         self._advance: Callable[[Any], Any] | None = self._epoch().pull if key in _feeds else None
 
@@ -154,7 +160,7 @@ class _Outermost:
 
     @session.guarded
     def _decide(self, first: object, start: int, end: int) -> Callable[[Any], Any] | None:
-        if not session.optional(holds_arrays, first):
+        if not try_inspect(holds_arrays, first):
             _no_loaders.add(self._code)
             return None
         epoch = self._epoch()
@@ -164,5 +170,5 @@ class _Outermost:
     def _epoch(self) -> Epoch:
         key, recorder, described = self._key, self._recorder, self._node.description
         if key not in _feeds or _feeds[key].recorder is not recorder:
-            _feeds[key] = Feed(recorder, key=key, name=described["name"], location=described["location"])
+            _feeds[key] = LoaderRecorder(recorder, key=key, name=described["name"], location=described["location"])
         return Epoch(_feeds[key], self._node.pull)

@@ -9,13 +9,19 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions, workers
+from unstall.capture import session, versions
 from unstall.capture.adapters import grain_graph, outermost
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
-from unstall.capture.recorder import Recorder
-from unstall.capture.sampler.account import Account
+from unstall.capture.hooks.in_place import bind_arguments, hook_function
+from unstall.capture.recorder import workers
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.recorder.workers import current_worker, expect_workers
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.session import try_inspect
+from unstall.capture.sources import iterators
+from unstall.capture.sources.iterators import time_iterator
 
 
 class _Opening(threading.local):
@@ -23,7 +29,7 @@ class _Opening(threading.local):
 
 
 _opening = _Opening()
-_plans: Beside[tuple[Account, dict[str, Any]]] = Beside()
+_plans: Beside[tuple[LoaderState, dict[str, Any]]] = Beside()
 """For each dataset, and then iterator, that stands for one worker process."""
 
 
@@ -45,37 +51,37 @@ def adapt(module: ModuleType) -> None:
     if versions.is_known("grain"):
         workers.hook_processes()
         prefetch = sys.modules["grain._src.python.dataset.transformations.process_prefetch"]
-        hooks.hook(prefetch.ProcessPrefetchDatasetIterator.start_prefetch, _start_worker)
+        hook_function(prefetch.ProcessPrefetchDatasetIterator.start_prefetch, _start_worker)
 
 
 @session.guarded
 def _hook_datasets(kind: Any) -> None:
-    hooks.hook(vars(kind).get("__iter__"), _iterate)
+    hook_function(vars(kind).get("__iter__"), _iterate)
     for subclass in kind.__subclasses__():
         _hook_datasets(subclass)
 
 
 def _iterate(method: Callable[..., Any], dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
-    original, worker = hooks.with_arguments(method, args, kwargs), workers.this_worker()
+    original, worker = bind_arguments(method, args, kwargs), current_worker()
     is_worker_s = isinstance(worker, Worker) and worker.is_starting and not _opening.depth
     if is_worker_s and outermost.is_called_by("grain"):
         return worker.open(original, dataset)  # type: ignore[union-attr]
     if _opening.depth or outermost.is_called_by("grain"):
         return _bound(original, dataset)
     name, settings = grain_graph.name_of(dataset), functools.partial(grain_graph.settings, dataset)
-    if outermost.is_inside() and session.recorder() is None:  # in another library's worker
+    if outermost.is_inside() and current_recorder() is None:  # in another library's worker
         return _open(original, dataset, None)
     if (epoch := outermost.new_epoch(dataset, "grain", name, settings)) is None:
         return _bound(original, dataset)
-    iterator = epoch.open(lambda _: _open(original, dataset, epoch.feed.account), None)
-    return iterators.timed_as_bound(iterator, epoch)
+    iterator = epoch.open(lambda _: _open(original, dataset, epoch.loader.state), None)
+    return time_iterator(iterator, epoch)
 
 
-def _open(original: Callable[[Any], Any], dataset: Any, account: Account | None, **apart: int) -> Any:
+def _open(original: Callable[[Any], Any], dataset: Any, account: LoaderState | None, **apart: int) -> Any:
     """Describe the whole pipeline, and then have its iterators made."""
     consumer = nodes.anchor()
     known = consumer is not None and versions.is_known("grain")
-    found = session.optional(grain_graph.describe, dataset, consumer, apart) if consumer and known else None
+    found = try_inspect(grain_graph.describe, dataset, consumer, apart) if consumer and known else None
     if found is None:
         return _bound(original, dataset)
     top, shards = found
@@ -109,14 +115,14 @@ def _bind(iterator: object, node: Node) -> None:
 def _start_worker(original: Callable[[Any], Any], iterator: Any) -> Any:
     if (plan := _plans.get(id(iterator))) is None:
         return original(iterator)
-    with workers.planned(lambda _: plan):
+    with expect_workers(lambda _: plan):
         return original(iterator)
 
 
 class Worker(workers.Worker):
     """Its main thread reads the pipeline as a training loop would."""
 
-    def __init__(self, recorder: Recorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
+    def __init__(self, recorder: ProcessRecorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
         super().__init__(recorder, fields, process, forked=forked)
         self.shows_batches = fields["batched"]
         self.advance: Callable[[Any], Any] = next
@@ -124,9 +130,9 @@ class Worker(workers.Worker):
     def open(self, original: Callable[[Any], Any], dataset: Any) -> Any:
         """`iter(dataset)`."""
         _hook_datasets(sys.modules["grain"].IterDataset)  # a class that was unpickled got its methods only later
-        iterator = _open(original, dataset, None, **self.apart)
+        iterator = _open(original, dataset, None, **self.concurrency)
         session.guarded(self.begin_epoch)()
-        return iterators.timed_as_bound(iterator, self)
+        return time_iterator(iterator, self)
 
     def pull(self, iterator: object) -> Any:
         """`next(iterator)`."""

@@ -6,11 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from unstall.capture import session
-from unstall.capture.epochs import Epoch
-from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.graph import describing, nodes
 from unstall.capture.inspection.locations import frame_package, receiving_frame
-from unstall.capture.recorder import Recorder
+from unstall.capture.recorder.epoch import Epoch
+from unstall.capture.recorder.loader import LoaderRecorder, creation_site
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.session import try_inspect
 
 
 @session.guarded
@@ -20,22 +21,22 @@ def new_epoch(pipeline: object, library: str, name: str, settings: Callable[[], 
     `settings` gives more fields of its source, the feed's `keeps_batches`, and an `outline`: words for its steps and
     for those of their settings that stay the same from epoch to epoch and from rank to rank.
     """
-    if (recorder := session.recorder()) is None:
+    if (recorder := current_recorder()) is None:
         return None
 
-    def describe(recorder: Recorder, key: str, location: str | None) -> Feed:
-        fields = session.optional(settings) or {}
+    def describe(recorder: ProcessRecorder, key: str, location: str | None) -> LoaderRecorder:
+        fields = try_inspect(settings) or {}
         keeps_batches = fields.pop("keeps_batches", True)
         site, outline = describing.site(pipeline), describing.fingerprint(fields.pop("outline", ()))
         # A pipeline that is made anew for each epoch is known by the line that makes it, and by that which reads it.
         # The outline tells it from another one that the same lines make, as a loop over settings does.
         key = f"{key}.{site}.{name}.{outline}"
-        feed = Feed(recorder, key=key, name=name, location=site or location, library=library, **fields)
+        feed = LoaderRecorder(recorder, key=key, name=name, location=site or location, library=library, **fields)
         feed.keeps_batches = keeps_batches
-        feed.account.has_workers = bool(fields.get("num_workers"))
+        feed.state.has_workers = bool(fields.get("num_workers"))
         return feed
 
-    return Epoch(origin_of(pipeline).feed(recorder, describe), next)
+    return Epoch(creation_site(pipeline).loader_recorder(recorder, describe), next)
 
 
 def is_inside() -> bool:

@@ -8,10 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions
+from unstall.capture import versions
 from unstall.capture.adapters import outermost
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.nodes import MAX_APART, Node
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.session import try_inspect
+from unstall.capture.sources.iterators import time_iterator
 
 _SETTINGS = ("_batch_size", "_buffer_size", "_num_parallel_calls", "_cycle_length")
 _FUNCTIONS = ("_map_func", "_predicate", "_scan_func")
@@ -27,7 +30,7 @@ def adapt(module: ModuleType) -> None:
     """Hook `tensorflow`."""
     dataset = module.data.Dataset
     describing.note_sites(dataset)
-    hooks.hook(dataset.__iter__, _iterate)
+    hook_function(dataset.__iter__, _iterate)
 
 
 def _iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
@@ -38,11 +41,11 @@ def _iterate(original: Callable[[Any], Any], dataset: Any) -> Any:
         return original(dataset)
     node = epoch.as_node("iterator")
     if versions.is_known("tensorflow"):
-        session.optional(_describe, dataset, node, "0")
-        epoch.feed.recorder.note(_NOTE)
+        try_inspect(_describe, dataset, node, "0")
+        epoch.loader.recorder.note(_NOTE)
     iterator = epoch.open(original, dataset)
     binding.bind(iterator, node)
-    return iterators.timed_as_bound(iterator, epoch)
+    return time_iterator(iterator, epoch)
 
 
 def _describe(dataset: Any, consumer: Node, slot: str) -> None:

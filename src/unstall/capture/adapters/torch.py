@@ -11,17 +11,23 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions, workers
+from unstall.capture import session, versions
 from unstall.capture.adapters import torch_graph, torch_hand_off, torch_workers
-from unstall.capture.epochs import Epoch
-from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.graph import nodes
 from unstall.capture.graph.nodes import Node
+from unstall.capture.hooks.in_place import bind_arguments, hook_function
 from unstall.capture.inspection.locations import file_origin
 from unstall.capture.inspection.objects import class_package, members
-from unstall.capture.recorder import Recorder
-from unstall.capture.sampler.account import Account
-from unstall.capture.sampler.stacks import collator
+from unstall.capture.recorder import workers
+from unstall.capture.recorder.epoch import Epoch
+from unstall.capture.recorder.loader import LoaderRecorder, creation_site
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.recorder.workers import expect_workers
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.sampler.stacks import calls_collate
+from unstall.capture.session import try_inspect
+from unstall.capture.sources import iterators
+from unstall.capture.sources.iterators import route_next, time_iterator
 from unstall.runfile.codes import UNKNOWN
 
 _RANDOM_SAMPLERS = frozenset({"RandomSampler", "SubsetRandomSampler", "WeightedRandomSampler"})
@@ -45,11 +51,11 @@ def adapt(module: ModuleType) -> None:
 @session.guarded
 def _hook_loaders(kind: Any) -> None:
     if "__iter__" in vars(kind):
-        hooks.hook(vars(kind)["__iter__"], _iterate)
+        hook_function(vars(kind)["__iter__"], _iterate)
         # A library's loader with iterators of its own may never call its base's `__init__`.
         code = getattr(vars(kind).get("__init__"), "__code__", None)
         if code and (kind.__module__.startswith("torch.") or file_origin(code.co_filename) == "library"):
-            hooks.hook(vars(kind)["__init__"], _noting_origin)
+            hook_function(vars(kind)["__init__"], _noting_origin)
     for subclass in kind.__subclasses__():
         _hook_loaders(subclass)
 
@@ -60,46 +66,46 @@ def _noting_origin(original: Callable[..., None], loader: object, /, *args: Any,
 
 
 def _iterate(method: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
-    original, epoch = hooks.with_arguments(method, args, kwargs), _new_epoch(loader)
+    original, epoch = bind_arguments(method, args, kwargs), _new_epoch(loader)
     if epoch is None:
         return original(loader)
     if not versions.is_known("torch"):
-        return iterators.timed(epoch.open(original, loader), epoch)
-    node, tap = _nodes(loader, epoch.feed) or (None, None)
-    with workers.planned(functools.partial(torch_workers.plan, loader, node)):
+        return time_iterator(epoch.open(original, loader), epoch)
+    node, tap = _nodes(loader, epoch.loader) or (None, None)
+    with expect_workers(functools.partial(torch_workers.plan, loader, node)):
         iterator = epoch.open(functools.partial(tap.open, original) if tap else original, loader)
     base = sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter
     if not issubclass(type(iterator), base):
         epoch.advance_by(next, node)
-        return iterators.timed(iterator, epoch)
+        return time_iterator(iterator, epoch)
     plain = iterators.hook_next(type(iterator))
-    advance = torch_hand_off.receiving(plain, iterator, epoch.feed.account) or plain
+    advance = torch_hand_off.receiving(plain, iterator, epoch.loader.state) or plain
     epoch.advance = tap.in_trainer(advance) if tap else advance
     if tap is not None:
         epoch.untimed = tap.untimed(advance)
         tap.attach(getattr(iterator, "_dataset_fetcher", None))
-    _count_items(iterator, epoch.feed.account)
-    iterators.keep_timed(iterator, epoch)
+    _count_items(iterator, epoch.loader.state)
+    route_next(iterator, epoch)
     return iterator
 
 
 @session.guarded
-def _nodes(loader: Any, feed: Feed) -> tuple[Node, torch_graph.Tap | None] | None:
+def _nodes(loader: Any, feed: LoaderRecorder) -> tuple[Node, torch_graph.Tap | None] | None:
     consumer = nodes.anchor() or feed.tree.root
-    node = session.optional(torch_graph.loader_node, loader, consumer, str(feed.key), feed.location)
+    node = try_inspect(torch_graph.loader_node, loader, consumer, str(feed.key), feed.location)
     if node is None or "dataset" not in (fields := members(loader)):
         return None if node is None else (node, None)
-    return node, session.optional(torch_graph.Tap, node, fields["dataset"], {})
+    return node, try_inspect(torch_graph.Tap, node, fields["dataset"], {})
 
 
 @session.guarded
-def _count_items(iterator: Any, account: Account) -> None:
+def _count_items(iterator: Any, account: LoaderState) -> None:
     """Without workers, the number of items in a batch is seen where they are collated."""
     fetcher = getattr(iterator, "_dataset_fetcher", None)
     if fetcher is not None and fetcher.auto_collation:
         collate = fetcher.collate_fn
 
-        @collator
+        @calls_collate
         def counting_collate(items: Any) -> Any:
             account.items = len(items) if type(items) is list else UNKNOWN
             return collate(items)
@@ -109,14 +115,14 @@ def _count_items(iterator: Any, account: Account) -> None:
 
 @session.guarded
 def _note_origin(loader: object) -> None:
-    origin_of(loader)
+    creation_site(loader)
 
 
 @session.guarded
 def _new_epoch(loader: Any) -> Epoch | None:
-    if (recorder := session.recorder()) is None:
+    if (recorder := current_recorder()) is None:
         return None
-    return Epoch(origin_of(loader).feed(recorder, functools.partial(_describe, loader)), next)
+    return Epoch(creation_site(loader).loader_recorder(recorder, functools.partial(_describe, loader)), next)
 
 
 def kind_of(loader: Any) -> tuple[str, bool | None]:
@@ -126,13 +132,13 @@ def kind_of(loader: Any) -> tuple[str, bool | None]:
     return _dataset_name(settings.get("dataset", loader)), _is_shuffled(sampler)
 
 
-def _describe(loader: Any, recorder: Recorder, key: str, location: str | None) -> Feed:
+def _describe(loader: Any, recorder: ProcessRecorder, key: str, location: str | None) -> LoaderRecorder:
     # Subclasses that skip DataLoader.__init__ lack some or all of these.
     settings = members(loader)
     name, shuffled = kind_of(loader)
     sizes = {field: settings.get(field) for field in ("batch_size", "num_workers", "prefetch_factor")}
     switches = {field: settings.get(field) for field in ("persistent_workers", "pin_memory", "in_order")}
-    feed = Feed(
+    feed = LoaderRecorder(
         recorder,
         key=f"{key}.{name}.{shuffled}",
         name=name,
@@ -152,7 +158,7 @@ def _describe(loader: Any, recorder: Recorder, key: str, location: str | None) -
     holders = (settings, members(settings.get("batch_sampler")), members(settings.get("sampler")))
     feed.usual_samples = next((size for one in holders if type(size := one.get("batch_size")) is int), UNKNOWN)
     if not versions.is_known("torch"):  # its workers go unseen, and waiting for them is no stage
-        feed.account.has_workers = bool(sizes["num_workers"])
+        feed.state.has_workers = bool(sizes["num_workers"])
     return feed
 
 

@@ -11,10 +11,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from unstall.capture import iterators
 from unstall.capture.graph import describing
 from unstall.capture.graph.nodes import MAX_APART, Node, budget, local
 from unstall.capture.inspection.objects import members, safe_length
+from unstall.capture.sources.iterators import time_as_node
 
 # Each container, and its attribute for the dataset or datasets inside.
 _CONTAINERS = {"Subset": "dataset", "ConcatDataset": "datasets", "StackDataset": "datasets"}
@@ -107,7 +107,7 @@ class Tap:
         name = "dataset_iter" if hasattr(fetcher, "dataset_iter") else "dataset"
         source, collate = getattr(fetcher, name), fetcher.collate_fn
         try:
-            setattr(fetcher, name, dataset if name == "dataset" else iterators.passing(source, self._source))
+            setattr(fetcher, name, dataset if name == "dataset" else time_as_node(source, self._source))
             fetcher.collate_fn = functools.partial(self._collate.call, collate)
             return function(*arguments)
         finally:

@@ -20,8 +20,8 @@ from typing import Any
 
 from unstall.capture import session
 from unstall.capture.inspection.objects import members
-from unstall.capture.recorder import Recorder
-from unstall.capture.sampler.account import Account
+from unstall.capture.recorder.process import ProcessRecorder
+from unstall.capture.sampler.loader_state import LoaderState
 from unstall.runfile import layout
 from unstall.runfile.codes import UNKNOWN
 
@@ -45,7 +45,7 @@ class _Inbox:
 _inboxes: weakref.WeakValueDictionary[int, _Inbox] = weakref.WeakValueDictionary()
 
 
-def time_sending(queue: Any, inbox: int, fetches: deque[Fetch | None], recorder: Recorder) -> None:
+def time_sending(queue: Any, inbox: int, fetches: deque[Fetch | None], recorder: ProcessRecorder) -> None:
     """In a worker, write a row for each of `fetches` as the queue's feeder thread pickles its batch."""
     rows, plain_dumps = recorder.writer.rows[layout.WORK], ForkingPickler.dumps
 
@@ -99,7 +99,7 @@ def usual_items(loader: Any) -> int | None:
 
 
 @session.guarded
-def receiving(advance: Callable[[Any], Any], iterator: Any, account: Account) -> Callable[[Any], Any] | None:
+def receiving(advance: Callable[[Any], Any], iterator: Any, account: LoaderState) -> Callable[[Any], Any] | None:
     """`advance`, made to tell `account` about each batch that it returns; None if `iterator` has no timed workers."""
     queue = getattr(iterator, "_worker_result_queue", None)
     if queue is None or not hasattr(queue, "_unstall_inbox") or not hasattr(iterator, "_rcvd_idx"):
@@ -113,7 +113,7 @@ def receiving(advance: Callable[[Any], Any], iterator: Any, account: Account) ->
         batch = advance(iterator)
         ticket = min([*arrivals][:1], default=UNKNOWN) if usual is None else (iterator._rcvd_idx - 1) & _TICKET_MASK
         account.ticket = ticket
-        account.items, account.receive = arrivals.pop(ticket) if ticket in arrivals else untimed
+        account.items, account.receive_us = arrivals.pop(ticket) if ticket in arrivals else untimed
         return batch
 
     return advance_and_tell

@@ -10,12 +10,16 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
-from unstall.capture import hooks, session, workers
+from unstall.capture import session
 from unstall.capture.adapters import torch_graph, torch_hand_off
 from unstall.capture.graph.nodes import Node
-from unstall.capture.recorder import Recorder
-from unstall.capture.sampler.account import Account
-from unstall.capture.sampler.stacks import collator
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.recorder import workers
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.recorder.workers import current_worker
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.sampler.stacks import calls_collate
+from unstall.capture.session import try_inspect
 from unstall.capture.snapshots.generators import Generators
 from unstall.capture.snapshots.inspector import CLOSELY_WATCHED_EPOCHS
 from unstall.runfile.codes import UNKNOWN
@@ -26,7 +30,7 @@ _QUEUE_ARGUMENT, _WORKER_ID_ARGUMENT, _WORKER_COUNT_ARGUMENT = 3, 10, 11
 
 def _create_fetcher(create_fetcher: Callable[..., Any], kind: Any, dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
     create = functools.partial(create_fetcher, kind, dataset, *args, **kwargs)
-    if not isinstance(worker := workers.this_worker(), Worker) or worker.is_producing:
+    if not isinstance(worker := current_worker(), Worker) or worker.is_producing:
         return create()
     fetcher = tap.open(create) if (tap := worker.new_tap(dataset)) else create()
     worker.time_fetcher(fetcher)
@@ -34,16 +38,16 @@ def _create_fetcher(create_fetcher: Callable[..., Any], kind: Any, dataset: Any,
 
 
 def _fetch(fetch: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
-    worker = workers.this_worker()
+    worker = current_worker()
     if not isinstance(worker, Worker) or worker.fetcher != id(fetcher):  # a dataset may read a loader of its own
         return fetch(fetcher, index)
     return worker.fetch(fetch, fetcher, index)
 
 
-def plan(loader: Any, node: Node | None, process: Any) -> tuple[Account, dict[str, Any]] | None:
+def plan(loader: Any, node: Node | None, process: Any) -> tuple[LoaderState, dict[str, Any]] | None:
     """A `workers.Plan`, once it has the loader whose `__iter__` this thread is in."""
-    recorder = session.recorder()
-    account = recorder.lanes.local.lane.account if recorder is not None else None
+    recorder = current_recorder()
+    account = recorder.sampler.local.thread.loader if recorder is not None else None
     if account is None or process._target.__name__ != "_worker_loop" or len(process._args) <= _WORKER_COUNT_ARGUMENT:
         return None
     usual_items = torch_hand_off.usual_items(loader)
@@ -60,7 +64,7 @@ def plan(loader: Any, node: Node | None, process: Any) -> tuple[Account, dict[st
 class Worker(workers.Worker):
     """It also follows each batch to the trainer, and compares the random generators."""
 
-    def __init__(self, recorder: Recorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
+    def __init__(self, recorder: ProcessRecorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
         super().__init__(recorder, fields, process, forked=forked)
         self._tap: torch_graph.Tap | None = None
         self._generators: Generators | None = None
@@ -71,12 +75,14 @@ class Worker(workers.Worker):
         """The id of this epoch's. A reference would keep its open files past the epoch."""
         self._fetches: deque[torch_hand_off.Fetch | None] = deque()
         torch_hand_off.time_sending(process._args[_QUEUE_ARGUMENT], fields["inbox"], self._fetches, recorder)
-        hooks.hook(sys.modules["torch.utils.data.dataloader"]._DatasetKind.create_fetcher, _create_fetcher)
+        hook_function(sys.modules["torch.utils.data.dataloader"]._DatasetKind.create_fetcher, _create_fetcher)
 
     def new_tap(self, dataset: object) -> torch_graph.Tap | None:
         """For this epoch, unless the trainer has no node for the loader."""
         self._tap = (
-            session.optional(torch_graph.Tap, self.consumer, dataset, self.apart) if self.consumer.path else None
+            try_inspect(torch_graph.Tap, self.consumer_node, dataset, self.concurrency)
+            if self.consumer_node.path
+            else None
         )
         return self._tap
 
@@ -86,10 +92,10 @@ class Worker(workers.Worker):
         self.begin_epoch()
         if self._tap is not None:
             self._tap.attach(fetcher)
-        collate, counts_items, account = fetcher.collate_fn, fetcher.auto_collation, self.account
+        collate, counts_items, account = fetcher.collate_fn, fetcher.auto_collation, self.loader_state
         self._parts = (fetcher.dataset, collate)
 
-        @collator
+        @calls_collate
         def timed_collate(items: Any) -> Any:
             self._collating = monotonic_ns()
             account.items = len(items) if counts_items and type(items) is list else UNKNOWN
@@ -97,7 +103,7 @@ class Worker(workers.Worker):
 
         fetcher.collate_fn = timed_collate
         self.fetcher = id(fetcher)
-        hooks.hook(type(fetcher).fetch, _fetch)
+        hook_function(type(fetcher).fetch, _fetch)
 
     def fetch(self, fetch: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
         """Produce one batch."""
@@ -106,16 +112,16 @@ class Worker(workers.Worker):
         return self.produce(self._tap.in_worker, fetch, fetcher, index)
 
     def hand_off(self, start: int, done: int, notable: bool) -> None:
-        items = self.account.items
+        items = self.loader_state.items
         timed = done and (notable or items != self._usual_items)
         self._fetches.append((items, start, self._collating, done) if timed else None)
 
     @session.guarded
     def look(self, batch: object) -> None:
         super().look(batch)
-        if self.made > 1 or self.epoch >= CLOSELY_WATCHED_EPOCHS:
+        if self.batches_made > 1 or self.epoch >= CLOSELY_WATCHED_EPOCHS:
             return
-        drawn = session.optional(self._generators.compare) if self._generators else None
-        self._generators = None if self.made else session.optional(Generators, *self._parts)
+        drawn = try_inspect(self._generators.compare) if self._generators else None
+        self._generators = None if self.batches_made else try_inspect(Generators, *self._parts)
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         self.recorder.writer.event("setup", cores=cores, generators=drawn or [])

@@ -7,46 +7,53 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions, workers
+from unstall.capture import versions
 from unstall.capture.adapters import outermost
 from unstall.capture.graph import binding, describing, nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
+from unstall.capture.hooks.hiding import hidden_partial
+from unstall.capture.hooks.in_place import hook_function
 from unstall.capture.inspection.objects import members
-from unstall.capture.recorder import Recorder
-from unstall.capture.sampler.account import Account
+from unstall.capture.recorder import workers
+from unstall.capture.recorder.process import ProcessRecorder
+from unstall.capture.recorder.workers import expect_workers
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.session import try_inspect
+from unstall.capture.sources import iterators
+from unstall.capture.sources.iterators import time_iterator
 
 _FUNCTION_ARGUMENT = 3  # of `_apply_udf`
 _MAX_INPUTS = 64
 _SETTINGS = ("method", "num_workers", "batch_size", "prebatch", "prefetch_factor")
 _THREADED = ("Prefetcher", "PinMemory")
 
-_mappers: Beside[tuple[Node, Node, Account | None]] = Beside()
+_mappers: Beside[tuple[Node, Node, LoaderState | None]] = Beside()
 """By the inside of a ParallelMapper: its node, its function's, and its loader's account."""
 
 
 def adapt(module: ModuleType) -> None:
     """Hook `torchdata.nodes`."""
     describing.note_sites(module.Loader)
-    hooks.hook(module.Loader.__iter__, _iterate)
+    hook_function(module.Loader.__iter__, _iterate)
     if versions.is_known("torchdata"):
         workers.hook_processes()
         describing.note_sites(module.BaseNode)
-        hooks.hook(module.map._ParallelMapperImpl._parallel_reset, _start_mapping)
+        hook_function(module.map._ParallelMapperImpl._parallel_reset, _start_mapping)
 
 
 def _iterate(original: Callable[[Any], Any], loader: Any) -> Any:
     epoch = outermost.new_epoch(loader, "torchdata", "Loader", functools.partial(_settings, loader))
     if epoch is None:
         return _open(original, loader, None)
-    iterator = epoch.open(lambda _: _open(original, loader, epoch.feed.account), None)
-    return iterators.timed_as_bound(iterator, epoch)
+    iterator = epoch.open(lambda _: _open(original, loader, epoch.loader.state), None)
+    return time_iterator(iterator, epoch)
 
 
-def _open(original: Callable[[Any], Any], loader: Any, account: Account | None) -> Any:
+def _open(original: Callable[[Any], Any], loader: Any, account: LoaderState | None) -> Any:
     consumer = nodes.anchor() if versions.is_known("torchdata") else None
     slot = f"torchdata.{describing.site(loader)}"
-    top = None if consumer is None else session.optional(_describe, loader.root, consumer, slot, {}, account)
+    top = None if consumer is None else try_inspect(_describe, loader.root, consumer, slot, {}, account)
     return original(loader) if top is None else top.run(original, loader)
 
 
@@ -76,7 +83,7 @@ def _function(step: Any) -> Any:
     return getattr(function, "map_fn", function) if vars(step).get("prebatch") else function
 
 
-def _describe(step: Any, consumer: Node, slot: str, apart: dict[str, int], account: Account | None) -> Node:
+def _describe(step: Any, consumer: Node, slot: str, apart: dict[str, int], account: LoaderState | None) -> Node:
     fields, name, location = vars(step), type(step).__name__, describing.location(step)
     function = _function(step)
     subject = next((one for one in (function, fields.get("iterable"), fields.get("sampler")) if one is not None), None)
@@ -108,9 +115,9 @@ def _start_mapping(original: Callable[..., Any], mapper: Any, /, *args: Any, **k
     node, function_node, account = found
     if mapper.method == "process":
         fields = {"adapter": __name__, "workers": mapper.num_workers, "path": node.path}
-        with workers.planned(lambda process: (account, {**fields, "worker": process._args[0]}) if account else None):
+        with expect_workers(lambda process: (account, {**fields, "worker": process._args[0]}) if account else None):
             return original(mapper, *args, **kwargs)
-    function, mapper.map_fn = mapper.map_fn, hooks.without_frames(function_node.call, mapper.map_fn)
+    function, mapper.map_fn = mapper.map_fn, hidden_partial(function_node.call, mapper.map_fn)
     try:
         return original(mapper, *args, **kwargs)
     finally:
@@ -120,10 +127,10 @@ def _start_mapping(original: Callable[..., Any], mapper: Any, /, *args: Any, **k
 class Worker(workers.Worker):
     """It is given one item at a time."""
 
-    def __init__(self, recorder: Recorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
+    def __init__(self, recorder: ProcessRecorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
         super().__init__(recorder, fields, process, forked=forked)
         self.shows_batches = False
-        arguments, node = list(process._args), self.consumer.input("function", "", **self.apart)
-        arguments[_FUNCTION_ARGUMENT] = hooks.without_frames(self.produce, node.call, arguments[_FUNCTION_ARGUMENT])
+        arguments, node = list(process._args), self.consumer_node.input("function", "", **self.concurrency)
+        arguments[_FUNCTION_ARGUMENT] = hidden_partial(self.produce, node.call, arguments[_FUNCTION_ARGUMENT])
         process._args = tuple(arguments)
         self.begin_epoch()

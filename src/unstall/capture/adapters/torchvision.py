@@ -7,10 +7,13 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import concealing, hooks, session, versions
+from unstall.capture import versions
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.nodes import Node
+from unstall.capture.hooks import hiding
+from unstall.capture.hooks.in_place import hook_function
 from unstall.capture.inspection.objects import members
+from unstall.capture.session import try_inspect
 
 _MAX_CHAINS = 1024
 _chains: dict[tuple[object, ...], list[Node]] = {}
@@ -19,15 +22,15 @@ _chains: dict[tuple[object, ...], list[Node]] = {}
 def adapt(module: ModuleType) -> None:
     """Hook the module's `Compose`."""
     compose = module.Compose
-    hooks.hook(compose.__call__ if "__call__" in vars(compose) else compose.forward, _call)
+    hook_function(compose.__call__ if "__call__" in vars(compose) else compose.forward, _call)
     describing.note_sites(compose)
 
 
 def _call(original: Callable[..., Any], compose: Any, /, *args: Any, **kwargs: Any) -> Any:
     host = nodes.timed_now()
-    if host is None or not args or not versions.is_known("torchvision") or concealing.is_under_compiler():
+    if host is None or not args or not versions.is_known("torchvision") or hiding.is_under_compiler():
         return original(compose, *args, **kwargs)
-    return original(session.optional(_view, compose, host, args) or compose, *args, **kwargs)
+    return original(try_inspect(_view, compose, host, args) or compose, *args, **kwargs)
 
 
 def _view(compose: Any, host: Node, inputs: tuple[Any, ...]) -> SimpleNamespace | None:

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions
+from unstall.capture import session, versions
 from unstall.capture.adapters import wrappers
 from unstall.capture.graph import describing, nodes
 from unstall.capture.graph.nodes import Node
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.session import try_inspect
+from unstall.capture.sources.iterators import time_as_node
 
 
 def adapt(module: ModuleType) -> None:
@@ -19,14 +22,14 @@ def adapt(module: ModuleType) -> None:
     # It regroups the samples outside its inner loader.
     wrappers.time_iter(pipeline.__iter__, "webdataset", keeps_batches=False, as_node=False, outline=_outline)
     if versions.is_known("webdataset"):
-        hooks.hook(pipeline.iterator1, _connect_stages)
-        hooks.hook(pipeline.__init__, _noting_stages)
-        hooks.hook(pipeline.append, _noting_stages)
+        hook_function(pipeline.iterator1, _connect_stages)
+        hook_function(pipeline.__init__, _noting_stages)
+        hook_function(pipeline.append, _noting_stages)
 
 
 def _connect_stages(plain: Callable[[Any], Any], pipeline: Any) -> Any:
     consumer = nodes.anchor()
-    chain = None if consumer is None else session.optional(_chain, pipeline.pipeline, consumer)
+    chain = None if consumer is None else try_inspect(_chain, pipeline.pipeline, consumer)
     if consumer is None or not chain:
         return plain(pipeline)
     # The library's own method connects them, and meets stand-ins for its stages' iterators on the way.
@@ -36,7 +39,7 @@ def _connect_stages(plain: Callable[[Any], Any], pipeline: Any) -> Any:
         at = next(places)
         # A stage without a node is opened as the one that it feeds, and so a DataLoader's node comes under that.
         made = next(filter(None, chain[at:]), consumer).run(pipeline.invoke, stage, *source)
-        return iterators.passing(made, node) if (node := chain[at]) and hasattr(type(made), "__next__") else made
+        return time_as_node(made, node) if (node := chain[at]) and hasattr(type(made), "__next__") else made
 
     return plain(SimpleNamespace(pipeline=pipeline.pipeline, invoke=invoke))
 

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, session
 from unstall.capture.adapters import outermost
-from unstall.capture.iterators import timed
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.session import try_inspect
+from unstall.capture.sources.iterators import time_iterator
 
 # By module: each class, and whether it passes the inner loader's batches on one for one.
 _WRAPPERS = {
@@ -47,7 +48,7 @@ def time_iter(
     """Make what a method returns or yields a loader, wherever it is not a part of another one."""
 
     def settings(loader: object) -> dict[str, object]:
-        return {"keeps_batches": keeps_batches, "outline": (outline and session.optional(outline, loader)) or ()}
+        return {"keeps_batches": keeps_batches, "outline": (outline and try_inspect(outline, loader)) or ()}
 
     def iterate(original: Callable[..., Any], self: Any, /, *args: Any, **kwargs: Any) -> Any:
         epoch = None
@@ -57,6 +58,6 @@ def time_iter(
             return original(self, *args, **kwargs)
         if as_node:
             epoch.as_node()
-        return timed(epoch.open(lambda _: original(self, *args, **kwargs), None), epoch)
+        return time_iterator(epoch.open(lambda _: original(self, *args, **kwargs), None), epoch)
 
-    hooks.hook(method, iterate)
+    hook_function(method, iterate)

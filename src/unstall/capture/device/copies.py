@@ -14,7 +14,7 @@ from typing import Any
 from unstall.capture import session
 from unstall.capture.device import memory
 from unstall.capture.device.events import Spans
-from unstall.capture.sampler import tracer
+from unstall.capture.sampler.tracer import can_trace
 from unstall.runfile.codes import DeviceMetric
 
 _SKIPPED_BATCHES, _FIRST_BATCHES, _LATER_EVERY_NS = 3, 6, 30_000_000_000
@@ -48,7 +48,7 @@ class Copies:
             self._watch(in_step=True)
 
     def _watch(self, *, in_step: bool) -> None:
-        if tracer.is_available():
+        if can_trace():
             if self._copying is not None:
                 self._spans.drop(self._copying[0])
             self._events, self._in_step, self._copying = _MAX_EVENTS, in_step, None

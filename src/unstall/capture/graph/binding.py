@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from unstall.capture import hooks
 from unstall.capture.graph import nodes
 from unstall.capture.graph.beside import Beside
 from unstall.capture.graph.nodes import Node
+from unstall.capture.hooks.in_place import hook_function
 
 _MAX_CONSUMERS = 16
 
@@ -31,7 +31,7 @@ def node_of(thing: object) -> Node | None:
 
 def time_method(kind: type, name: str, *, many: bool = False) -> None:
     """Have a method that returns an element, or `many`, timed for the objects that are bound."""
-    hooks.hook(getattr(kind, name, None), _call_many if many else _call)
+    hook_function(getattr(kind, name, None), _call_many if many else _call)
 
 
 def _call(original: Callable[..., Any], thing: object, /, *args: Any, **kwargs: Any) -> Any:

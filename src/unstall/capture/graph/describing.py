@@ -10,8 +10,9 @@ from types import CodeType, FunctionType, MethodType
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import hooks, session
+from unstall.capture import session
 from unstall.capture.graph.beside import Beside
+from unstall.capture.hooks.in_place import hook_function, unhooked_function
 from unstall.capture.inspection.locations import file_origin, short_path, source_file, user_call_line
 from unstall.capture.inspection.objects import members
 from unstall.common.masking import allow_list
@@ -32,7 +33,7 @@ def note_site(made: object) -> None:
 
 def note_sites(kind: Any) -> None:
     """Do so for each object of a class."""
-    hooks.hook(kind.__init__, _noting_site)
+    hook_function(kind.__init__, _noting_site)
 
 
 def _noting_site(original: Callable[..., None], made: object, /, *args: Any, **kwargs: Any) -> None:
@@ -126,7 +127,7 @@ def _unwrapped(thing: Any) -> Any:
             thing = thing.func
         elif type(thing) is FunctionType and hasattr(thing, "__wrapped__"):
             thing = thing.__wrapped__
-    return hooks.unhooked(thing) if type(thing) is FunctionType else thing
+    return unhooked_function(thing) if type(thing) is FunctionType else thing
 
 
 def _function_code(thing: Any) -> CodeType | None:

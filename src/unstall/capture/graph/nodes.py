@@ -11,6 +11,7 @@ from typing import Any
 
 from unstall.capture import session
 from unstall.capture.graph.structure import Structure
+from unstall.capture.session import try_inspect
 
 MAX_NODES, MAX_DEPTH = 512, 64
 MAX_APART = 8  # of more inputs to one node, those of a kind are drawn as one
@@ -147,7 +148,7 @@ class Node:
             if self._looks >= _FIRST_SIZED:
                 self._unsized = min(max(self._looks**2 // 8, _SIZED_EVERY), _SIZED_AT_LEAST_EVERY)
             budget.calls -= _SIZING_CALLS
-            session.optional(self.structure.add, element, self.shown)
+            try_inspect(self.structure.add, element, self.shown)
 
     def _time(
         self, state: _State, function: Callable[..., Any], arguments: tuple[Any, ...], split: Callable[[Any], Any]
@@ -231,5 +232,5 @@ def anchor() -> Node | None:
     if (node := local.state.node) is not None:
         return node
     recorder = session.current.recorder if session.current is not None else None
-    account = None if recorder is None or recorder.closed else recorder.lanes.local.lane.account
-    return None if account is None else account.anchor
+    account = None if recorder is None or recorder.closed else recorder.sampler.local.thread.loader
+    return None if account is None else account.root_node

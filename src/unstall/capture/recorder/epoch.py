@@ -22,7 +22,7 @@ from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.stacks import stack_root
 from unstall.capture.sampler.thread_state import ThreadState
 from unstall.runfile import layout
-from unstall.runfile.codes import UNKNOWN, Call, Seen
+from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind
 
 _MAX_SAMPLES = 2**31 - 1  # the most that a row can hold
 # The quick buffer is drained at each measured call. Once it has grown this long, those stop thinning out, and come at
@@ -84,7 +84,7 @@ class Epoch:
             self.loader.link_to_outer(outer)
             outer.inner_counts.clear()
             return make_iterator(iterable)
-        kind = Call.FAILED
+        kind = CallKind.FAILED
         self._find_device_clock(thread)
         start = monotonic_ns()
         try:
@@ -93,7 +93,7 @@ class Epoch:
             thread.loader = self.loader_state
             thread.begin_call(self.loader_state)
             iterator = make_iterator(iterable)
-            kind = Call.OPENED
+            kind = CallKind.OPENED
             return iterator
         finally:
             thread.loader = None
@@ -122,7 +122,7 @@ class Epoch:
             end = monotonic_ns()
         except BaseException as error:
             thread.loader = None
-            kind = Call.EXHAUSTED if isinstance(error, StopIteration) else Call.FAILED
+            kind = CallKind.EXHAUSTED if isinstance(error, StopIteration) else CallKind.FAILED
             self._finish_without_batch(thread, start, kind)
             raise
         thread.loader = None
@@ -153,7 +153,7 @@ class Epoch:
             return read()
         finally:
             thread.loader = None
-            self._finish_without_batch(thread, start, Call.READ)
+            self._finish_without_batch(thread, start, CallKind.READ)
 
     @stack_root
     def resume_awaited(self, resume: Callable[[Any], Any], value: object) -> Any:
@@ -185,7 +185,7 @@ class Epoch:
         """Write one call of an awaited source, with the time for which it held the loop up."""
         if not self.recorder.closed:
             self._rows += self._row(start, end, kind, flags, samples)
-            self.is_open = kind == Call.BATCH
+            self.is_open = kind == CallKind.BATCH
 
     @session.guarded
     def add_batch(self, batch: object, start: int, end: int) -> None:
@@ -198,7 +198,7 @@ class Epoch:
         if self.recorder.closed:
             return
         now = monotonic_ns()
-        row = self._row(now, now, Call.RELEASED) if self.is_open else ()
+        row = self._row(now, now, CallKind.RELEASED) if self.is_open else ()
         self.is_open = False
         if self._quick_buffer not in self.recorder.quick_buffers:
             self._rows += row
@@ -250,7 +250,7 @@ class Epoch:
                 self.recorder.quick_buffers.add(self._quick_buffer)
                 self._quick_values = self._quick_buffer.values
         ticket, receive_us = state.ticket, state.receive_us
-        self._rows += (start, end, state.source_id, self._id, Call.BATCH, flags, samples, ticket, receive_us)
+        self._rows += (start, end, state.source_id, self._id, CallKind.BATCH, flags, samples, ticket, receive_us)
         state.items = UNKNOWN
         self.is_open = True
         if start_timing_assignment is not None:
@@ -276,13 +276,13 @@ class Epoch:
             self._device_clock.after()
         if self._quick_buffer.values:
             self._quick_buffer.drain()
-        if end >= thread.due_ns or kind == Call.OPENED:
+        if end >= thread.due_ns or kind == CallKind.OPENED:
             thread.end_call(self.loader_state, start, end)
-        elif kind == Call.READ:
+        elif kind == CallKind.READ:
             self.loader_state.unmeasured_ns += end - start
-        if self.is_open or kind != Call.EXHAUSTED:
+        if self.is_open or kind != CallKind.EXHAUSTED:
             self._rows += self._row(start, end, kind, thread.flags)
-        self.is_open, self._quick_values = kind in (Call.OPENED, Call.READ), None
+        self.is_open, self._quick_values = kind in (CallKind.OPENED, CallKind.READ), None
 
     def _find_device_clock(self, thread: ThreadState) -> None:
         if self._device_clock is None and thread.is_main:
@@ -295,7 +295,7 @@ class Epoch:
         return start, end, self.loader.id, self._id, kind, flags, samples, UNKNOWN, UNKNOWN
 
     def _write_freeing(self, start: int, end: int) -> None:
-        self._rows += self._row(start, end, Call.FREED)
+        self._rows += self._row(start, end, CallKind.FREED)
 
     def _count_samples(self, batch: object, items: int, state: LoaderState) -> int:
         """Return the samples in a batch into which `items` were collated. Either may be UNKNOWN."""
@@ -334,16 +334,18 @@ class Epoch:
     @session.guarded
     def _training_flags(self, thread: ThreadState) -> int:
         """Return flags for what the consumer has done since the last call, which shows whether it trains."""
-        flags = Seen.PROBED
+        flags = CallFlag.PROBED
         torch_core = sys.modules.get("torch._C")
         count_autograd_nodes = getattr(getattr(torch_core, "_autograd", None), "_get_sequence_nr", None)
         if torch_core is not None and count_autograd_nodes:
             autograd_nodes = count_autograd_nodes()
-            flags |= 0 if torch_core.is_grad_enabled() else Seen.NO_GRAD
-            flags |= Seen.GRAPH if self._last_autograd_nodes not in (None, autograd_nodes) else 0
+            flags |= 0 if torch_core.is_grad_enabled() else CallFlag.NO_GRAD
+            flags |= CallFlag.GRAPH if self._last_autograd_nodes not in (None, autograd_nodes) else 0
             self._last_autograd_nodes = autograd_nodes
         if not thread.is_main:
             main_cpu_ns = clocks.thread_cpu_ns(threading.main_thread().native_id)
-            flags |= Seen.MAIN_RAN if main_cpu_ns is None or self._last_main_cpu_ns not in (None, main_cpu_ns) else 0
+            flags |= (
+                CallFlag.MAIN_RAN if main_cpu_ns is None or self._last_main_cpu_ns not in (None, main_cpu_ns) else 0
+            )
             self._last_main_cpu_ns = main_cpu_ns
         return flags

@@ -26,7 +26,7 @@ from unstall.capture.recorder.loader import LoaderRecorder
 from unstall.capture.sampler import threads
 from unstall.capture.sampler.thread_state import ThreadState
 from unstall.runfile import layout
-from unstall.runfile.codes import UNKNOWN, Call
+from unstall.runfile.codes import UNKNOWN, CallKind
 
 _prefetching = threading.local()  # on a prefetch thread: its `thread` state, and the `loader` that it reads
 _carriers: weakref.WeakKeyDictionary[object, LoaderRecorder] = weakref.WeakKeyDictionary()
@@ -70,7 +70,7 @@ def _mark_carrier(carrier: object, loader: LoaderRecorder) -> None:
         _carriers[carrier] = loader
         # The trainer's first wait may have begun before the hooks went in, and would be lost.
         if _hooked_at_ns is not None and _main_thread_waits_unhooked():
-            _write_call(loader, Call.RELAYED, _hooked_at_ns, monotonic_ns())
+            _write_call(loader, CallKind.RELAYED, _hooked_at_ns, monotonic_ns())
 
 
 @session.guarded
@@ -81,13 +81,13 @@ def _record_wait(carrier: object, item: object, start: int) -> None:
     if (outer := loader.recorder.current_loader) is not None:
         loader.link_to_outer(outer)  # the prefetcher is a loader too, and is timed itself
     elif asyncio_waits.is_between_tasks():  # an event loop passes the batch on, as for `await to_thread(next, batches)`
-        write = functools.partial(_write_call, loader, Call.RELAYED)
+        write = functools.partial(_write_call, loader, CallKind.RELAYED)
         asyncio_waits.wait_tracker(loader).add_arrival(None, write, item)
     else:
         end = monotonic_ns()
         # Freeing a tensor lets go of the GIL, and now and then the other thread keeps it, so each freeing is timed.
-        start_timing_assignment = prepare_assignment_timing(functools.partial(_write_call, loader, Call.FREED))
-        _write_call(loader, Call.RELAYED, start, end + loader.recorder.gc_clock.paused_since(end))
+        start_timing_assignment = prepare_assignment_timing(functools.partial(_write_call, loader, CallKind.FREED))
+        _write_call(loader, CallKind.RELAYED, start, end + loader.recorder.gc_clock.paused_since(end))
         if start_timing_assignment is not None:
             start_timing_assignment()
 

@@ -22,7 +22,7 @@ from unstall.capture.sampler.clocks import GarbageCollectionClock
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.thread_state import Sampler, SamplingRate
 from unstall.runfile import layout
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 from unstall.runfile.writer import StreamWriter
 
 if TYPE_CHECKING:
@@ -164,7 +164,7 @@ class ProcessRecorder:
         if self.sampler.write_totals():
             self._flushes_since_progress = 0
         for start, stop in self.gc_clock.take_long_pauses():
-            self.writer.add(layout.WEIGHTS, stop, 0, Weight.COLLECTING, 0, 0, stop - start)
+            self.writer.add(layout.WEIGHTS, stop, 0, TimeKind.COLLECTING, 0, 0, stop - start)
         self.writer.flush()
 
 

@@ -13,7 +13,7 @@ from unstall.capture.sampler import clocks, switch_interval, threads
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.thread_state import Sampler, ThreadState
 from unstall.runfile import layout
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 
 # The mean gap between samples: while they find something; while the clocks show blocked time that they have not found
 # for a while; and while there seems to be nothing to find.
@@ -88,7 +88,7 @@ class BackgroundSampler:
             helpers = threads.find_helper_threads(frame, frames, frozenset()) if waits else []
             for shown_id in helpers[:_MAX_STUCK_HELPERS] or [thread_id]:
                 stack = sampler.stacks.add(frames.get(shown_id, frame), shown_id)
-                sampler.writer.add(layout.WEIGHTS, now, source_id, Weight.STUCK, stack.id, 0, 0)
+                sampler.writer.add(layout.WEIGHTS, now, source_id, TimeKind.STUCK, stack.id, 0, 0)
 
     def _sample_period(self, deadline_ns: int) -> bool:
         sampler = self._sampler
@@ -159,12 +159,12 @@ class BackgroundSampler:
                 del untimed
         if helpers:
             stack_id = self._sampler.stacks.add(frame, thread.id).id
-            self._write_blocked(loader, Weight.HELPER_WAIT, weight_ns + gil_wait_ns, stack_id)
+            self._write_blocked(loader, TimeKind.HELPER_WAIT, weight_ns + gil_wait_ns, stack_id)
         elif not gil_wait_ns:  # otherwise the thread ran at the chosen moment, and has moved on since
             stack_id = self._sampler.stacks.add(frame, thread.id).id
             del frame, others  # a frame that is held keeps its variables alive
             if clocks.is_thread_asleep(thread.native_id):
-                self._write_blocked(loader, Weight.BLOCKED, weight_ns, stack_id)
+                self._write_blocked(loader, TimeKind.BLOCKED, weight_ns, stack_id)
                 self._thread_sampler.discard_sleeping(thread.native_id)
 
     def _count_gil_contention(
@@ -275,10 +275,10 @@ class ThreadSampler:
             if not is_running and not sample.gil_wait_ns:
                 self._blocking_stack_ids.add(sample.stack_id)
             if sample.is_helper:
-                kind = Weight.HELPER_CPU if is_running else Weight.HELPER_BLOCKED
+                kind = TimeKind.HELPER_CPU if is_running else TimeKind.HELPER_BLOCKED
                 self._sampler.write_time(sample.loader, kind, sample.weight_ns, sample.stack_id)
             elif is_running:
-                self._sampler.write_time(sample.loader, Weight.CPU, sample.weight_ns, sample.stack_id)
+                self._sampler.write_time(sample.loader, TimeKind.CPU, sample.weight_ns, sample.stack_id)
 
     def write_rivals(self, others: dict[int, FrameType], loader: LoaderState, weight_ns: int) -> bool:
         """Write where the threads are that have been busy since the last sample. Return whether there were any."""
@@ -287,7 +287,7 @@ class ThreadSampler:
         rivals = [thread_id for thread_id, use in uses.items() if use.used_ns > _RIVAL_CPU_SHARE * use.elapsed_ns]
         for thread_id in rivals:
             stack = self._sampler.stacks.add(others[thread_id], thread_id)
-            self._sampler.write_time(loader, Weight.RIVAL, weight_ns, stack.id)
+            self._sampler.write_time(loader, TimeKind.RIVAL, weight_ns, stack.id)
         return bool(rivals)
 
     def _read_cpu_use(

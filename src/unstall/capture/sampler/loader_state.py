@@ -9,13 +9,19 @@ from typing import TYPE_CHECKING
 
 from unstall.capture.sampler.clocks import ThreadTimes
 from unstall.capture.sampler.stacks import Stack
-from unstall.runfile import masking
-from unstall.runfile.codes import UNKNOWN, Weight
+from unstall.common.masking.words import mask_file_name
+from unstall.runfile.codes import UNKNOWN, TimeKind
 
 if TYPE_CHECKING:
     from unstall.capture.graph.nodes import Node
 
-_TOTAL_KINDS = (Weight.TOTAL_WALL, Weight.TOTAL_CPU, Weight.TOTAL_QUEUED, Weight.TOTAL_WAKING, Weight.TOTAL_HAND_OFF)
+_TOTAL_KINDS = (
+    TimeKind.TOTAL_WALL,
+    TimeKind.TOTAL_CPU,
+    TimeKind.TOTAL_QUEUED,
+    TimeKind.TOTAL_WAKING,
+    TimeKind.TOTAL_HAND_OFF,
+)
 # Time that is assumed to lie elsewhere, so that a few samples from one long call do not look like a clear lead.
 _PRIOR_NS = 40_000_000
 _MAX_SAMPLE_WORTH = 5
@@ -171,7 +177,7 @@ class OpenFileSampler:
             "passing": self._times_closed.total(),
             "reopened": sum(reopened.values()),
             "reopened_files": len(reopened),
-            "name": None if most_reopened is None else masking.file_name(os.path.basename(most_reopened)),
+            "name": None if most_reopened is None else mask_file_name(os.path.basename(most_reopened)),
             "bytes": sum(self._sizes.values()),
         }
 

@@ -12,8 +12,8 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
 
 from unstall.capture.inspection import locations
+from unstall.common.masking.text import mask_label
 from unstall.libraries import DISPATCH_MODULES
-from unstall.runfile import masking
 
 if TYPE_CHECKING:
     from unstall.runfile.writer import StreamWriter
@@ -150,7 +150,7 @@ class StackTable:
             if locations.code_origin(frame.f_code) != "own":
                 frame_ids.append(self._add_frame(frame, collating))
         if label is not None:
-            name = masking.label(label.name)
+            name = mask_label(label.name)
             frame_ids.append(self._add_location(name, "", label.file, label.line, "label", collating))
         frames = [frame for frame in frames if locations.code_origin(frame.f_code) != "own"]
         stage = label or next((id(frame.f_code) for frame in frames if _may_be_stage(frame)), frame_ids[-1:])

@@ -22,7 +22,7 @@ from unstall.capture import session
 from unstall.capture.hooks.events import OnReturn
 from unstall.capture.sampler.clocks import RunQueueClock
 from unstall.capture.sampler.stacks import StackTable, visible_frame
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 
 # A longer gap between two events is the program's work, and not the cost of tracing.
 _LONG_GAP_NS = 20_000
@@ -95,7 +95,7 @@ class Trace:
         self._is_stopped = True
         if sys.getprofile() == self._on_event:
             sys.setprofile(None)
-        own = [TracedTime(Weight.TRACED_OWN, own.stack_id, 0, own.nanoseconds) for own in self._own_times.values()]
+        own = [TracedTime(TimeKind.TRACED_OWN, own.stack_id, 0, own.nanoseconds) for own in self._own_times.values()]
         totals: Counter[tuple[int, int, int]] = Counter()
         counts: Counter[tuple[int, int, int]] = Counter()
         for kind, stack_id, landing_id, nanoseconds in self._times + own:
@@ -105,7 +105,7 @@ class Trace:
         for key, nanoseconds in totals.items():
             time = TracedTime(*key, nanoseconds)
             min_share = _MIN_BLOCKED_SHARE_REPEATED if counts[key] > 1 else _MIN_BLOCKED_SHARE_ONCE
-            if time.kind != Weight.TRACED_BLOCKED or nanoseconds > min_share * length_ns:
+            if time.kind != TimeKind.TRACED_BLOCKED or nanoseconds > min_share * length_ns:
                 times.append(time)
         return times
 
@@ -156,7 +156,7 @@ class Trace:
             own.nanoseconds += gap_ns
             while self._unplaced_tails:
                 stack_id, nanoseconds = self._unplaced_tails.pop()
-                self._times.append(TracedTime(Weight.TRACED_TAIL, stack_id, own.stack_id, nanoseconds))
+                self._times.append(TracedTime(TimeKind.TRACED_TAIL, stack_id, own.stack_id, nanoseconds))
         self._last_offsets[id(frame)] = frame.f_lasti
         self._last_offsets[id(running)] = running.f_lasti
         return True
@@ -167,7 +167,7 @@ class Trace:
         self._off_cpu = blocked_now, queued_now = self._read_off_cpu()
         blocked_ns = min(blocked_now - blocked_before, gap_ns)
         if blocked_ns > _LONG_GAP_NS:
-            self._times.append(TracedTime(Weight.TRACED_BLOCKED, self._stack_id(running), 0, blocked_ns))
+            self._times.append(TracedTime(TimeKind.TRACED_BLOCKED, self._stack_id(running), 0, blocked_ns))
         return min(max(blocked_ns, 0) + queued_now - queued_before, gap_ns)
 
     def _read_off_cpu(self) -> tuple[int, int]:

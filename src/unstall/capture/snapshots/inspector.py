@@ -6,8 +6,9 @@ from time import monotonic_ns, thread_time_ns
 from typing import Any
 
 from unstall.capture import session
-from unstall.capture.sampler.account import Account
-from unstall.capture.sampler.lanes import Lane
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.sampler.thread_state import ThreadState
+from unstall.capture.session import try_inspect
 from unstall.capture.snapshots import arrays, padding, prints
 from unstall.capture.snapshots.counters import Counters
 from unstall.runfile.writer import StreamWriter
@@ -25,7 +26,7 @@ _MAX_PRINTED = 200
 class Inspector:
     """Looks at one source in one process. `age` is how many seconds the run is older than the process."""
 
-    def __init__(self, writer: StreamWriter, account: Account, age: float, *, forked: bool = False) -> None:
+    def __init__(self, writer: StreamWriter, account: LoaderState, age: float, *, forked: bool = False) -> None:
         self._writer = writer
         self._account = account
         self._counters = Counters(forked=forked)
@@ -38,28 +39,28 @@ class Inspector:
         if number < CLOSELY_WATCHED_EPOCHS:
             self._free, self._due = _FIRST_LOOKS, 0
             self._credit = _FIRST_CREDIT_NS // (1 + number)
-            self._account.files.begin()
+            self._account.open_files.enable()
 
     @session.guarded
-    def after_batch(self, lane: Lane, batch: object, samples: int, **position: int) -> None:
+    def after_batch(self, lane: ThreadState, batch: object, samples: int, **position: int) -> None:
         """Call this on the producing thread, outside the timed call. `batch` is None if a worker has seen it."""
         account = self._account
-        account.files.settle()
+        account.open_files.count_closed_files()
         if (now := monotonic_ns()) < self._due:
             return
         copied = self._counters.read_copied()  # it keeps to a schedule of its own, outside the budget
         began, totals = thread_time_ns(), account.estimate()
         self._writer.event(
             "look",
-            source=account.source,
+            source=account.source_id,
             time=now,
             loading=totals.wall,
             loading_cpu=totals.cpu,
             loading_queued=totals.queued,
-            batch=None if batch is None else session.optional(self._describe, batch, samples),
+            batch=None if batch is None else try_inspect(self._describe, batch, samples),
             copied=copied,
             gil=vars(account.gil).copy(),
-            files=account.files.summary(),
+            files=account.open_files.summary(),
             **self._counters.read(lane),
             **position,
         )

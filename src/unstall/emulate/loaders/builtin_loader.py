@@ -20,7 +20,7 @@ from multiprocessing.connection import Connection
 from time import perf_counter
 from typing import BinaryIO
 
-from unstall.capture import workers
+from unstall.capture.recorder.workers import current_worker
 from unstall.common.errors import UnstallError
 from unstall.emulate.loaders import recording
 from unstall.emulate.loaders.fetching import Fetcher
@@ -136,7 +136,7 @@ def _serve_epoch(
 ) -> bool:
     """Fetch the batches and send their sizes. Return False if the loader has gone."""
     fetch: Callable[[int, Sequence[int]], int] = fetcher.fetch
-    if (worker_recorder := workers.this_worker()) is not None:
+    if (worker_recorder := current_worker()) is not None:
         worker_recorder.begin_epoch()
         fetch = functools.partial(worker_recorder.produce, fetch)
     sizes, next_send, needs_permits, prefetched = array("q"), 0.0, not shard.only_reads, shard.prefetch_factor

@@ -7,10 +7,13 @@ from collections.abc import Iterator
 from itertools import repeat
 from typing import Any
 
-from unstall.capture import session, workers
-from unstall.capture.epochs import Epoch
-from unstall.capture.feeds import Feed
-from unstall.capture.sampler.account import Account
+from unstall.capture import session
+from unstall.capture.recorder import workers
+from unstall.capture.recorder.epoch import Epoch
+from unstall.capture.recorder.loader import LoaderRecorder
+from unstall.capture.recorder.process import current_recorder
+from unstall.capture.recorder.workers import expect_workers
+from unstall.capture.sampler.loader_state import LoaderState
 from unstall.emulate.loaders.shard import Loader, Shard
 from unstall.runfile.events import EMULATED
 
@@ -35,21 +38,21 @@ class RecordedLoader:
 def record_as_worker(index: int, worker_count: int) -> contextlib.AbstractContextManager[None]:
     """Record the process that is started in the block as a worker of the loader that this thread is in."""
 
-    def plan(_: object) -> tuple[Account, dict[str, Any]] | None:
-        account = recorder.lanes.local.lane.account if (recorder := session.recorder()) else None
+    def plan(_: object) -> tuple[LoaderState, dict[str, Any]] | None:
+        account = recorder.sampler.local.thread.loader if (recorder := current_recorder()) else None
         fields = {"adapter": workers.__name__, "worker": index, "workers": worker_count, "path": ()}
         return None if account is None else (account, fields)
 
     workers.hook_processes()
-    return workers.planned(plan)
+    return expect_workers(plan)
 
 
 @session.guarded
-def _create_loader_recorder(shard: Shard) -> Feed | None:
-    if (recorder := session.recorder()) is None:
+def _create_loader_recorder(shard: Shard) -> LoaderRecorder | None:
+    if (recorder := current_recorder()) is None:
         return None
     data_loader, batch_size = shard.workload.reader.data_loader, shard.batch_size
-    loader_recorder = Feed(
+    loader_recorder = LoaderRecorder(
         recorder,
         rank=shard.rank,
         key=f"{EMULATED}{shard.split}",
@@ -64,5 +67,5 @@ def _create_loader_recorder(shard: Shard) -> Feed | None:
         iterable=False,
     )
     loader_recorder.count_fn = lambda _: batch_size
-    loader_recorder.account.has_workers = bool(shard.worker_count)
+    loader_recorder.state.has_workers = bool(shard.worker_count)
     return loader_recorder
