@@ -154,7 +154,7 @@ def test_an_emulation_opens_with_its_results_and_lists_its_file_calls():
         "COMPUTE-BOUND Training waits for data 5% of the time, once warmed up.",
         "File calls 40 open, 40 close, 40 read, 136 stat, in 2.4 ms",
         "small train read 147 kB.",
-        "read_whole_files (reading.py:155) 627 µs 32 32 147 kB 4.6 kB 100% 7 µs 32 µs",
+        "read_whole_files (reading.py:155) 627 µs 16 32 32 147 kB 4.6 kB 100% 7 µs 32 µs",
         "/srv/files/valid/*.npz 191 µs 4 8 8 37 kB 4.6 kB 100% 9 µs 20 µs",
     } <= set(shown)
     assert not any(line.startswith("Look first") for line in shown)

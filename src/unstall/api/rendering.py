@@ -7,15 +7,15 @@ from typing import Literal, Protocol, get_args, runtime_checkable
 import msgspec
 
 from unstall.analysis.result import Report
-from unstall.benchmarking import pages as benchmark_pages
-from unstall.benchmarking.pages import benchmark_document
+from unstall.benchmarking.pages import benchmark_document, memory_document
 from unstall.benchmarking.result import Benchmark, MemoryAdvice
 from unstall.common import arguments
 from unstall.common.errors import UsageError
 from unstall.comparison.pages import check_document, comparison_document, trends_document
 from unstall.comparison.result import Check, Comparison, Trends
-from unstall.report import emulation_pages, run_pages
-from unstall.report.document import Block, Document
+from unstall.emulate.pages import capacity_document
+from unstall.report import run_pages
+from unstall.report.document import Document
 from unstall.report.renderers import markdown, terminal
 from unstall.runfile.emulation import Capacity
 from unstall.tuning.result import Tuning, tuning_document
@@ -45,12 +45,11 @@ def render(result: Result | HasReport, format: Format = "text") -> str:
     return render_as(result, format)
 
 
-def render_as(result: Result | Document | list[Block], format: str, *, width: int = 100, colour: bool = False) -> str:
+def render_as(result: Result | Document, format: str, *, width: int = 100, colour: bool = False) -> str:
     """Render a result or a ready document. `width` and `colour` apply to text."""
     if format == "json":
         return render_json(result)
-    built = build_document(result, detailed=format == "html") if isinstance(result, Result) else result
-    document = built if isinstance(built, Document) else Document(built)
+    document = result if isinstance(result, Document) else build_document(result, detailed=format == "html")
     if format == "html":
         from unstall.report.renderers import html
 
@@ -77,11 +76,11 @@ def render_for_notebook(result: Result | HasReport) -> str:
     return html.wrap_in_frame(render(result, "html"))
 
 
-def build_document(result: Result, *, detailed: bool) -> Document | list[Block]:
+def build_document(result: Result, *, detailed: bool) -> Document:
     """Build a result's document. A `detailed` one also has the blocks for which files must be read."""
     match result:
         case Benchmark():
-            return benchmark_document(result)
+            return benchmark_document(result, detailed=detailed)
         case Report() if detailed:
             return run_pages.detailed_document(result, getattr(result, ORIGIN, None))
         case Report():
@@ -89,7 +88,7 @@ def build_document(result: Result, *, detailed: bool) -> Document | list[Block]:
         case Tuning():
             return tuning_document(result)
         case MemoryAdvice():
-            return list(benchmark_pages.of_memory(result))
+            return memory_document(result)
         case Comparison():
             return comparison_document(result)
         case Check():
@@ -97,7 +96,7 @@ def build_document(result: Result, *, detailed: bool) -> Document | list[Block]:
         case Trends():
             return trends_document(result)
         case Capacity():
-            return emulation_pages.of_capacity(result)
+            return capacity_document(result)
 
 
 # The result classes lie beneath the renderers and cannot import them, so they get their notebook method here.

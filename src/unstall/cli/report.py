@@ -68,7 +68,7 @@ def report(
     unstall report DIR --html report.html --trace trace.json
     """
     from unstall.api.runs import load
-    from unstall.report import breakdown, graph_files
+    from unstall.report import graph_files
     from unstall.runfile import history
 
     graph_file = None if graph == _TO_SCREEN else graph
@@ -85,8 +85,7 @@ def report(
     if graph_path:
         _write_graph(graph_path, result)
     if csv is not None:
-        breakdown.append(csv, result)
-        screen.announce_rows(csv)
+        _append_csv(csv, result)
     if format or not graph:
         screen.show(result, sys.stdout, format)
     else:
@@ -107,6 +106,17 @@ def _report_history(
     trends = History(folder).trends()
     screen.show(trends, sys.stdout, format)
     outputs.write_html(html_path, trends)
+
+
+def _append_csv(prefix: str, result: Report) -> None:
+    from unstall.benchmarking.pages import breakdown_rows
+    from unstall.benchmarking.result import Benchmark
+    from unstall.report import breakdown
+
+    breakdown.append_rows(
+        prefix, breakdown_rows(result) if isinstance(result, Benchmark) else breakdown.run_rows(result)
+    )
+    screen.announce_rows(prefix)
 
 
 def _show_graph(result: Report) -> None:

@@ -15,7 +15,7 @@ from unstall.common.masking.text import mask_command, mask_echoes
 
 if TYPE_CHECKING:
     from unstall.api.rendering import Result
-    from unstall.report.document import Block, Document
+    from unstall.report.document import Document
 
 _DEFAULT_WIDTH = 100
 # Longer lines of prose are hard to read, however wide the terminal is.
@@ -23,7 +23,7 @@ _MAX_WIDTH = 120
 _ASCII_STAND_INS = str.maketrans("µ█│─┌├┘", "u#|-+++")
 
 
-def show(result: Result | Document | list[Block], stream: TextIO, format: str | None = None) -> None:
+def show(result: Result | Document, stream: TextIO, format: str | None = None) -> None:
     """Print a result or a document: in `format` as UTF-8, or else as text that fits the stream."""
     from unstall.api.rendering import render_as
 

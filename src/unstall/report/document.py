@@ -238,7 +238,6 @@ class TextOnly:
 TextBlock = Verdict | Heading | Note | Hint | Table | Drawing | Fixes | str
 PageBlock = KeyFigures | BarChart | LineChart | FlowChart | Timeline | FlameGraphs | SourceLines
 Block = TextBlock | PageBlock | Section | Folded | SideBySide | PageOnly | TextOnly
-Page = list[Block]
 
 
 @dataclass(frozen=True)

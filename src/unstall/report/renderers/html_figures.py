@@ -184,11 +184,10 @@ def timeline(overview: Overview) -> Html:
 
 
 def _stall_buttons(overview: Overview) -> Html | None:
-    loader_index = {id(stall): index for index, loader in enumerate(overview.loaders) for stall in loader.stalls}
-    stalls = sorted((stall for loader in overview.loaders for stall in loader.stalls), key=lambda stall: -stall.length)
+    stalls = [(stall, index) for index, loader in enumerate(overview.loaders) for stall in loader.stalls]
+    longest_first = sorted(stalls, key=lambda pair: pair[0].length, reverse=True)
     buttons = []
-    for stall in stalls[:_MAX_STALL_BUTTONS]:
-        index = loader_index[id(stall)]
+    for stall, index in longest_first[:_MAX_STALL_BUTTONS]:
         text = (
             f" {stall.cause}, {overview.loaders[index].loop.title}" if len(overview.loaders) > 1 else f" {stall.cause}"
         )

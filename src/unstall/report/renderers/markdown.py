@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
 from unstall.common import units, words
 from unstall.report.document import (
-    Block,
     Document,
     Drawing,
     Fix,
@@ -35,10 +33,10 @@ _ENTITIES = str.maketrans({"&": "&amp;", "<": "&lt;", ">": "&gt;", "@": "@&#8203
 _BULLET = "- "
 
 
-def render(document: Document | Sequence[Block]) -> str:
+def render(document: Document) -> str:
     """Return the document as Markdown, in which paragraphs that follow one another form a bulleted list."""
     parts: list[str] = []
-    for block in text_blocks(document.blocks if isinstance(document, Document) else document):
+    for block in text_blocks(document.blocks):
         part = _render_block(block)
         if parts and parts[-1].startswith(_BULLET) and part.startswith(_BULLET):
             parts[-1] += "\n" + part

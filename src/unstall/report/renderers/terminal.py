@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import rich.table
 from rich.console import Console, JustifyMethod, RenderableType
@@ -12,7 +12,6 @@ from rich.text import Text
 
 from unstall.common import units, words
 from unstall.report.document import (
-    Block,
     Cell,
     Document,
     Drawing,
@@ -37,13 +36,13 @@ _MIN_WIDTH_TO_FOLD = 72
 _MAX_FIXES = 4
 
 
-def render(document: Document | Sequence[Block], *, width: int = 100, colour: bool = False) -> str:
+def render(document: Document, *, width: int = 100, colour: bool = False) -> str:
     """Return the document as lines of at most `width` columns, with ANSI colours if `colour` is set."""
     output = io.StringIO()
     console = Console(
         file=output, width=max(width, _MIN_WIDTH), color_system="standard" if colour else None, force_jupyter=False
     )
-    blocks = list(text_blocks(document.blocks if isinstance(document, Document) else document))
+    blocks = list(text_blocks(document.blocks))
     for index, block in enumerate(blocks):
         if index and _needs_blank_line(blocks[index - 1], block, follows_title=index == 1):
             console.print()
