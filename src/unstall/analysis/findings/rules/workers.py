@@ -28,6 +28,11 @@ def _exceeds_ordinary_starts(context: LoaderContext, lost_seconds: float, starts
     return lost_seconds > ORDINARY_START_SECONDS * starts or lost_seconds >= SHORT_EPOCHS_SHARE * context.rank_seconds
 
 
+def _seconds_to_start_workers(profile: LoaderProfile) -> float:
+    startup = profile.worker_startup
+    return startup.launch_seconds * (profile.source.num_workers or 0) + startup.start_up_seconds
+
+
 @dataclass(frozen=True, kw_only=True)
 class TooFewWorkers(Finding):
     """The loop waits for data while cores are idle, or while the workers are blocked.
@@ -183,7 +188,11 @@ class WorkerRestart(Finding):
         unavoidable_workers = (profile.source.num_workers or 0) * job_starts
         if restarts < 1 or profile.worker_startup.worker_count <= unavoidable_workers or context.predictor is None:
             return None
-        saved_seconds = context.seconds_saved_by(persistent=True)
+        if profile.source.persistent_workers:
+            # The replay starts persistent workers only once, so it cannot show what rebuilding the loader costs.
+            saved_seconds = restarts * _seconds_to_start_workers(profile)
+        else:
+            saved_seconds = context.seconds_saved_by(persistent=True)
         if not _exceeds_ordinary_starts(context, saved_seconds, restarts):
             return None
         return cls(
@@ -308,7 +317,7 @@ class EpochBoundaryStall(Finding):
             return None
         saved_seconds = float(waits[at_boundary].sum() - waits[in_mid_epoch].mean() * at_boundary.sum())
         if workers_restart:
-            saved_seconds -= len(boundaries) * (starts.launch_seconds * workers + starts.start_up_seconds)
+            saved_seconds -= len(boundaries) * _seconds_to_start_workers(profile)
         if not _exceeds_ordinary_starts(context, saved_seconds, len(boundaries)):
             return None
         return cls(

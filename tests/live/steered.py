@@ -1,4 +1,4 @@
-"""Trains until the file `stop` appears. The files `slow` and `hang` make its data so."""
+"""Trains until the file `stop` appears. While the file `hang` exists, no item comes."""
 
 import os
 import sys
@@ -13,7 +13,7 @@ def download():
 
 
 def decode():
-    time.sleep(0.03 if os.path.exists("slow") else 0.003)
+    time.sleep(0.003)
 
 
 class Pictures:
@@ -31,9 +31,9 @@ if sys.argv[1:] == ["workers"]:
 
     loader = DataLoader(Pictures(), batch_size=2, num_workers=2)
 else:
-    loader = unstall.watch(([item, item] for item in Pictures()), name=" ".join(sys.argv[1:]) or "Pictures")
+    loader = unstall.watch(([item, item] for item in Pictures()), name="Pictures")
 for step, _ in enumerate(loader):
-    time.sleep(0.02)
+    time.sleep(0.01)
     if step % 5 == 0:
         print("step", step, flush=True)
     if os.path.exists("stop"):
