@@ -14,6 +14,8 @@ TRAINS = CallFlag.PROBED | CallFlag.GRAPH
 
 
 class Synthetic:
+    """One trainer process of a run, on a clock that only its methods move. `machine` sets fields of the manifest."""
+
     def __init__(self, folder, **machine):
         if not (folder / layout.MANIFEST).exists():
             create_run(folder, replace(manifest.describe(["python", "train.py"]), **{"cores": 8, **machine}))
@@ -23,17 +25,19 @@ class Synthetic:
         self.ids = itertools.count(1)
 
     def source(self, name="Images", **fields):
+        """Add a loader with these fields of its source event, and return its id."""
         id_ = next(self.ids)
         self.writer.event("source", **{"id": id_, "key": name, "name": name, "rank": 0, **fields})
         return id_
 
     def call(self, source, epoch, kind, wait, step=0, samples=UNKNOWN, flags=0):
+        """Add one call that takes `wait`, and let `step` pass after it."""
         end = self.now + round(wait * MS)
         self.writer.add(layout.CALLS, self.now, end, source, epoch, kind, flags, samples, UNKNOWN, UNKNOWN)
         self.now = end + round(step * MS)
 
     def epoch(self, source, waits, step, samples=4, flags=0, opening=0, ending=CallKind.EXHAUSTED, after=None):
-        """`after` maps a batch's number to something that happens in its step."""
+        """Add an epoch with a batch for each wait. `after` maps a batch's number to a function to call after it."""
         epoch = next(self.ids)
         self.call(source, epoch, CallKind.OPENED, opening)
         for number, wait in enumerate(waits):
@@ -43,6 +47,7 @@ class Synthetic:
             self.call(source, epoch, ending, 0)
 
     def weigh(self, source, kind, milliseconds, stack=0, landing=0):
+        """Add one row of sampled or metered time."""
         self.writer.add(layout.WEIGHTS, self.now, source, kind, stack, landing, round(milliseconds * MS))
 
     def spend(self, source, function, cpu=0, blocked=0):
@@ -54,11 +59,12 @@ class Synthetic:
         self.weigh(source, TimeKind.BLOCKED, blocked, stack)
 
     def look(self, source, **counters):
+        """Add a snapshot of the process, with zero for each required counter that is not given."""
         zeros = dict.fromkeys(("cpu", "own_cpu", "loading", "loading_cpu", "loading_queued", "major_faults"), 0)
         self.writer.event("look", source=source, time=self.now, gil={}, **{**zeros, **counters})
 
     def stack(self, *functions):
-        """Of the user's functions, outermost first."""
+        """Add a stack of the user's functions, outermost first, and return its id."""
         frames = [next(self.ids) for _ in functions]
         for id_, function in zip(frames, functions, strict=True):
             at = {"function": function, "module": "train", "file": "/p/train.py", "short_file": "train.py"}
@@ -68,6 +74,7 @@ class Synthetic:
         return id_
 
     def close(self):
+        """End the process's stream, and return the run's folder."""
         self.writer.event("end", time=self.now)
         self.writer.flush()
         return self.folder

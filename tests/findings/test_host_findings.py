@@ -8,8 +8,8 @@ from built_loaders import MIB, NO_FILES, Loader, Work
 from pytest import approx
 from synthetic import MS
 
-from unstall.runfile import layout
 from unstall.analysis.summary import analyse
+from unstall.runfile import layout
 from unstall.runfile.codes import OPERATIONS, CallFlag
 from unstall.runfile.reader import read_run
 from unstall.runfile.run import IoLog

@@ -1,5 +1,7 @@
 """Runs that a test extends between readings, and a clock that it sets."""
 
+import time
+
 from synthetic import TRAINS, Synthetic
 
 from unstall.runfile.codes import CallKind
@@ -22,6 +24,8 @@ class GrowingRun(Synthetic):
 
 class FakeClock:
     """Stands in for the module `time`. `on_sleep` is called after each sleep."""
+
+    strftime = staticmethod(time.strftime)
 
     def __init__(self, unix_start):
         self.seconds = self.cpu_seconds = 0.0

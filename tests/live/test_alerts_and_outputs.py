@@ -211,15 +211,28 @@ def test_every_metric_and_none_that_was_not_measured():
     values = {"/".join([metric.name, *metric.labels.values()]): metric.value for metric in metrics}
     assert {metric.name for metric in metrics} == METRIC_DESCRIPTIONS.keys()
     assert {name: value for name, value in values.items() if value} == {
-        **{"running": 1, "seconds_since_batch": 7, "missing_ranks": 2, "alert_active/no-batch": 1},
-        **{"batches_total/Images/0": 1200, "samples_total/Images/0": 4800, "wait_seconds_total/Images/0": 3},
-        **{"samples_per_second/Images/0": 100, "batches_per_second/Images/0": 25},
-        **{"wait_ratio/Images/0": 0.5, "device_wait_ratio/Images/0": 0.25},
-        **{"stage_ratio/Images/0/blur": 0.75, "stage_ratio/Images/0/crop": 0.005},
-        **{"worker_busy_ratio/Images/0/0": 0.7, "worker_busy_ratio/Images/0/1": 0.95},
-        **{"worker_memory_bytes/Images/0/1": GB, "cores_used/node": 1.5, "memory_bytes/node": GB},
-        **{"memory_limit_bytes/node": 10 * GB, "memory_left_seconds/node": 600},
-        **{"gpu_utilisation_ratio/node/0": 0.4, "gpu_memory_bytes/node/0": 2 * GB},
+        "running": 1,
+        "seconds_since_batch": 7,
+        "missing_ranks": 2,
+        "alert_active/no-batch": 1,
+        "batches_total/Images/0": 1200,
+        "samples_total/Images/0": 4800,
+        "wait_seconds_total/Images/0": 3,
+        "samples_per_second/Images/0": 100,
+        "batches_per_second/Images/0": 25,
+        "wait_ratio/Images/0": 0.5,
+        "device_wait_ratio/Images/0": 0.25,
+        "stage_ratio/Images/0/blur": 0.75,
+        "stage_ratio/Images/0/crop": 0.005,
+        "worker_busy_ratio/Images/0/0": 0.7,
+        "worker_busy_ratio/Images/0/1": 0.95,
+        "worker_memory_bytes/Images/0/1": GB,
+        "cores_used/node": 1.5,
+        "memory_bytes/node": GB,
+        "memory_limit_bytes/node": 10 * GB,
+        "memory_left_seconds/node": 600,
+        "gpu_utilisation_ratio/node/0": 0.4,
+        "gpu_memory_bytes/node/0": 2 * GB,
     }
     names = {metric.name for metric in list_metrics(job_status(rate=None), [])}
     assert not names & {"samples_per_second", "device_wait_ratio", "memory_left_seconds", "missing_ranks"}

@@ -29,6 +29,14 @@ from unstall.live.status import Alert
 PROGRAM = Path(__file__).with_name("steered.py")
 
 
+@pytest.fixture(autouse=True)
+def restore_signal_handlers():
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGTSTP)}
+    yield
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
 @pytest.fixture
 def top(monkeypatch, capfd, tmp_path):
     """Return a function that runs `unstall top` in this process, and gives its exit status, stdout and stderr."""
@@ -42,7 +50,6 @@ def top(monkeypatch, capfd, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", True)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     return run_top
 
 
@@ -66,7 +73,7 @@ def test_top_of_a_finished_run_shows_its_last_state_as_text(top, tmp_path):
 
 def test_top_logs_at_intervals_and_sends_alerts_to_every_output(top, tmp_path, clock, monkeypatch):
     run = decoding_run(tmp_path / "run")
-    monkeypatch.setattr(live_display.time, "monotonic", clock.monotonic)
+    monkeypatch.setattr(live_display, "time", clock)
     clock.on_sleep = lambda: run.close() if clock.seconds == 7 else None
     write(tmp_path / "pager.py", "def page(alert):\n    print('paged', alert.name, alert.threshold)")
     thresholds = ["--alert", "wait-above=20%", "--alert", "NO_BATCH=5s", "--alert", "throughput-below=off"]
@@ -181,9 +188,8 @@ def terminal(monkeypatch):
         yield opened
 
 
-def test_top_draws_a_panel_on_a_terminal_and_leaves_its_last_page(tmp_path, terminal, monkeypatch, clock):
+def test_top_draws_a_panel_on_a_terminal_and_leaves_its_last_page(tmp_path, terminal, clock):
     follower = Follower(decoding_run(tmp_path).folder, 10)
-    monkeypatch.setattr(signal, "signal", lambda *_: None)
     with open(terminal.device, "w", encoding="utf-8", closefd=False) as stream, contextlib.redirect_stdout(stream):
         _, panel = live_display.create_displays(None, show_status=True, owns_screen=True)
         panel.send_status(follower.read(), [])
