@@ -1,4 +1,4 @@
-"""The report on a run. Seconds, bytes and fractions of 1 throughout; None is "not measured".
+"""The report on a run. Its units are seconds, bytes and fractions of 1, and None means "not measured".
 
 These classes are public, and their fields are the keys of `unstall report --json`.
 """
@@ -9,10 +9,11 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unstall.runfile.emulation import Emulation
-from unstall.runfile.events import Role
+from unstall.runfile.run import Role
 
 Verdict = Literal["input-bound", "compute-bound", "inconclusive"]
-# A larger setting is not worth its memory for a gain within the predictions' error.
+# A setting with this part of the best one's speed is as good: a larger one is not worth its memory for a gain that is
+# within the predictions' error.
 NEARLY_BEST = 0.95
 
 
@@ -26,6 +27,7 @@ class Stage:
     file: str | None
     line: int | None
     detail: str | None
+    """The function that it spends most of its time calling, if any."""
     share: float
     seconds: float
     cpu_seconds: float
@@ -47,12 +49,14 @@ class Node:
     share: float | None
     total_seconds: float | None
     normalised_seconds: float | None
+    """The total divided by the number of threads and processes that run the node at once."""
     min_seconds: float | None
     max_seconds: float | None
     mean_seconds: float | None
     elements: int | None
     bytes: int | None
     estimated: bool
+    """Whether only some elements were timed, and the rest were taken to be like them."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,7 +74,7 @@ class DeviceTimes:
 
 @dataclass(frozen=True, kw_only=True)
 class Gpu:
-    """One GPU as NVML saw it, with other programs' use of it."""
+    """One GPU as NVML saw it. The figures include other programs' use of it."""
 
     host: str
     index: int
@@ -90,13 +94,14 @@ class Span:
     wait_seconds: float | None
     wait_fraction: float | None
     peer_wait_seconds: float | None
+    """The time in collectives that went on waiting for another rank's loader."""
     samples_per_second: float | None
     batches_per_second: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Percentiles:
-    """Of seconds per batch in the steady state, unless the field says otherwise."""
+    """The spread of a quantity. It is seconds per batch in the steady state, unless its field says otherwise."""
 
     p50: float
     p90: float
@@ -181,7 +186,9 @@ class Loader(Span):
     verdict: Verdict
     max_speedup: float | None
     background_seconds: float | None
+    """The time in the loader's calls, if a thread other than the trainer's made them."""
     freeing_seconds: float | None
+    """The time that the loop spent letting go of earlier batches."""
     first_batch_seconds: float | None
     warmup: Span | None
     steady: Span | None
@@ -245,6 +252,7 @@ class Report:
     loaders: tuple[Loader, ...]
     findings: tuple[Finding, ...]
     unchecked: tuple[str, ...]
+    """The codes of the findings that the run has too little evidence to check."""
     memory: Memory
     cpu: Cpu
     io: Io
@@ -252,5 +260,5 @@ class Report:
     emulation: Emulation | None = None
     world_size: int | None = None
     missing_ranks: tuple[int, ...] = ()
-    """Those of the job that recorded no loader here, and so are in none of the figures."""
+    """The job's ranks that recorded no loader here, and so are in none of the figures."""
     notes: tuple[str, ...]

@@ -2,199 +2,247 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
+from unstall.analysis.batches.roles import is_background
 from unstall.analysis.verdicts import MIN_BATCHES
-from unstall.runfile.codes import CallFlag, CallKind
+from unstall.runfile.codes import Call, Seen
+from unstall.runfile.run import Role
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import RowArray
+    from unstall.runfile.run import Rows
 
-    Intervals = tuple[RowArray, RowArray]
+    Intervals = tuple[Rows, Rows]
+    """The starts and the ends of some intervals, in nanoseconds."""
 
-_MANY_EPOCHS = 4
-_NO_STEP_NS = 1_000_000  # as long as it may take just to look at a batch and hand it on
-_LARGE_WAIT = 0.3
+# A loader with less than this share of the batches of its rank's main loader is only read now and then.
+_MIN_PACING_SHARE = 0.1
+# So many short epochs are the shape of the loop. Fewer may be a look at the data.
+_MIN_SHORT_EPOCHS = 4
+# It may take this long just to look at a batch and hand it on, so a shorter gap is no training step.
+_MIN_STEP_NS = 1_000_000
+# If more than this share of the calls begin before the previous one has ended, several threads call at once.
+_CONCURRENT_CALLS_SHARE = 0.1
+# Where only part of the wait could be timed, a share this large settles the verdict all the same.
+_DECISIVE_WAIT_SHARE = 0.3
+# Ranks whose batch counts differ by more than this share do not run in lockstep.
+_LOCKSTEP_COUNT_TOLERANCE = 0.1
 
 
 @dataclass(frozen=True)
 class BatchTimes:
     """One entry for each batch, in seconds. An epoch's `iter()` goes to its first batch, and its end to the last."""
 
-    wait: RowArray
-    cycle: RowArray
+    wait: Rows
+    cycle: Rows
     """The wait and the step that followed."""
-    samples: RowArray
-    epoch_starts: RowArray
+    samples: Rows
+    """The samples in each batch. A count that is not known is negative."""
+    epoch_starts: Rows
+    """The position of each epoch's first batch."""
     wait_is_known: bool
     background_seconds: float | None
+    """The time in the loader's calls, if a prefetching thread made them."""
     unused_wait: float
-    """Time in the calls of a process that never got a batch."""
-    peer_wait: RowArray | None = None
+    """The time in the calls of processes that never got a batch."""
+    peer_wait: Rows | None = None
     """The part of the step that went on waiting for another rank's loader."""
 
     @property
-    def step(self) -> RowArray:
-        """What is left of the cycle."""
-        step: RowArray = np.maximum(self.cycle - self.wait, 0)
+    def step(self) -> Rows:
+        """Return each cycle without its waits."""
+        step: Rows = np.maximum(self.cycle - self.wait, 0)
         return step if self.peer_wait is None else step - self.peer_wait
 
 
-def measure_batch_times(
-    group: LoaderRecording,
-    *,
-    training: list[LoaderRecording],
-    apart: list[LoaderRecording],
-    background: bool,
-    sets_pace: bool,
-) -> BatchTimes:
-    """`apart` are the loaders whose time is no part of a training step, such as a validation pass inside one.
-
-    Only a loader that `sets_pace` can own the time between its epochs; one that is read now and then does not.
-    """
-    waits, cycles, samples, firsts = [np.zeros(0)], [np.zeros(0)], [np.zeros(0, np.int32)], [np.zeros(0, bool)]
-    in_background = unused_wait = 0.0
-    for part in group.consumers:
-        calls = part.calls
-        wait = np.maximum(calls["end"] - calls["start"], 0)
-        if group in apart and training:
-            gap = evaluation_step_times(part, training)
+def measure_batch_times(roles: Mapping[LoaderRecording, Role]) -> dict[LoaderRecording, BatchTimes]:
+    """Return the batch times of each loader. A training step does not include a validation pass that runs inside it."""
+    training: dict[int, list[LoaderRecording]] = defaultdict(list)
+    others: dict[int, list[LoaderRecording]] = defaultdict(list)
+    for recording, role in roles.items():
+        (training if role == "train" else others)[recording.source.rank].append(recording)
+    most_batches = {rank: max(loader.count_batches() for loader in loaders) for rank, loaders in training.items()}
+    times = {}
+    for recording, role in roles.items():
+        rank = recording.source.rank
+        if role != "train" and training[rank]:
+            steps = [evaluation_step_times(consumer, training[rank]) for consumer in recording.consumers]
         else:
-            gap = steps_after(calls, between_epochs=sets_pace)
-            others = apart if training else []
-            if nested := [_busy(p, training) for other in others for p in other.consumers if p.stream is part.stream]:
-                starts, ends = (np.concatenate(column) for column in zip(*nested, strict=True))
-                gap -= _overlap((calls["end"], calls["end"] + gap), (starts, ends))
-        cycle = wait + gap
-        if background:
-            off_main = calls["flags"] & CallFlag.OFF_MAIN != 0
-            in_background += float(wait[off_main].sum()) / 1e9
-            relayed = _overlap((calls["start"], calls["start"] + cycle), (part.relayed["start"], part.relayed["end"]))
-            wait = np.where(off_main, relayed, wait)
-        is_batch = calls["kind"] == CallKind.BATCH
-        if not (count := int(np.count_nonzero(is_batch))):
+            sets_pace = recording.count_batches() >= _MIN_PACING_SHARE * most_batches.get(rank, 0)
+            nested = others[rank] if training[rank] else []
+            steps = [
+                _training_step_times(consumer, training[rank], nested, sets_pace=sets_pace)
+                for consumer in recording.consumers
+            ]
+        times[recording] = _sum_by_batch(recording, steps)
+    return times
+
+
+def with_peer_waits(peers: list[BatchTimes]) -> list[BatchTimes]:
+    """Given one loader's times on each rank, add the time that each spent in collectives because another was late.
+
+    Ranks in lockstep all take equally long for a batch. So what a rank's step takes over the shortest one is spent
+    waiting for the others, and it is owed to their input as far as they waited longer for it. That needs no common clock.
+    """
+    counts = [len(times.wait) for times in peers]
+    count = min(counts)
+    in_lockstep = len(peers) > 1 and count >= (1 - _LOCKSTEP_COUNT_TOLERANCE) * max(counts)
+    if not in_lockstep or not all(times.wait_is_known for times in peers):
+        return peers
+    waits = np.array([times.wait[:count] for times in peers])
+    steps = np.array([times.step[:count] for times in peers])
+    shortest_steps = steps.min(axis=0)
+    owed_by_batch = np.minimum(waits.max(axis=0) - waits, steps - shortest_steps)
+    # With gradient accumulation the ranks meet only now and then, and just the totals tell.
+    wait_totals, step_totals = waits.sum(axis=1), steps.sum(axis=1)
+    owed_totals = np.minimum(wait_totals.max() - wait_totals, step_totals - step_totals.min())
+    updated = []
+    for times, owed, step, owed_total in zip(peers, owed_by_batch, steps, owed_totals, strict=True):
+        unexplained = step - shortest_steps - owed
+        if owed_total > owed.sum() and unexplained.any():
+            owed = owed + unexplained * min((owed_total - owed.sum()) / unexplained.sum(), 1)
+        updated.append(replace(times, peer_wait=np.append(owed, np.zeros(len(times.wait) - count))))
+    return updated
+
+
+def step_times_in_epochs(calls: Rows) -> Rows:
+    """Return for each call the nanoseconds from its batch to the epoch's next call, or 0 if no step followed it."""
+    steps = np.zeros(len(calls), np.int64)
+    kinds = calls["kind"]
+    has_step = (calls["epoch"][1:] == calls["epoch"][:-1]) & np.isin(kinds[:-1], (Call.BATCH, Call.FREED, Call.READ))
+    steps[:-1] = np.where(has_step, np.maximum(calls["start"][1:] - calls["end"][:-1], 0), 0)
+    # After `break`, an iterator may be held long after its last step. A typical step bounds that one.
+    before_release = np.flatnonzero(has_step & (kinds[1:] == Call.RELEASED))
+    if len(before_release):
+        is_whole_step = has_step & ~np.isin(kinds[1:], (Call.RELEASED, Call.FREED, Call.READ))
+        if is_whole_step.any():
+            steps[before_release] = np.minimum(steps[before_release], np.median(steps[:-1][is_whole_step]))
+    return steps
+
+
+def evaluation_step_times(consumer: ConsumerRecording, training: list[LoaderRecording]) -> Rows:
+    """Return the nanoseconds of the step after each call. It ends, at the latest, when training asks for a batch."""
+    calls = consumer.calls
+    starts = [other.calls["start"] for other in _in_same_process(training, consumer)]
+    resumptions = np.append(np.sort(np.concatenate([np.zeros(0, np.int64), *starts])), np.iinfo(np.int64).max)
+    resumed = resumptions[np.minimum(np.searchsorted(resumptions, calls["end"]), len(resumptions) - 1)]
+    steps: Rows = np.minimum(_step_times(calls, sets_pace=False), np.maximum(resumed - calls["end"], 0))
+    return steps
+
+
+def _training_step_times(
+    consumer: ConsumerRecording, training: list[LoaderRecording], nested: list[LoaderRecording], *, sets_pace: bool
+) -> Rows:
+    """Return the nanoseconds of the step after each call, less what the main thread spent on the `nested` loaders."""
+    calls = consumer.calls
+    steps = _step_times(calls, sets_pace=sets_pace)
+    starts, ends = [], []
+    for other in _in_same_process(nested, consumer):
+        on_main_thread = other.calls["flags"] & Seen.OFF_MAIN == 0
+        starts.append(other.calls["start"][on_main_thread])
+        ends.append((other.calls["end"] + evaluation_step_times(other, training))[on_main_thread])
+    if starts:
+        steps -= _covered_ns((calls["end"], calls["end"] + steps), (np.concatenate(starts), np.concatenate(ends)))
+    return steps
+
+
+def _step_times(calls: Rows, *, sets_pace: bool) -> Rows:
+    """Return the nanoseconds of the step after each call. Where several epochs are open at once, each counts once.
+
+    A loop may take its steps between short epochs, as with `next(iter(loader))`. Only a loader that `sets_pace` gets
+    that time; one that is read now and then does not.
+    """
+    steps, is_batch = step_times_in_epochs(calls), calls["kind"] == Call.BATCH
+    epoch_starts = np.flatnonzero(np.diff(calls["epoch"], prepend=0))
+    if len(epoch_starts) < 2:
+        return steps
+    epoch_lengths = np.add.reduceat(is_batch, epoch_starts, dtype=np.int64)
+    has_short_epochs = len(epoch_starts) >= _MIN_SHORT_EPOCHS and np.median(epoch_lengths) < MIN_BATCHES
+    if not has_short_epochs and (np.diff(calls["start"][is_batch]) >= 0).all():
+        return steps
+    order = np.argsort(calls["start"], kind="stable")
+    until_next_call = np.zeros(len(calls), np.int64)
+    until_next_call[order[:-1]] = calls["start"][order[1:]] - calls["end"][order[:-1]]
+    if np.count_nonzero(until_next_call < 0) / len(calls) > _CONCURRENT_CALLS_SHARE:
+        return steps  # Another thread's call does not end this thread's step.
+    until_next_call = np.maximum(until_next_call, 0)
+    typical_step = np.median(np.add.reduceat(steps, epoch_starts) / np.maximum(epoch_lengths, 1))
+    finished_epochs = np.count_nonzero(calls["kind"] == Call.EXHAUSTED)
+    takes_first_batch_only = np.median(epoch_lengths) <= 1 and 2 * finished_epochs < len(epoch_starts)
+    if sets_pace and has_short_epochs and (takes_first_batch_only or typical_step < _MIN_STEP_NS):
+        # No call marks the end of the last step, so it gets the typical length.
+        until_next_call[order[-1]] = np.median(np.maximum.reduceat(until_next_call, epoch_starts))
+        return until_next_call
+    return _covered_ns((calls["end"], calls["end"] + until_next_call), (calls["end"], calls["end"] + steps))
+
+
+def _sum_by_batch(recording: LoaderRecording, steps_by_consumer: list[Rows]) -> BatchTimes:
+    """Add each call, and the step that follows it, to the batch that it belongs to."""
+    in_background = is_background(recording)
+    waits, cycles = [np.zeros(0)], [np.zeros(0)]
+    samples, opens_epoch = [np.zeros(0, np.int32)], [np.zeros(0, bool)]
+    background_seconds = unused_wait = 0.0
+    relayed_batches = 0
+    for consumer, steps in zip(recording.consumers, steps_by_consumer, strict=True):
+        calls, relayed, count = consumer.calls, consumer.relayed, consumer.batch_count
+        wait = np.maximum(calls["end"] - calls["start"], 0)
+        cycle = wait + steps
+        if in_background:
+            # The trainer does not wait for the thread's calls, but for its own calls to that thread.
+            off_main = calls["flags"] & Seen.OFF_MAIN != 0
+            background_seconds += float(wait[off_main].sum()) / 1e9
+            trainer_wait = _covered_ns((calls["start"], calls["start"] + cycle), (relayed["start"], relayed["end"]))
+            wait = np.where(off_main, trainer_wait, wait)
+            relayed_batches += int(np.count_nonzero(relayed["kind"] == Call.RELAYED))
+        if not count:
             unused_wait += float(wait.sum()) / 1e9
             continue
-        owner = np.clip(np.cumsum(is_batch) - (calls["kind"] != CallKind.OPENED), 0, count - 1)
-        waits.append(np.bincount(owner, wait, count) / 1e9)
-        cycles.append(np.bincount(owner, cycle, count) / 1e9)
+        is_batch = calls["kind"] == Call.BATCH
+        batches_so_far = np.cumsum(is_batch)
+        batch_numbers = np.where(calls["kind"] == Call.OPENED, batches_so_far, batches_so_far - 1).clip(0, count - 1)
+        waits.append(np.bincount(batch_numbers, wait, count) / 1e9)
+        cycles.append(np.bincount(batch_numbers, cycle, count) / 1e9)
         samples.append(calls["samples"][is_batch])
-        firsts.append(np.diff(calls["epoch"][is_batch], prepend=0) != 0)
-    relays = sum(int(np.count_nonzero(part.relayed["kind"] == CallKind.RELAYED)) for part in group.consumers)
-    # What was timed is a lower bound, and that settles nothing unless it is large.
-    is_large = sum(map(np.sum, waits)) > _LARGE_WAIT * sum(map(np.sum, cycles))
-    misses_waits = 2 * group.count_batches(CallFlag.UNTIMED) > group.count_batches() and not is_large
+        opens_epoch.append(np.diff(calls["epoch"][is_batch], prepend=0) != 0)
+    batches = recording.count_batches()
+    is_decisive = sum(map(np.sum, waits)) > _DECISIVE_WAIT_SHARE * sum(map(np.sum, cycles))
+    mostly_untimed = 2 * recording.count_batches(Seen.UNTIMED) > batches
+    mostly_unrelayed = in_background and 2 * relayed_batches < batches
     return BatchTimes(
         wait=np.concatenate(waits),
         cycle=np.concatenate(cycles),
         samples=np.concatenate(samples),
-        epoch_starts=np.flatnonzero(np.concatenate(firsts)),
-        wait_is_known=(not background or 2 * relays >= group.count_batches()) and not misses_waits,
-        background_seconds=in_background if background else None,
+        epoch_starts=np.flatnonzero(np.concatenate(opens_epoch)),
+        wait_is_known=not (mostly_unrelayed or (mostly_untimed and not is_decisive)),
+        background_seconds=background_seconds if in_background else None,
         unused_wait=unused_wait,
     )
 
 
-def steps_after(calls: RowArray, *, between_epochs: bool = False) -> RowArray:
-    """The time after each call that belongs to a step. Where epochs are open at once, each second counts once.
-
-    With `between_epochs`, a loop that takes its steps after short epochs, as with `next(iter(loader))`, gets that time.
-    """
-    gap, is_batch = step_times_in_epochs(calls), calls["kind"] == CallKind.BATCH
-    if (firsts := np.flatnonzero(np.diff(calls["epoch"], prepend=0))).size < 2:
-        return gap
-    batches = np.add.reduceat(is_batch, firsts, dtype=np.int64)
-    are_short = len(firsts) >= _MANY_EPOCHS and np.median(batches) < MIN_BATCHES
-    if not are_short and (np.diff(calls["start"][is_batch]) >= 0).all():
-        return gap
-    order = np.argsort(calls["start"], kind="stable")
-    pause = np.zeros(len(calls), np.int64)
-    pause[order[:-1]] = calls["start"][order[1:]] - calls["end"][order[:-1]]
-    if 10 * np.count_nonzero(pause < 0) > len(calls):
-        return gap  # several threads call at once, so the next call does not end a step
-    pause = np.maximum(pause, 0)
-    step = np.median(np.add.reduceat(gap, firsts) / np.maximum(batches, 1))
-    takes_first_only = np.median(batches) <= 1 and 2 * np.count_nonzero(calls["kind"] == CallKind.EXHAUSTED) < len(
-        firsts
-    )
-    if between_epochs and are_short and (takes_first_only or step < _NO_STEP_NS):
-        pause[order[-1]] = np.median(np.maximum.reduceat(pause, firsts))  # no call marks the end of the last step
-        return pause
-    return _overlap((calls["end"], calls["end"] + pause), (calls["end"], calls["end"] + gap))
+def _in_same_process(recordings: list[LoaderRecording], consumer: ConsumerRecording) -> list[ConsumerRecording]:
+    """Return what the consumer's process recorded of these loaders."""
+    return [other for recording in recordings for other in recording.consumers if other.stream is consumer.stream]
 
 
-def step_times_in_epochs(calls: RowArray) -> RowArray:
-    """The time from each batch to the epoch's next call."""
-    gap = np.zeros(len(calls), np.int64)
-    kinds = calls["kind"]
-    continued = (calls["epoch"][1:] == calls["epoch"][:-1]) & np.isin(
-        kinds[:-1], (CallKind.BATCH, CallKind.FREED, CallKind.READ)
-    )
-    gap[:-1] = np.maximum(calls["start"][1:] - calls["end"][:-1], 0) * continued
-    # After `break`, an iterator may be held long after its last step; a typical step bounds that one.
-    last = np.flatnonzero(continued & (kinds[1:] == CallKind.RELEASED))
-    if len(last):
-        continued &= ~np.isin(kinds[1:], (CallKind.RELEASED, CallKind.FREED, CallKind.READ))
-        if continued.any():
-            gap[last] = np.minimum(gap[last], np.median(gap[:-1][continued]))
-    return gap
+def _covered_ns(windows: Intervals, intervals: Intervals) -> Rows:
+    """Return how much of each window the intervals cover. Time in which intervals overlap counts once."""
+    (window_starts, window_ends), (starts, ends) = windows, intervals
+    if not len(starts):
+        return np.zeros(len(window_starts), np.int64)
+    order = np.argsort(starts, kind="stable")
+    ends = np.maximum.accumulate(np.maximum(ends, starts)[order])
+    starts = np.maximum(starts[order], np.append(starts[order[0]], ends[:-1]))
+    covered_before = np.append(0, np.cumsum(ends - starts))
 
+    def covered_until(times: Rows) -> Rows:
+        latest = np.maximum(np.searchsorted(starts, times, side="right") - 1, 0)
+        covered: Rows = covered_before[latest] + np.clip(times - starts[latest], 0, (ends - starts)[latest])
+        return covered
 
-def evaluation_step_times(part: ConsumerRecording, training: list[LoaderRecording]) -> RowArray:
-    """An evaluation step ends, at the latest, when training asks for its next batch."""
-    calls, gap = part.calls, steps_after(part.calls)
-    resumed = [p.calls["start"] for group in training for p in group.consumers if p.stream is part.stream]
-    starts = np.append(np.sort(np.concatenate([np.zeros(0, np.int64), *resumed])), np.iinfo(np.int64).max)
-    following = starts[np.minimum(np.searchsorted(starts, calls["end"]), len(starts) - 1)]
-    return np.minimum(gap, np.maximum(following - calls["end"], 0))  # type: ignore[no-any-return]
-
-
-def _busy(part: ConsumerRecording, training: list[LoaderRecording]) -> Intervals:
-    """When a loader, or the step that it feeds, kept the main thread from training."""
-    on_main = part.calls["flags"] & CallFlag.OFF_MAIN == 0
-    return part.calls["start"][on_main], (part.calls["end"] + evaluation_step_times(part, training))[on_main]
-
-
-def _overlap(windows: Intervals, intervals: Intervals) -> RowArray:
-    """How much of each window the intervals cover, with their own overlaps counted once."""
-    if not len(intervals[0]):
-        return np.zeros(len(windows[0]), np.int64)
-    order = np.argsort(intervals[0], kind="stable")
-    ends = np.maximum.accumulate(np.maximum(intervals[1], intervals[0])[order])
-    starts = np.maximum(intervals[0][order], np.append(intervals[0][order[0]], ends[:-1]))
-    before = np.append(0, np.cumsum(ends - starts))
-
-    def covered_until(times: RowArray) -> RowArray:
-        last = np.maximum(np.searchsorted(starts, times, side="right") - 1, 0)
-        return before[last] + np.clip(times - starts[last], 0, (ends - starts)[last])  # type: ignore[no-any-return]
-
-    return covered_until(windows[1]) - covered_until(windows[0])
-
-
-_ALIKE = 0.1
-
-
-def with_peer_waits(timelines: list[BatchTimes]) -> list[BatchTimes]:
-    """Of one loader on each of several ranks."""
-    counts = [len(timeline.wait) for timeline in timelines]
-    count = min(counts)
-    if len(timelines) < 2 or count < (1 - _ALIKE) * max(counts) or not all(t.wait_is_known for t in timelines):
-        return timelines
-    waits = np.array([timeline.wait[:count] for timeline in timelines])
-    steps = np.array([timeline.step[:count] for timeline in timelines])
-    shortest = steps.min(axis=0)
-    by_batch = np.minimum(waits.max(axis=0) - waits, steps - shortest)
-    # With gradient accumulation the ranks meet only now and then, and just the totals tell.
-    wait_totals, step_totals = waits.sum(axis=1), steps.sum(axis=1)
-    in_all = np.minimum(wait_totals.max() - wait_totals, step_totals - step_totals.min())
-    found = []
-    for timeline, own, step, total in zip(timelines, by_batch, steps, in_all, strict=True):
-        spare = step - shortest - own
-        if total > own.sum() and spare.any():
-            own = own + spare * min((total - own.sum()) / spare.sum(), 1)
-        found.append(replace(timeline, peer_wait=np.append(own, np.zeros(len(timeline.wait) - count))))
-    return found
+    return covered_until(window_ends) - covered_until(window_starts)

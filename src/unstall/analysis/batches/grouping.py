@@ -1,8 +1,7 @@
-"""Recognise loaders that one place made as a series, such as one for each shard or fold, so that they count as one.
+"""Gather a run's rows by loader: one recording for each loader and rank, however often it was rebuilt or wrapped.
 
-The recorder gives the loaders that are made before any is used a slot each, which is the second field of their keys.
-Two or three of those are a program's splits. More of one kind are the parts of one dataset. Loaders with names of their
-own stay apart, unless they are too short to be judged singly or too many to be read.
+A *source* is one loader object, watched iterable or function. Sources that share a key are one loader that was rebuilt.
+Loaders that one place made as a *series*, such as one for each shard or fold, count as one loader too.
 """
 
 from __future__ import annotations
@@ -11,256 +10,305 @@ import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from itertools import pairwise
 from statistics import median
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
-from unstall.runfile.codes import CallFlag, CallKind
-from unstall.runfile.events import BatchSource, WorkerLaunch
-from unstall.runfile.run import Run, Stream
+from unstall.analysis.verdicts import MIN_BATCHES
+from unstall.libraries import find_library
+from unstall.runfile.codes import Call, Seen
+from unstall.runfile.run import Launch, Run, Source, Stream
 
-_MOST_SPLITS = 3  # training, validation and test
-_MOST_BATCH_SIZES = 8  # that a program would try out side by side
-_MOST_NAMES = 16
-_SHORT_LIFE = 8  # batches; fewer get no verdict
-_TALLIED_SLOTS = 64
-_SLOT = re.compile(r"(?<![^/])([0-9a-f]{8})\.(\d{1,9})\b")  # a wrapper's key is followed by / and its inner one
+if TYPE_CHECKING:
+    from unstall.runfile.run import Rows
+
+# One or two probes may miss the autograd graph of a loop that trains. So many that all miss it show evaluation.
+_MIN_PROBES_WITHOUT_GRAPH = 3
+# More loaders of one kind than these are the parts of one dataset. The limits are those of a program's splits
+# (training, validation and test), of the batch sizes that it would try side by side, and of the names that one can read.
+_MAX_SPLITS, _MAX_BATCH_SIZES, _MAX_NAMED_LOADERS = 3, 8, 16
+# Running totals are kept apart for so many slots, which bounds the memory of following an endless series.
+_MAX_TALLIED_SLOTS = 64
+# A key starts with a hash of the place that made the loader, and a slot number that tells apart the loaders which were
+# made there before any was used. A wrapper's key is followed by / and the key of the loader inside.
+_PLACE_AND_SLOT = re.compile(r"(?<![^/])([0-9a-f]{8})\.(\d{1,9})\b")
 
 LoaderKey = tuple[int, str, bool]
 """A loader's rank, its key, and whether it evaluates."""
 
 
-def series_keys(loaders: Iterable[tuple[BatchSource, bool, int]]) -> dict[LoaderKey, str]:
-    """Return the key of the series for each loader in one, given each source, whether it evaluates, and its batches."""
-    loaders = list(loaders)
-    keys = _shared_keys(loaders, by_name=True)
-    others = [one for one in loaders if (one[0].rank, one[0].key, one[1]) not in keys and _SLOT.match(one[0].key)]
-    return keys | _shared_keys(others, by_name=False)
-
-
-def series_name(names: Collection[str]) -> str:
-    """Return the name of a series, such as `shard-*`, which does not depend on the order of its loaders."""
-    if len(distinct := set(names)) == 1:
-        return distinct.pop()
-    patterns = {re.sub(r"[0-9]+", "*", name) for name in distinct}
-    return patterns.pop() if len(patterns) == 1 else "series of loaders"
-
-
-def _shared_keys(loaders: Iterable[tuple[BatchSource, bool, int]], *, by_name: bool) -> dict[LoaderKey, str]:
-    alike: dict[LoaderKey, dict[str, int]] = defaultdict(lambda: defaultdict(int))
-    sizes: dict[LoaderKey, set[int | None]] = defaultdict(set)
-    for source, evaluates, batches in loaders:
-        workers = f"{source.num_workers}.{source.prefetch_factor}.{source.persistent_workers}.{source.pin_memory}"
-        place = source.key.partition(".")[0]
-        kind = _SLOT.sub(r"\1.*", source.key) if by_name else f"{place}.*.*.{source.role}.{source.shuffled}"
-        series = source.rank, f"{kind}.{workers}", evaluates
-        alike[series][source.key] += batches
-        sizes[series].add(source.batch_size)
-    keys = {}
-    for series, batches_of in alike.items():
-        rank, shared, evaluates = series
-        members, counts = list(batches_of), batches_of.values()
-        if min(counts) > 0 and 2 * max(counts) > sum(counts):
-            # One that outweighs all the others is the training split, beside its evaluation sets.
-            members.remove(max(members, key=batches_of.__getitem__))
-        most = _MOST_SPLITS if len(sizes[series]) == 1 else _MOST_BATCH_SIZES
-        if len(members) > (most if by_name or 0 < median(counts) < _SHORT_LIFE else _MOST_NAMES):
-            keys.update({(rank, member, evaluates): shared for member in members})
-    return keys
-
-
-def tally_key(key: str) -> str:
-    """Return the key under which to keep running totals. The later slots share one, so that a long series needs few."""
-    return _SLOT.sub(lambda slot: f"{slot[1]}.{min(int(slot[2]), _TALLIED_SLOTS)}", key)
-
-
-if TYPE_CHECKING:
-    from unstall.runfile.run import RowArray
-
-_PROBES_TO_TELL = 3
-
-
 @dataclass(frozen=True)
 class ConsumerRecording:
-    """What one consuming process recorded of a loader."""
+    """What one process that took a loader's batches recorded of that loader."""
 
     stream: Stream
     sources: frozenset[int]
+    """The ids of the stream's sources that the loop called."""
     inner_sources: frozenset[int]
-    """Those that `sources` take their batches from."""
-    calls: RowArray
-    """Its `iter()` and `next()` calls, epoch by epoch."""
-    relayed: RowArray
+    """The ids of the sources that those take their batches from."""
+    calls: Rows
+    """The `iter()` and `next()` calls, epoch by epoch."""
+    relayed: Rows
+    """The trainer's calls for batches that a background thread had taken from the loader."""
+
+    @cached_property
+    def batch_count(self) -> int:
+        """Return how many of the calls gave a batch."""
+        return int(np.count_nonzero(self.calls["kind"] == Call.BATCH))
 
 
 @dataclass(eq=False)
 class LoaderRecording:
-    """One loader on one rank."""
+    """All that was recorded of one loader on one rank."""
 
-    source: BatchSource
+    source: Source
     evaluates: bool
-    """Its consumer turned gradients off, or built no graph while another loader's did."""
+    """Whether its consumer turned gradients off, or built no autograd graph while another loader's did."""
     trains: bool = False
+    """Whether its consumer built an autograd graph."""
     keys: set[str] = field(default_factory=set)
-    """Those of its sources. There are several if it is a series of loaders, such as one for each shard."""
+    """The keys of its sources. There are several if it is a series."""
     consumers: list[ConsumerRecording] = field(default_factory=list)
+    """One for each process that took its batches. There are several after a restart."""
     workers: list[Stream] = field(default_factory=list)
-    launches: list[WorkerLaunch] = field(default_factory=list)
+    launches: list[Launch] = field(default_factory=list)
 
     def count_batches(self, flag: int = 0) -> int:
-        """How many of its batches have the flag."""
+        """Return the number of its batches, or of those that have the flag."""
+        if not flag:
+            return sum(consumer.batch_count for consumer in self.consumers)
+        tables = (consumer.calls for consumer in self.consumers)
         return sum(
-            int(np.count_nonzero((part.calls["kind"] == CallKind.BATCH) & (part.calls["flags"] & flag == flag)))
-            for part in self.consumers
+            int(np.count_nonzero((calls["kind"] == Call.BATCH) & (calls["flags"] & flag == flag))) for calls in tables
         )
 
-    def call_times(self, kind: int) -> tuple[RowArray, RowArray]:
-        """The starts and the ends of its calls of one kind."""
-        chosen = [(part.calls, part.calls["kind"] == kind) for part in self.consumers]
+    def call_times(self, kind: int) -> tuple[Rows, Rows]:
+        """Return the starts and the ends of its calls of one kind."""
+        chosen = [(consumer.calls, consumer.calls["kind"] == kind) for consumer in self.consumers]
         starts, ends = (np.concatenate([calls[name][rows] for calls, rows in chosen]) for name in ("start", "end"))
         return starts, ends
 
 
-class _Called(NamedTuple):
-    """A source that the training loop called itself. `position` is its place among its stream's sorted ids."""
+class _CalledSource(NamedTuple):
+    """A source that the loop called itself, and not only through a wrapper."""
 
     position: int
-    source: BatchSource
-    inners: list[int]
+    """Its place among the sorted ids of its stream's sources."""
+    source: Source
+    inner_ids: list[int]
     batches: int
     trains: bool
     evaluates: bool
 
+    @property
+    def loader_key(self) -> LoaderKey:
+        return self.source.rank, self.source.key, self.evaluates
+
 
 def group_by_loader(run: Run, pooled: Mapping[LoaderKey, str] | None = None) -> list[LoaderRecording]:
-    """The groups, in the order in which they were first used. `pooled` gives more loaders a key to share."""
+    """Return a recording for each loader and rank, in the order of first use.
+
+    `pooled` maps further loaders to a key that they share, so that they count as one.
+    """
     workers: dict[tuple[str | None, int | None], list[Stream]] = defaultdict(list)
     for stream in run.streams:
         workers[stream.process.consumer, stream.process.source].append(stream)
-    groups: dict[tuple[int, str, bool], LoaderRecording] = {}
     consumers = [stream for stream in run.streams if stream.process.kind == "consumer"]
     consumers.sort(key=lambda stream: stream.process.started + stream.process.unix_offset)
-    called = [_outermost(stream) for stream in consumers]
-    keys = series_keys((one.source, one.evaluates, one.batches) for some in called for one in some)
-    keys |= pooled or {}
-    names: dict[LoaderRecording, list[str]] = defaultdict(list)
-    for stream, outermost in zip(consumers, called, strict=True):
-        launches: dict[int, list[WorkerLaunch]] = defaultdict(list)
+    called_by_consumer = [_called_sources(stream) for stream in consumers]
+    shared_keys = _series_keys([called for sources in called_by_consumer for called in sources]) | dict(pooled or {})
+
+    recordings: dict[LoaderKey, LoaderRecording] = {}
+    names: dict[LoaderRecording, set[str]] = defaultdict(set)
+    for stream, called_sources in zip(consumers, called_by_consumer, strict=True):
+        launches: dict[int, list[Launch]] = defaultdict(list)
         for launch in stream.launches:
             launches[launch.source].append(launch)
-        members: dict[LoaderRecording, list[int]] = defaultdict(list)
-        inside: dict[LoaderRecording, set[int]] = defaultdict(set)
-        for position, source, inners, _, trains, evaluates in outermost:
-            key = keys.get((source.rank, source.key, evaluates), source.key)
-            if (group := groups.get((source.rank, key, evaluates))) is None:
-                group = groups[source.rank, key, evaluates] = LoaderRecording(replace(source, key=key), evaluates)
-            group.keys.add(source.key)
-            names[group].append(source.name)
-            group.trains |= trains
-            group.workers += [worker for id_ in (source.id, *inners) for worker in workers[stream.name, id_]]
-            group.launches += [launch for id_ in (source.id, *inners) for launch in launches[id_]]
-            members[group].append(position)
-            inside[group].update(inners)
-        _split(stream, members, inside)
-    for group in (group for group in groups.values() if len(group.keys) > 1):
-        group.source = replace(group.source, name=series_name(names[group]))
-    return list(groups.values())
+        members: dict[LoaderRecording, list[_CalledSource]] = defaultdict(list)
+        for called in called_sources:
+            source = called.source
+            key = shared_keys.get(called.loader_key, source.key)
+            if (loader_key := (source.rank, key, called.evaluates)) not in recordings:
+                recordings[loader_key] = LoaderRecording(replace(source, key=key), called.evaluates)
+            recording = recordings[loader_key]
+            recording.keys.add(source.key)
+            recording.trains |= called.trains
+            for source_id in (source.id, *called.inner_ids):
+                recording.workers += workers[stream.name, source_id]
+                recording.launches += launches[source_id]
+            names[recording].add(source.name)
+            members[recording].append(called)
+        _deal_out_calls(stream, members)
+    for recording in recordings.values():
+        if len(recording.keys) > 1:
+            recording.source = replace(recording.source, name=_series_name(names[recording]))
+    return list(recordings.values())
 
 
-def match_across_ranks(groups: Iterable[LoaderRecording]) -> list[list[LoaderRecording]]:
-    """The groups that are one loader of the program, each on another rank."""
-    same: dict[tuple[str, bool], list[LoaderRecording]] = defaultdict(list)
-    for group in groups:
-        same[group.source.key, group.evaluates].append(group)
-    return list(same.values())
+def match_across_ranks(recordings: Iterable[LoaderRecording]) -> list[list[LoaderRecording]]:
+    """Return a list for each loader of the program, with its recording from each rank."""
+    peers: dict[tuple[str, bool], list[LoaderRecording]] = defaultdict(list)
+    for recording in recordings:
+        peers[recording.source.key, recording.evaluates].append(recording)
+    return list(peers.values())
 
 
-def _source_index(stream: Stream) -> tuple[RowArray, RowArray]:
-    """The sorted ids of its sources, and each call's position in them; one past the end if its source is not there."""
-    ids, values = np.array(sorted(stream.sources), dtype=np.int64), stream.calls["source"]
-    index = np.searchsorted(ids, values)
-    index[np.append(ids, -1)[index] != values] = len(ids)
-    return ids, index
+def tally_key(key: str) -> str:
+    """Return the key under which to keep running totals. The later slots share one, so that a long series needs few."""
+    return _PLACE_AND_SLOT.sub(lambda match: f"{match[1]}.{min(int(match[2]), _MAX_TALLIED_SLOTS)}", key)
 
 
-def _outermost(stream: Stream) -> list[_Called]:
-    ids, index = _source_index(stream)
+def shared_rank_note(recording: LoaderRecording) -> str | None:
+    """Return a sentence if several processes took batches from the loader at the same time, under one rank."""
+    if len(recording.consumers) < 2:
+        return None
+    intervals = []
+    for consumer in recording.consumers:
+        if consumer.batch_count:
+            arrivals, offset = (
+                consumer.calls["end"][consumer.calls["kind"] == Call.BATCH],
+                consumer.stream.process.unix_offset,
+            )
+            intervals.append((int(arrivals.min()) + offset, int(arrivals.max()) + offset))
+    if all(next_start >= end for (_, end), (next_start, _) in pairwise(sorted(intervals))):
+        return None
+    return (
+        f"Several processes read {recording.source.name} at the same time as rank {recording.source.rank}, so its "
+        "figures mix them, and its rates are those of one process. Give separate trainings their own -o, and the "
+        "processes of one training their own RANK."
+    )
 
-    def tally(rows: RowArray) -> list[int]:
-        return np.bincount(index[rows], minlength=len(ids) + 1).tolist()  # type: ignore[no-any-return]
+
+def _source_positions(stream: Stream) -> tuple[Rows, Rows]:
+    """Return the sorted ids of a stream's sources, and the position among them of each call's source.
+
+    The position is one past the end for a source that the stream does not describe.
+    """
+    ids, called_ids = np.array(sorted(stream.sources), dtype=np.int64), stream.calls["source"]
+    positions = np.searchsorted(ids, called_ids)
+    positions[np.append(ids, -1)[positions] != called_ids] = len(ids)
+    return ids, positions
+
+
+def _called_sources(stream: Stream) -> list[_CalledSource]:
+    """Return the sources of a consumer's stream, without those that only gave their batches to a wrapper."""
+    ids, positions = _source_positions(stream)
+
+    def count_by_source(is_counted: Rows) -> list[int]:
+        counts: list[int] = np.bincount(positions[is_counted], minlength=len(ids) + 1).tolist()
+        return counts
 
     flags = stream.calls["flags"]
-    batches, probes = tally(stream.calls["kind"] == CallKind.BATCH), tally(flags & CallFlag.PROBED != 0)
-    no_grad, graphs = (
-        tally(flags & CallFlag.NO_GRAD != 0),
-        tally(flags & (CallFlag.GRAPH | CallFlag.NO_GRAD) == CallFlag.GRAPH),
-    )
-    inside: dict[int, list[int]] = defaultdict(list)
+    batches = count_by_source(stream.calls["kind"] == Call.BATCH)
+    probes = count_by_source(flags & Seen.PROBED != 0)
+    without_gradients = count_by_source(flags & Seen.NO_GRAD != 0)
+    with_graph = count_by_source(flags & (Seen.GRAPH | Seen.NO_GRAD) == Seen.GRAPH)
+    inner_by_outer: dict[int, list[int]] = defaultdict(list)
     for link in stream.links:
         if link.inner in stream.sources:
-            inside[link.outer].append(link.inner)
-    wrapped, some_train = {link.inner for link in stream.links}, any(graphs)
-    found = []
-    for at, id_ in enumerate(ids.tolist()):
-        if batches[at] or id_ not in wrapped:
-            inners = _reachable(id_, inside)
-            idle = some_train and not graphs[at] and probes[at] >= _PROBES_TO_TELL
-            source = _describe(stream.sources[id_], stream.sources[inners[-1]] if inners else None)
-            evaluates = idle or 0 < probes[at] == no_grad[at]
-            found.append(_Called(at, source, inners, batches[at], graphs[at] > 0, evaluates))
-    return found
+            inner_by_outer[link.outer].append(link.inner)
+    wrapped_ids, any_trains = {link.inner for link in stream.links}, any(with_graph)
+    called = []
+    for position, source_id in enumerate(ids.tolist()):
+        if batches[position] or source_id not in wrapped_ids:
+            inner_ids = _inner_ids(source_id, inner_by_outer)
+            source = _with_inner_settings(
+                stream.sources[source_id], stream.sources[inner_ids[-1]] if inner_ids else None
+            )
+            trains = with_graph[position] > 0
+            builds_no_graph = any_trains and not trains and probes[position] >= _MIN_PROBES_WITHOUT_GRAPH
+            evaluates = builds_no_graph or 0 < probes[position] == without_gradients[position]
+            called.append(_CalledSource(position, source, inner_ids, batches[position], trains, evaluates))
+    return called
 
 
-def _reachable(outer: int, inside: dict[int, list[int]]) -> list[int]:
-    found, seen = [outer], {outer}
-    for source in found:
-        found += [inner for inner in dict.fromkeys(inside.get(source, ())) if inner not in seen]
-        seen.update(inside.get(source, ()))
-    return found[1:]
+def _inner_ids(outer_id: int, inner_by_outer: Mapping[int, list[int]]) -> list[int]:
+    """Return the ids of all the sources inside one, with the innermost last."""
+    reached, seen = [outer_id], {outer_id}
+    for source_id in reached:
+        inner_ids = inner_by_outer.get(source_id, [])
+        reached += [inner_id for inner_id in dict.fromkeys(inner_ids) if inner_id not in seen]
+        seen.update(inner_ids)
+    return reached[1:]
 
 
-def _describe(outer: BatchSource, inner: BatchSource | None) -> BatchSource:
-    """A wrapper has the settings of the loader inside; one that a library added has its name and place too."""
-    if inner is None or outer.library in ("torch", "grain") or outer.is_emulated:
+def _with_inner_settings(outer: Source, inner: Source | None) -> Source:
+    """Give a wrapper the settings of the loader inside. One that a library added takes its name and place too."""
+    if inner is None or find_library(outer.library).keeps_own_settings or outer.is_emulated:
         return outer
     if outer.library is not None:
         return replace(inner, id=outer.id)
-    unset = {f.name: getattr(inner, f.name) for f in fields(outer) if getattr(outer, f.name) is None}
-    return replace(outer, key=f"{outer.key}/{inner.key}", **unset)
+    unset = [setting.name for setting in fields(outer) if getattr(outer, setting.name) is None]
+    return replace(outer, key=f"{outer.key}/{inner.key}", **{name: getattr(inner, name) for name in unset})
 
 
-def _split(stream: Stream, members: dict[LoaderRecording, list[int]], inside: dict[LoaderRecording, set[int]]) -> None:
-    ids, index = _source_index(stream)
-    number = np.full(len(ids) + 1, len(members), dtype=np.int32)
-    for at, positions in enumerate(members.values()):
-        number[positions] = at
-    # One sort puts each group's rows together, epoch by epoch; its relayed rows, of epoch 0, come first.
-    keys = number[index].astype(np.int64) << 32 | stream.calls["epoch"]
+def _deal_out_calls(stream: Stream, members: Mapping[LoaderRecording, list[_CalledSource]]) -> None:
+    """Add to each recording its sources' calls from this stream."""
+    ids, positions = _source_positions(stream)
+    recording_numbers = np.full(len(ids) + 1, len(members), dtype=np.int32)
+    for number, sources in enumerate(members.values()):
+        recording_numbers[[called.position for called in sources]] = number
+    # One sort puts each recording's rows together, epoch by epoch. Its relayed rows have epoch 0, and so come first.
     calls = stream.calls
-    if np.any(keys[1:] < keys[:-1]):
-        order = np.argsort(keys, kind="stable")
-        keys, calls = keys[order], np.take(calls, order)
-    for at, (group, positions) in enumerate(members.items()):
-        first, middle, last = np.searchsorted(keys, [at << 32, at << 32 | 1, at + 1 << 32])
-        sources = frozenset(ids[positions].tolist())
-        group.consumers.append(
-            ConsumerRecording(stream, sources, frozenset(inside[group]), calls[middle:last], calls[first:middle])
+    sort_keys = recording_numbers[positions].astype(np.int64) << 32 | calls["epoch"]
+    if np.any(sort_keys[1:] < sort_keys[:-1]):
+        order = np.argsort(sort_keys, kind="stable")
+        sort_keys, calls = sort_keys[order], np.take(calls, order)
+    for number, (recording, sources) in enumerate(members.items()):
+        start, epochs_start, end = np.searchsorted(sort_keys, [number << 32, number << 32 | 1, (number + 1) << 32])
+        recording.consumers.append(
+            ConsumerRecording(
+                stream,
+                sources=frozenset(called.source.id for called in sources),
+                inner_sources=frozenset(inner_id for called in sources for inner_id in called.inner_ids),
+                calls=calls[epochs_start:end],
+                relayed=calls[start:epochs_start],
+            )
         )
 
 
-def shared_rank_note(group: LoaderRecording) -> str | None:
-    """Return a sentence if several processes took batches from the loader at the same time, under one rank."""
-    spans = sorted(
-        (int(times.min()) + part.stream.process.unix_offset, int(times.max()) + part.stream.process.unix_offset)
-        for part in group.consumers
-        if len(group.consumers) > 1 and len(times := part.calls["end"][part.calls["kind"] == CallKind.BATCH])
-    )
-    if all(later[0] >= earlier[1] for earlier, later in pairwise(spans)):
-        return None
-    return (
-        f"Several processes read {group.source.name} at the same time as rank {group.source.rank}, so its figures mix "
-        "them, and its rates are those of one process. Give separate trainings their own -o, and the processes of one "
-        "training their own RANK."
-    )
+def _series_keys(sources: list[_CalledSource]) -> dict[LoaderKey, str]:
+    """Map each loader that is part of a series to the key of that series.
+
+    Loaders with names of their own stay apart, unless they are too short to be judged singly or too many to be read.
+    """
+    keys = _find_series(sources, by_name=True)
+    rest = [called for called in sources if called.loader_key not in keys and _PLACE_AND_SLOT.match(called.source.key)]
+    return keys | _find_series(rest, by_name=False)
+
+
+def _find_series(sources: list[_CalledSource], *, by_name: bool) -> dict[LoaderKey, str]:
+    """Find the series among loaders that share their place and worker settings, and with `by_name` their name too."""
+    candidates: dict[LoaderKey, dict[str, int]] = defaultdict(lambda: defaultdict(int))
+    batch_sizes: dict[LoaderKey, set[int | None]] = defaultdict(set)
+    for called in sources:
+        source = called.source
+        settings = f"{source.num_workers}.{source.prefetch_factor}.{source.persistent_workers}.{source.pin_memory}"
+        place = source.key.partition(".")[0]
+        kind = _PLACE_AND_SLOT.sub(r"\1.*", source.key) if by_name else f"{place}.*.*.{source.role}.{source.shuffled}"
+        series = source.rank, f"{kind}.{settings}", called.evaluates
+        candidates[series][source.key] += called.batches
+        batch_sizes[series].add(source.batch_size)
+    keys = {}
+    for series, batches_by_key in candidates.items():
+        rank, series_key, evaluates = series
+        members, counts = list(batches_by_key), batches_by_key.values()
+        if min(counts) > 0 and 2 * max(counts) > sum(counts):
+            # One that outweighs all the others is the training split, beside its evaluation sets.
+            members.remove(max(members, key=batches_by_key.__getitem__))
+        if by_name or 0 < median(counts) < MIN_BATCHES:
+            most_apart = _MAX_SPLITS if len(batch_sizes[series]) == 1 else _MAX_BATCH_SIZES
+        else:
+            most_apart = _MAX_NAMED_LOADERS
+        if len(members) > most_apart:
+            keys.update({(rank, member, evaluates): series_key for member in members})
+    return keys
+
+
+def _series_name(names: Collection[str]) -> str:
+    """Return a name such as `shard-*` for the distinct names of a series, whatever their order."""
+    patterns = set(names) if len(names) == 1 else {re.sub(r"[0-9]+", "*", name) for name in names}
+    return patterns.pop() if len(patterns) == 1 else "series of loaders"

@@ -3,64 +3,91 @@
 from __future__ import annotations
 
 from collections import defaultdict
+from collections.abc import Iterable
 
 import numpy as np
 
 from unstall.analysis.batches.grouping import LoaderRecording
-from unstall.runfile.codes import CallFlag, CallKind
-from unstall.runfile.events import Role
+from unstall.runfile.codes import Call, Seen
+from unstall.runfile.run import Role
 
+# Training data is usually shuffled and evaluation data is not. None means that the library does not tell.
 _SHUFFLE_ORDER = {True: 2, None: 1, False: 0}
+# The main thread trains beside the reading thread if it ran at more than this share of the probes. It need not run at
+# all of them, since it may be waiting for a batch or for the device.
+_MAIN_THREAD_ACTIVE_SHARE = 0.25
+# So many batches are a look at the data before training, as in `next(iter(loader))`, and no training loop.
+_MAX_PEEKED_BATCHES = 2
+# Two loaders feed the same steps if they take turns at these shares of their batches. The first may give several
+# batches for each of the second's, but a validation pass now and then takes far fewer turns.
+_TURNS_SHARE_OF_FIRST, _TURNS_SHARE_OF_SECOND = 0.1, 0.5
 
 
-def is_background(group: LoaderRecording) -> bool:
-    """Whether a thread other than the trainer's read it: one that builds no graph, while the main thread works."""
-    if group.trains or 2 * group.count_batches(CallFlag.OFF_MAIN) <= group.count_batches():
-        return False
-    return 4 * group.count_batches(CallFlag.MAIN_RAN) > group.count_batches(CallFlag.PROBED)
-
-
-def assign_roles(groups: list[LoaderRecording]) -> dict[LoaderRecording, Role]:
-    """The role of each group. docs/method.md gives the rules in words."""
+def assign_roles(recordings: list[LoaderRecording]) -> dict[LoaderRecording, Role]:
+    """Return the role of each loader, judged beside the other loaders of its rank."""
     by_rank = defaultdict(list)
-    for group in groups:
-        by_rank[group.source.rank].append(group)
-    return {group: role for peers in by_rank.values() for group, role in _assign_rank(peers).items()}
+    for recording in recordings:
+        by_rank[recording.source.rank].append(recording)
+    return {recording: role for on_rank in by_rank.values() for recording, role in _assign_on_rank(on_rank).items()}
 
 
-def _assign_rank(groups: list[LoaderRecording]) -> dict[LoaderRecording, Role]:
-    roles: dict[LoaderRecording, Role] = {}
-    for group in groups:
-        if group.source.role is not None or group.evaluates:
-            roles[group] = group.source.role or "eval"
-    undecided = [group for group in groups if group not in roles and group.count_batches()]
-    declared = [group for group, role in roles.items() if role == "train"]
-    main = max(declared or undecided, key=_likelihood, default=None)
-    for group in undecided if main is not None else ():
-        assert main is not None
-        less_shuffled = _SHUFFLE_ORDER[group.source.shuffled] < _SHUFFLE_ORDER[main.source.shuffled]
-        if is_background(group) and group is not main:
-            roles[group] = "unknown"
-        elif group is main or feed_same_steps(main, group) or (group.trains and not less_shuffled):
-            roles[group] = "train"
-        else:
-            roles[group] = "eval" if less_shuffled and group.source.shuffled is False else "unknown"
-    return {group: roles.get(group, "unknown") for group in groups}
-
-
-def _likelihood(group: LoaderRecording) -> tuple[bool, bool, bool, int, int]:
-    # One look at a batch before training, as in `next(iter(loader))`, is no training loop.
-    batches = group.count_batches()
-    return not is_background(group), group.trains, batches > 2, _SHUFFLE_ORDER[group.source.shuffled], batches
+def is_background(recording: LoaderRecording) -> bool:
+    """Return whether a prefetching thread read the loader: one that builds no graph, while the main thread works."""
+    if recording.trains or 2 * recording.count_batches(Seen.OFF_MAIN) <= recording.count_batches():
+        return False
+    return recording.count_batches(Seen.MAIN_RAN) > _MAIN_THREAD_ACTIVE_SHARE * recording.count_batches(Seen.PROBED)
 
 
 def feed_same_steps(first: LoaderRecording, second: LoaderRecording) -> bool:
-    """Whether the two feed the same steps, as in `zip(labelled, unlabelled)`."""
-    between = 0
-    for part in second.consumers:
+    """Return whether two loaders take turns to feed the same steps, as in `zip(labelled, unlabelled)`."""
+    turns = 0
+    for consumer in second.consumers:
         for other in first.consumers:
-            if other.stream is part.stream:
-                theirs = np.sort(other.calls["start"][other.calls["kind"] == CallKind.BATCH])
-                ours = np.sort(part.calls["start"][part.calls["kind"] == CallKind.BATCH])
-                between += int(np.count_nonzero(np.diff(np.searchsorted(theirs, ours))))
-    return 2 * between >= max(second.count_batches(), 1) and 10 * between >= first.count_batches()
+            if other.stream is consumer.stream:
+                first_starts = np.sort(other.calls["start"][other.calls["kind"] == Call.BATCH])
+                second_starts = np.sort(consumer.calls["start"][consumer.calls["kind"] == Call.BATCH])
+                turns += int(np.count_nonzero(np.diff(np.searchsorted(first_starts, second_starts))))
+    return (
+        turns / max(second.count_batches(), 1) >= _TURNS_SHARE_OF_SECOND
+        and turns / max(first.count_batches(), 1) >= _TURNS_SHARE_OF_FIRST
+    )
+
+
+def shares_steps_with_first(recordings: Iterable[LoaderRecording]) -> list[bool]:
+    """Return for each loader whether it comes after the first of its rank, and feeds the same steps as that one."""
+    first_by_rank: dict[int, LoaderRecording] = {}
+    marks = []
+    for recording in recordings:
+        first = first_by_rank.setdefault(recording.source.rank, recording)
+        marks.append(first is not recording and feed_same_steps(first, recording))
+    return marks
+
+
+def _assign_on_rank(recordings: list[LoaderRecording]) -> dict[LoaderRecording, Role]:
+    roles: dict[LoaderRecording, Role] = {}
+    for recording in recordings:
+        if recording.source.role is not None or recording.evaluates:
+            roles[recording] = recording.source.role or "eval"
+    if undecided := [recording for recording in recordings if recording not in roles and recording.count_batches()]:
+        declared_training = [recording for recording, role in roles.items() if role == "train"]
+        main = max(declared_training or undecided, key=_training_evidence)
+        roles |= {recording: _role_beside(main, recording) for recording in undecided}
+    return {recording: roles.get(recording, "unknown") for recording in recordings}
+
+
+def _training_evidence(recording: LoaderRecording) -> tuple[bool, bool, bool, int, int]:
+    """Return the signs that this is the main training loader, with the strongest first, for comparing loaders."""
+    batches, shuffled = recording.count_batches(), _SHUFFLE_ORDER[recording.source.shuffled]
+    return not is_background(recording), recording.trains, batches > _MAX_PEEKED_BATCHES, shuffled, batches
+
+
+def _role_beside(main: LoaderRecording, recording: LoaderRecording) -> Role:
+    """Return the role of a loader that does not declare one, given the main training loader of its rank."""
+    if recording is main:
+        return "train"
+    if is_background(recording):
+        return "unknown"
+    is_less_shuffled = _SHUFFLE_ORDER[recording.source.shuffled] < _SHUFFLE_ORDER[main.source.shuffled]
+    if feed_same_steps(main, recording) or (recording.trains and not is_less_shuffled):
+        return "train"
+    return "eval" if is_less_shuffled and recording.source.shuffled is False else "unknown"

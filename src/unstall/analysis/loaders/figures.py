@@ -1,142 +1,253 @@
-"""The figures of one loader."""
+"""Work out the figures that the report gives for one loader: its spans, percentiles, worker times and GPU times."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import pairwise
-from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 import numpy as np
 
 from unstall.analysis import verdicts
 from unstall.analysis.batches.batch_times import BatchTimes
-from unstall.analysis.batches.grouping import LoaderRecording
-from unstall.analysis.result import Loader, Percentiles, Span, Stage, WorkerTimes
+from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
+from unstall.analysis.result import DeviceTimes, Loader, Percentiles, Span, Stage, WorkerTimes
 from unstall.analysis.stages.graph import build_graph
-from unstall.analysis.system.devices import measure_device_times
-from unstall.analysis.verdicts import judge_loader
-from unstall.runfile.codes import CallKind
-from unstall.runfile.events import Role
+from unstall.runfile.codes import Call, Device, Seen
+from unstall.runfile.run import Role
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import RowArray
+    from unstall.runfile.run import Rows
 
+# A loop that opens its loader for every step has an epoch for each, and listing them all would swamp the report.
 MAX_LISTED_EPOCHS = 10_000
+# Even without workers, the first batches pay for imports and cold caches.
+_MIN_WARMUP_BATCHES = 2
+# The GPU's loss is estimated from the batches that were timed on it. With fewer than this, one of them would decide.
+_MIN_DEVICE_TIMED_BATCHES = 4
 
 
 def measure_loader(
-    group: LoaderRecording,
+    recording: LoaderRecording,
     role: Role,
-    timeline: BatchTimes,
+    times: BatchTimes,
     stages: tuple[Stage, ...],
-    warm: int | None = None,
-    attempt_of: Mapping[str, int] = MappingProxyType({}),
+    warmup_batches: int | None,
+    attempt_numbers: Mapping[str, int],
 ) -> Loader:
-    """All that the report says about the group. `warm` is the batches of a warm-up that was asked for.
+    """Return the measured figures of a loader, without its predictions and its file calls.
 
-    `attempt_of` says, by a stream's name, which start of a restarted job it belongs to.
+    `warmup_batches` is None for a warm-up of the usual length. `attempt_numbers` says, by a stream's name, which start
+    of a restarted job it belongs to.
     """
-    source, batches = group.source, len(timeline.wait)
-    whole = measure_span(timeline, 0, batches, timeline.unused_wait)
-    if warm is None:
+    source, batches = recording.source, len(times.wait)
+    if warmup_batches is None:
         # Until the queue of prefetched batches has turned over once, waits tell of start-up and not of the pipeline.
-        warm = min(max(source.batches_ahead, 2), max(batches // 4, 1))
-    warm = min(warm, batches)
-    settled, rewarmed = _after_warm_ups(group, timeline, warm, attempt_of)
-    steady = measure_span(settled, 0, len(settled.wait)) if len(settled.wait) else None
-    device = measure_device_times(group, steady, warm, rewarmed)
-    fraction = verdicts.lost_fraction(steady, device)
-    verdict = judge_loader(batches, steady, device, source.num_workers)
-    bounds = [*timeline.epoch_starts[: MAX_LISTED_EPOCHS + 1].tolist(), batches][: MAX_LISTED_EPOCHS + 1]
-    measured = steady is not None and timeline.wait_is_known
+        warmup_batches = cap_warmup(max(source.batches_ahead, _MIN_WARMUP_BATCHES), batches)
+    warmup_batches = min(warmup_batches, batches)
+    steady_times, restart_warmups = _drop_warmups(recording, times, warmup_batches, attempt_numbers)
+    steady = measure_span(steady_times, 0, len(steady_times.wait)) if len(steady_times.wait) else None
+    device = _measure_device_times(recording, steady, warmup_batches, restart_warmups)
+    verdict = verdicts.judge_loader(batches, steady, device, source.num_workers)
+    epoch_bounds = [*times.epoch_starts[: MAX_LISTED_EPOCHS + 1].tolist(), batches][: MAX_LISTED_EPOCHS + 1]
+    has_steady_waits = steady is not None and times.wait_is_known
     return Loader(
-        **vars(whole),
+        **vars(measure_span(times, 0, batches, times.unused_wait)),
         name=source.name,
         role=role,
         rank=source.rank,
-        host=group.consumers[0].stream.process.host,
+        host=recording.consumers[0].stream.process.host,
         location=source.location,
         num_workers=source.num_workers,
         batch_size=source.batch_size,
         verdict=verdict,
-        max_speedup=None if verdict == "inconclusive" else verdicts.max_speedup(fraction),
-        background_seconds=timeline.background_seconds,
-        freeing_seconds=_freeing_seconds(group),
-        first_batch_seconds=float(timeline.wait[0]) if batches and timeline.wait_is_known else None,
-        warmup=measure_span(timeline, 0, warm) if warm else None,
+        max_speedup=None if verdict == "inconclusive" else verdicts.max_speedup(verdicts.lost_fraction(steady, device)),
+        background_seconds=times.background_seconds,
+        freeing_seconds=_freeing_seconds(recording),
+        first_batch_seconds=float(times.wait[0]) if batches and times.wait_is_known else None,
+        warmup=measure_span(times, 0, warmup_batches) if warmup_batches else None,
         steady=steady,
-        wait_percentiles=percentiles(settled.wait) if measured else None,
-        step_percentiles=percentiles(settled.step) if measured else None,
-        epoch_count=len(timeline.epoch_starts),
-        epochs=tuple(measure_span(timeline, first, last) for first, last in pairwise(bounds)),
-        worker_times=_worker_times(group),
+        wait_percentiles=percentiles(steady_times.wait) if has_steady_waits else None,
+        step_percentiles=percentiles(steady_times.step) if has_steady_waits else None,
+        epoch_count=len(times.epoch_starts),
+        epochs=tuple(measure_span(times, start, stop) for start, stop in pairwise(epoch_bounds)),
+        worker_times=_measure_worker_times(recording),
         stages=stages,
-        graph=build_graph(group),
+        graph=build_graph(recording),
         device=device,
     )
 
 
-def _after_warm_ups(
-    group: LoaderRecording, timeline: BatchTimes, warm: int, attempt_of: Mapping[str, int]
-) -> tuple[BatchTimes, dict[str, int]]:
-    """The steady batches; and since a job warms up again after each restart, how many that took in each stream."""
-    rewarmed, is_steady, first, attempt = {}, np.arange(len(timeline.wait)) >= warm, 0, 0
-    for part in group.consumers:
-        name, count = part.stream.name, int(np.count_nonzero(part.calls["kind"] == CallKind.BATCH))
-        if count and first and attempt_of.get(name, 0) > attempt:
-            rewarmed[name] = min(warm, max(count // 4, 1))
-            is_steady[first : first + rewarmed[name]] = False
-        first, attempt = first + count, attempt_of.get(name, 0) if count else attempt
-    kept = is_steady if rewarmed else slice(warm, None)  # a slice copies nothing
-    columns = {name: getattr(timeline, name) for name in ("wait", "cycle", "samples", "peer_wait")}
-    return replace(timeline, **{name: rows[kept] for name, rows in columns.items() if rows is not None}), rewarmed
-
-
-def measure_span(timeline: BatchTimes, first: int, last: int, more_wait: float = 0) -> Span:
-    """Of the batches from `first` up to `last`."""
-    counts = timeline.samples[first:last]
+def measure_span(times: BatchTimes, start: int, stop: int, extra_wait: float = 0) -> Span:
+    """Return the figures of the batches from `start` up to `stop`, plus seconds of waiting that gave no batch."""
+    counts = times.samples[start:stop]
     samples = None if (counts < 0).any() else int(counts.sum(dtype=np.int64))
-    seconds = float(timeline.cycle[first:last].sum()) + more_wait
-    wait = float(timeline.wait[first:last].sum()) + more_wait if timeline.wait_is_known else None
-    timed = seconds > 0 and last > first
+    seconds = float(times.cycle[start:stop].sum()) + extra_wait
+    wait = float(times.wait[start:stop].sum()) + extra_wait if times.wait_is_known else None
+    has_rate = seconds > 0 and stop > start
     return Span(
-        batches=last - first,
+        batches=stop - start,
         samples=samples,
         seconds=seconds,
         wait_seconds=wait,
         wait_fraction=wait / seconds if wait is not None and seconds > 0 else None,
-        peer_wait_seconds=None if timeline.peer_wait is None else float(timeline.peer_wait[first:last].sum()),
-        samples_per_second=samples / seconds if samples is not None and timed else None,
-        batches_per_second=(last - first) / seconds if timed else None,
+        peer_wait_seconds=None if times.peer_wait is None else float(times.peer_wait[start:stop].sum()),
+        samples_per_second=samples / seconds if samples is not None and has_rate else None,
+        batches_per_second=(stop - start) / seconds if has_rate else None,
     )
 
 
-def percentiles(seconds: RowArray) -> Percentiles:
-    """Of at least one value."""
-    p50, p90, p99, most = np.percentile(seconds, [50, 90, 99, 100]).tolist()
-    return Percentiles(p50=p50, p90=p90, p99=p99, max=most)
+def percentiles(values: Rows, *, interpolate: bool = True) -> Percentiles:
+    """Return the percentiles of at least one value. Without `interpolate`, each is a value that really occurred."""
+    levels = np.percentile(values, [50, 90, 99, 100], method="linear" if interpolate else "inverted_cdf")
+    p50, p90, p99, highest = levels.tolist()
+    return Percentiles(p50=p50, p90=p90, p99=p99, max=highest)
 
 
-def _freeing_seconds(group: LoaderRecording) -> float | None:
-    """None if no freeing was slow enough to be recorded, or none could be timed."""
-    freed = [rows[rows["kind"] == CallKind.FREED] for part in group.consumers for rows in (part.calls, part.relayed)]
-    return sum(float((rows["end"] - rows["start"]).sum()) for rows in freed) / 1e9 or None
+def cap_warmup(warmup_batches: int, batches: int) -> int:
+    """Cut a warm-up to a quarter of the batches, or to one, so that a short run keeps a steady state."""
+    return min(warmup_batches, max(batches // 4, 1))
 
 
-def _worker_times(group: LoaderRecording) -> WorkerTimes | None:
-    count = sum(len(worker.work) for worker in group.workers)
-    if not count or any((worker.work["size"] < 0).any() for worker in group.workers):  # only torch's are followed
+def limit_peer_waits(peer_times: list[BatchTimes], peers: list[Loader]) -> list[BatchTimes]:
+    """Given one loader on each rank, cut each rank's wait for the others to what one of their GPUs lost over its own.
+
+    Times that need no cut are returned as they are, and so are all of them unless every GPU's loss was measured.
+    """
+    losses = [lost for loader in peers if loader.device and (lost := loader.device.lost_seconds) is not None]
+    if len(losses) < len(peers):
+        return peer_times
+    limited = []
+    for times, loader, lost in zip(peer_times, peers, losses, strict=True):
+        waited, owed = loader.steady.peer_wait_seconds if loader.steady else None, max(losses) - lost
+        if times.peer_wait is not None and waited and waited > owed:
+            times = replace(times, peer_wait=times.peer_wait * (owed / waited))
+        limited.append(times)
+    return limited
+
+
+def _drop_warmups(
+    recording: LoaderRecording, times: BatchTimes, warmup_batches: int, attempt_numbers: Mapping[str, int]
+) -> tuple[BatchTimes, dict[str, int]]:
+    """Return the times of the steady batches, and by stream name the batches that warmed up again after a restart."""
+    is_steady = np.arange(len(times.wait)) >= warmup_batches
+    restart_warmups: dict[str, int] = {}
+    first_batch = previous_attempt = 0
+    for consumer in recording.consumers:
+        if consumer.batch_count:
+            name = consumer.stream.name
+            if first_batch and attempt_numbers.get(name, 0) > previous_attempt:
+                restart_warmups[name] = cap_warmup(warmup_batches, consumer.batch_count)
+                is_steady[first_batch : first_batch + restart_warmups[name]] = False
+            first_batch, previous_attempt = first_batch + consumer.batch_count, attempt_numbers.get(name, 0)
+    steady = is_steady if restart_warmups else slice(warmup_batches, None)  # A slice copies nothing.
+    steady_times = replace(
+        times,
+        wait=times.wait[steady],
+        cycle=times.cycle[steady],
+        samples=times.samples[steady],
+        peer_wait=None if times.peer_wait is None else times.peer_wait[steady],
+    )
+    return steady_times, restart_warmups
+
+
+def _freeing_seconds(recording: LoaderRecording) -> float | None:
+    """Return the time spent freeing batches, or None if no freeing was slow enough to be recorded or could be timed."""
+    tables = [table for consumer in recording.consumers for table in (consumer.calls, consumer.relayed)]
+    freeings = [table[table["kind"] == Call.FREED] for table in tables]
+    return sum(float((calls["end"] - calls["start"]).sum()) for calls in freeings) / 1e9 or None
+
+
+def _measure_worker_times(recording: LoaderRecording) -> WorkerTimes | None:
+    """Return the mean times of a batch on its way from a worker, or None if batches were not followed that far."""
+    tables = [worker.work for worker in recording.workers]
+    count = sum(map(len, tables))
+    # A batch has no size if its hand-off was not seen.
+    if not count or any((work["size"] < 0).any() for work in tables):
         return None
 
-    def mean(first: str, last: str) -> float:
-        return sum(float((worker.work[last] - worker.work[first]).sum()) for worker in group.workers) / count / 1e9
+    def mean_seconds(start: str, end: str) -> float:
+        return sum(float((work[end] - work[start]).sum()) for work in tables) / count / 1e9
 
-    received = np.concatenate([part.calls["receive"][part.calls["receive"] >= 0] for part in group.consumers])
+    receive_us = np.concatenate([consumer.calls["receive"] for consumer in recording.consumers])
+    receive_us = receive_us[receive_us >= 0]
     return WorkerTimes(
-        fetch_seconds=mean("start", "fetched"),
-        collate_seconds=mean("fetched", "collated"),
-        hand_off_seconds=mean("sending", "sent"),
-        receive_seconds=float(received.mean()) / 1e6 if len(received) else None,
+        fetch_seconds=mean_seconds("start", "fetched"),
+        collate_seconds=mean_seconds("fetched", "collated"),
+        hand_off_seconds=mean_seconds("sending", "sent"),
+        receive_seconds=float(receive_us.mean()) / 1e6 if len(receive_us) else None,
     )
+
+
+def _measure_device_times(
+    recording: LoaderRecording, steady: Span | None, warmup_batches: int, restart_warmups: Mapping[str, int]
+) -> DeviceTimes | None:
+    """Return what the loader costs its GPU, or None if its consumer used no CUDA device."""
+    rows = np.concatenate([_device_rows(consumer) for consumer in recording.consumers])
+    if not len(rows):
+        return None
+    has_waits = steady is not None and steady.wait_seconds is not None
+    lost = _device_lost_seconds(recording, steady, warmup_batches, restart_warmups) if steady and has_waits else None
+    copies = rows[np.isin(rows["kind"], (Device.COPY, Device.PINNED_COPY))]
+    step_times, step_numbers = np.unique(copies["time"], return_inverse=True)
+    steps, copied_bytes = len(step_times), int(copies["bytes"].sum())
+    pinned_copy_bytes = int(copies["bytes"][copies["kind"] == Device.PINNED_COPY].sum())
+    pinned_readings = rows["bytes"][rows["kind"] == Device.PINNED]
+    return DeviceTimes(
+        name=next((card.name for consumer in recording.consumers for card in consumer.stream.cards.values()), None),
+        lost_seconds=lost,
+        lost_fraction=lost / steady.seconds if lost is not None and steady and steady.seconds else None,
+        # Few batches are timed, and one for which the allocator had to grow would outweigh the rest in a mean.
+        copy_seconds=float(np.median(np.bincount(step_numbers, copies["nanoseconds"]))) / 1e9 if steps else None,
+        copy_bytes=copied_bytes // steps if steps else None,
+        pinned_fraction=pinned_copy_bytes / copied_bytes if copied_bytes else None,
+        pinned_bytes=int(pinned_readings.max()) if len(pinned_readings) else None,
+    )
+
+
+def _device_rows(consumer: ConsumerRecording) -> Rows:
+    rows: Rows = consumer.stream.device[np.isin(consumer.stream.device["source"], list(consumer.sources))]
+    return rows
+
+
+def _device_lost_seconds(
+    recording: LoaderRecording, steady: Span, warmup_batches: int, restart_warmups: Mapping[str, int]
+) -> float | None:
+    """Return the seconds that the GPU lost in the steady state, or None if too few calls were timed on it.
+
+    The calls that were timed count as they are. The others are taken to be like the timed ones inside an epoch.
+    """
+    columns = []
+    for consumer in recording.consumers:
+        calls = consumer.calls[~np.isin(consumer.calls["kind"], (Call.RELEASED, Call.FREED))]
+        calls = calls[np.argsort(calls["start"], kind="stable")]
+        skipped = max(warmup_batches, restart_warmups.get(consumer.stream.name, 0))
+        warmup_ends = calls["end"][calls["kind"] == Call.BATCH][:skipped]
+        warmup_batches = max(warmup_batches - len(warmup_ends), 0)
+        is_mid_epoch = (calls["kind"] == Call.BATCH) & (np.roll(calls["kind"], 1) != Call.OPENED)
+        is_counted = (calls["start"] >= warmup_ends.max(initial=0)) & (calls["flags"] & Seen.OFF_MAIN == 0)
+        calls = calls[is_counted]
+        lost_ns = _lost_ns_by_call(calls, _device_rows(consumer))
+        columns.append((lost_ns / 1e9, (calls["end"] - calls["start"]) / 1e9, is_mid_epoch[is_counted]))
+    lost, waited, is_mid_epoch = map(np.concatenate, zip(*columns, strict=True))
+    is_timed = ~np.isnan(lost)
+    is_typical = is_timed & is_mid_epoch
+    if is_typical.sum() < _MIN_DEVICE_TIMED_BATCHES or waited[is_typical].sum() <= 0:
+        return None
+    # What exceeds the host's wait is work that the call queued, such as a copy. That goes by batches, not by waits.
+    idle = np.minimum(lost[is_typical], waited[is_typical])
+    untimed_wait = max((steady.wait_seconds or 0) - waited[is_timed].sum(), 0)
+    untimed_idle = untimed_wait * idle.sum() / waited[is_typical].sum()
+    untimed_queued = (lost[is_typical] - idle).mean() * (is_mid_epoch & ~is_timed).sum()
+    return min(float(lost[is_timed].sum() + untimed_idle + untimed_queued), steady.seconds)
+
+
+def _lost_ns_by_call(calls: Rows, device_rows: Rows) -> Rows:
+    """Return the time that the GPU lost during each of the sorted calls, or NaN for a call that was not timed."""
+    losses = device_rows[device_rows["kind"] == Device.LOST]
+    positions = np.searchsorted(calls["end"], losses["time"])
+    is_in_call = np.append(calls["start"], np.iinfo(np.int64).max)[positions] <= losses["time"]
+    lost_ns = np.full(len(calls), np.nan)
+    lost_ns[positions[is_in_call]] = losses["nanoseconds"][is_in_call]
+    return lost_ns

@@ -1,81 +1,70 @@
-"""All of a run's file calls in one table, and the figures of any part of it."""
+"""Hold all the file calls that `--io` recorded in one table, and work out the figures of any selection of them."""
 
 from __future__ import annotations
 
 import posixpath
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from unstall.analysis.result import FileCalls, Percentiles
-from unstall.runfile.codes import MAPS, OPENS, OPERATIONS, READS, WRITES
-from unstall.runfile.run import IoLog
+from unstall.analysis.loaders.figures import percentiles
+from unstall.analysis.result import FileCalls
+from unstall.runfile.io_log import MAPS, OPENS, OPERATIONS, READS, WRITES, IoLog
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import RowArray
+    from unstall.runfile.run import Rows
 
 _UNNAMED = "(a file whose name was lost)"
-_MAX_FOLDERS = 4  # of one parent and kind; more are shown as one
+# More sibling folders with one kind of file are the classes or shards of a dataset, and are shown as one.
+_MAX_SIBLING_FOLDERS = 4
+# A longer ending of a file's name is part of the name, and tells no type.
+_MAX_SUFFIX_LENGTH = 10
 
 
 class FileCallTable:
-    """One entry for each call, log after log. `file` is a position in `paths`."""
+    """One row for each file call of the run, log after log. Its methods take selections as arrays of row numbers."""
 
     def __init__(self, logs: Sequence[IoLog]) -> None:
-        self.logs = logs
-        self.firsts = np.cumsum([0, *(len(log.calls) for log in logs)])
-        """Where each log's calls begin."""
-
-        def column(name: str) -> RowArray:
+        def join_column(name: str) -> Rows:
             return np.concatenate([np.zeros(0, np.int8), *(log.calls[name] for log in logs)])
 
-        self.operation, self.size = column("operation"), column("size")
-        self.start = column("start")
-        self.nanoseconds = np.maximum(column("end") - self.start, 0)
-        known = {number: path for log in logs for number, path in log.paths.items()}
-        numbers, inverse = np.unique(column("file"), return_inverse=True)
-        places: dict[str, int] = {}
-        plain = (posixpath.normpath(known.get(number, _UNNAMED)).replace("//", "/") for number in numbers.tolist())
-        self.file = np.array([places.setdefault(path, len(places)) for path in plain], np.int32)[inverse]
-        self.paths = list(places)
-        self.kinds, self.kind_of = _kinds(self.paths)
-        self.is_read = np.isin(self.operation, READS) & (self.size > 0)
-        self.in_order = np.zeros(len(self.file), np.int8)
-        """For a read: 1 if it goes on where the last ended, 0 if not, and -1 if its offset is not known."""
-        for first, log in zip(self.firsts.tolist(), logs, strict=False):
-            self._find_order(first, log.calls)
+        self.logs = logs
+        self.log_starts = np.cumsum([0, *(len(log.calls) for log in logs)])
+        """The first row of each log, and then the number of rows."""
+        self.operation, self.size, self.start = join_column("operation"), join_column("size"), join_column("start")
+        self.nanoseconds = np.maximum(join_column("end") - self.start, 0)
+        self.paths, self.file = _number_paths(logs, join_column("file"))
+        """The distinct paths, and for each row the position of its file among them."""
+        self.patterns, self.pattern_by_file = _group_into_patterns(self.paths)
+        self._is_read = np.isin(self.operation, READS) & (self.size > 0)
+        self._is_sequential = np.zeros(len(self.file), np.int8)
+        """For a read: 1 if it goes on where the last one ended, 0 if not, and -1 if its offset is not known."""
+        for first_row, log in zip(self.log_starts.tolist(), logs, strict=False):
+            self._mark_sequential_reads(first_row, log.calls)
 
-    def _find_order(self, first: int, calls: RowArray) -> None:
-        own = slice(first, first + len(calls))
-        at = np.flatnonzero(self.is_read[own] | self.opens(own))
-        at = at[np.argsort(self.file[own][at], kind="stable")]
-        files, offsets = self.file[own][at], calls["offset"][at]
-        ends = np.where(self.is_read[own][at], offsets + calls["size"][at], 0)
-        expected = np.where(np.diff(files, prepend=-1) == 0, np.roll(ends, 1), 0)
-        self.in_order[own][at] = np.where(offsets < 0, -1, offsets == expected)
-
-    def opens(self, rows: RowArray | slice) -> RowArray:
-        """Which of these calls opened a file."""
-        opened: RowArray = np.isin(self.operation[rows], OPENS) & (self.size[rows] == 0)
+    def is_opening(self, rows: Rows | slice) -> Rows:
+        """Return for each of the calls whether it opened a file with success."""
+        opened: Rows = np.isin(self.operation[rows], OPENS) & (self.size[rows] == 0)
         return opened
 
-    def seconds_open(self, rows: RowArray) -> float:
-        """From each opening among these calls to its process's last call on that file before the next opening."""
-        logs = np.searchsorted(self.firsts, rows, "right")
-        order = np.lexsort((rows, self.file[rows], logs))
-        rows, logs = rows[order], logs[order]
-        is_new = (np.diff(logs, prepend=-1) != 0) | (np.diff(self.file[rows], prepend=-1) != 0)
-        firsts = np.flatnonzero(is_new | self.opens(rows))
-        ends = np.maximum.reduceat(self.start[rows] + self.nanoseconds[rows], firsts)
-        return float((ends - self.start[rows[firsts]]).sum(dtype=float)) / 1e9
+    def seconds_open(self, rows: Rows) -> float:
+        """Return the time from each opening among these calls to its process's last call on that file before the next."""
+        log_numbers = np.searchsorted(self.log_starts, rows, "right")
+        order = np.lexsort((rows, self.file[rows], log_numbers))
+        rows, log_numbers = rows[order], log_numbers[order]
+        is_other_file = (np.diff(log_numbers, prepend=-1) != 0) | (np.diff(self.file[rows], prepend=-1) != 0)
+        openings = np.flatnonzero(is_other_file | self.is_opening(rows))
+        ends = np.maximum.reduceat(self.start[rows] + self.nanoseconds[rows], openings)
+        return float((ends - self.start[rows[openings]]).sum(dtype=float)) / 1e9
 
-    def figures(self, rows: RowArray, name: str, location: str | None = None) -> FileCalls:
-        """Of the calls at these positions."""
-        operations, sizes, reads = self.operation[rows], np.maximum(self.size[rows], 0), rows[self.is_read[rows]]
+    def measure(self, rows: Rows, name: str, location: str | None = None) -> FileCalls:
+        """Return the figures of these calls, under the given name and location."""
+        operations, sizes, reads = self.operation[rows], np.maximum(self.size[rows], 0), rows[self._is_read[rows]]
         counts = np.bincount(operations, minlength=len(OPERATIONS) + 1)[1:].tolist()
-        ordered = self.in_order[reads][self.in_order[reads] >= 0]
+        is_sequential = self._is_sequential[reads][self._is_sequential[reads] >= 0]
         return FileCalls(
             name=name,
             location=location,
@@ -85,47 +74,67 @@ class FileCallTable:
             read_bytes=int(self.size[reads].sum()),
             written_bytes=int(sizes[np.isin(operations, WRITES)].sum()),
             mapped_bytes=int(sizes[np.isin(operations, MAPS)].sum()),
-            request_bytes=_percentiles(self.size[reads]),
-            latency=_percentiles(self.nanoseconds[reads] / 1e9),
-            sequential_fraction=float(ordered.mean()) if len(ordered) else None,
+            request_bytes=percentiles(self.size[reads], interpolate=False) if len(reads) else None,
+            latency=percentiles(self.nanoseconds[reads] / 1e9, interpolate=False) if len(reads) else None,
+            sequential_fraction=float(is_sequential.mean()) if len(is_sequential) else None,
         )
 
-    def slowest(self, rows: RowArray, keys: RowArray, most: int) -> Iterator[tuple[int, RowArray]]:
-        """The keys whose calls took longest, each with its part of `rows`. Keys are small numbers, one for each row."""
-        counts = np.bincount(keys)
-        top = np.argsort(-np.bincount(keys, self.nanoseconds[rows] + 1), kind="stable")[:most]
-        order, ends = np.argsort(keys, kind="stable"), np.cumsum(counts)
-        return ((key, rows[order[ends[key] - counts[key] : ends[key]]]) for key in top.tolist() if counts[key])
+    def slowest_groups(self, rows: Rows, groups: Rows, limit: int) -> Iterator[tuple[int, Rows]]:
+        """Yield the number and the rows of the groups whose calls took longest. `groups` has a number for each row."""
+        counts = np.bincount(groups)
+        # One is added so that a group of calls which took no time still comes before an empty group.
+        slowest = np.argsort(-np.bincount(groups, self.nanoseconds[rows] + 1), kind="stable")[:limit]
+        order, ends = np.argsort(groups, kind="stable"), np.cumsum(counts)
+        for group in slowest.tolist():
+            if counts[group]:
+                yield group, rows[order[ends[group] - counts[group] : ends[group]]]
+
+    def _mark_sequential_reads(self, first_row: int, calls: Rows) -> None:
+        log_rows = slice(first_row, first_row + len(calls))
+        files, is_read = self.file[log_rows], self._is_read[log_rows]
+        # An opening counts as a read that ends at offset 0.
+        positions = np.flatnonzero(is_read | self.is_opening(log_rows))
+        positions = positions[np.argsort(files[positions], kind="stable")]
+        offsets = calls["offset"][positions]
+        ends = np.where(is_read[positions], offsets + calls["size"][positions], 0)
+        expected = np.where(np.diff(files[positions], prepend=-1) == 0, np.roll(ends, 1), 0)
+        self._is_sequential[log_rows][positions] = np.where(offsets < 0, -1, offsets == expected)
 
 
-def _percentiles(values: RowArray) -> Percentiles | None:
-    if not len(values):
-        return None
-    p50, p90, p99, most = np.percentile(values, [50, 90, 99, 100], method="inverted_cdf").tolist()
-    return Percentiles(p50=p50, p90=p90, p99=p99, max=most)
+def _number_paths(logs: Sequence[IoLog], file_ids: Rows) -> tuple[list[str], Rows]:
+    """Return the distinct paths of the file ids, and each id's position among them. Two spellings are one path."""
+    path_by_id = {file_id: path for log in logs for file_id, path in log.paths.items()}
+    distinct_ids, id_positions = np.unique(file_ids, return_inverse=True)
+    positions: dict[str, int] = {}
+    paths = (
+        posixpath.normpath(path_by_id.get(file_id, _UNNAMED)).replace("//", "/") for file_id in distinct_ids.tolist()
+    )
+    path_positions = np.array([positions.setdefault(path, len(positions)) for path in paths], np.int32)
+    return list(positions), path_positions[id_positions]
 
 
-def _kinds(paths: list[str]) -> tuple[list[str], RowArray]:
-    """Patterns such as `/data/train/*/*.jpg`, and each path's position among them. A lone file keeps its name."""
-    own = [(folder, _suffix(name)) for folder, _, name in (path.rpartition("/") for path in paths)]
-    siblings: dict[tuple[str, str], list[str]] = {}
-    for folder, suffix in dict.fromkeys(own):
-        siblings.setdefault((folder.rpartition("/")[0], suffix), []).append(folder)
-    places: dict[str, int] = {}
-    place_of = {
-        (folder, suffix): places.setdefault(
-            f"{f'{parent}/*' if len(folders) > _MAX_FOLDERS else folder}/*{suffix}", len(places)
-        )
-        for (parent, suffix), folders in siblings.items()
-        for folder in folders
-    }
-    kinds, kind_of = list(places), np.array([place_of[one] for one in own], np.int32)
-    for at in np.flatnonzero(np.bincount(kind_of)[kind_of] == 1).tolist():
-        kinds[kind_of[at]] = paths[at]
-    return kinds, kind_of
+def _group_into_patterns(paths: list[str]) -> tuple[list[str], Rows]:
+    """Return patterns such as `/data/train/*/*.jpg`, and each path's position among them. A lone file keeps its name."""
+    folders_and_suffixes = [
+        (folder, _type_suffix(name)) for folder, _, name in (path.rpartition("/") for path in paths)
+    ]
+    siblings: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for folder, suffix in dict.fromkeys(folders_and_suffixes):
+        siblings[folder.rpartition("/")[0], suffix].append(folder)
+    position_by_pattern: dict[str, int] = {}
+    positions: dict[tuple[str, str], int] = {}
+    for (parent, suffix), folders in siblings.items():
+        for folder in folders:
+            pattern = f"{parent}/*/*{suffix}" if len(folders) > _MAX_SIBLING_FOLDERS else f"{folder}/*{suffix}"
+            positions[folder, suffix] = position_by_pattern.setdefault(pattern, len(position_by_pattern))
+    patterns = list(position_by_pattern)
+    pattern_by_file = np.array([positions[pair] for pair in folders_and_suffixes], np.int32)
+    for lone_file in np.flatnonzero(np.bincount(pattern_by_file)[pattern_by_file] == 1).tolist():
+        patterns[pattern_by_file[lone_file]] = paths[lone_file]
+    return patterns, pattern_by_file
 
 
-def _suffix(name: str) -> str:
-    """None for a shard's number, as in `train.tfrecord-00007-of-01024`."""
+def _type_suffix(name: str) -> str:
+    """Return the ending that tells a file's type. A shard's number, as in `train.tfrecord-00007-of-01024`, is none."""
     suffix = name[name.rfind(".") :] if "." in name[1:] else ""
-    return suffix if len(suffix) <= 10 and not re.search(r"\d\d", suffix) else ""
+    return suffix if len(suffix) <= _MAX_SUFFIX_LENGTH and not re.search(r"\d\d", suffix) else ""

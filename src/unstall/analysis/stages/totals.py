@@ -1,4 +1,4 @@
-"""A loader's stages, largest first."""
+"""Add up the time of a loader's stacks into its stages, and rank them by how much they hold up the loop."""
 
 from __future__ import annotations
 
@@ -10,132 +10,153 @@ from unstall.analysis.batches.grouping import LoaderRecording
 from unstall.analysis.result import Stage
 from unstall.analysis.stages import naming
 from unstall.analysis.stages.attribution import StackTimes, StackWeights, attribute_time
-from unstall.analysis.stages.naming import (
-    FunctionKey,
-    choose_stage_frame,
-    classify_stack,
-    find_shared_helpers,
-    function_key,
-)
-from unstall.runfile.codes import TimeKind
-from unstall.runfile.events import Frame
+from unstall.runfile.codes import Weight
+from unstall.runfile.run import Frame
 
+# The names of the stages that are no function.
 HAND_OFF = "hand-off to the trainer"
 BOOKKEEPING = "loader bookkeeping"
 START_UP = "worker start-up"
-DEFAULT_COLLATE = "default_collate"
 UNSAMPLED = "too short to sample"
 NOT_SAMPLED = "not sampled"
+DEFAULT_COLLATE = "default_collate"
 
-_SERIAL_SHARE = 0.05
+# Work in the trainer's own thread outranks the workers' only if it takes more than this share of the loop's time.
+# Below that, the workers' stages are listed as they are, even when the step hides them all.
+_MIN_TRAINER_WORK_SHARE = 0.05
+# So much time passes without a single sample only where none are taken, as on a free-threaded Python.
 _SURE_TO_BE_SAMPLED_NS = 500_000_000
 
 
 @dataclass(frozen=True)
 class StageTraits:
-    """What kind of work a stage does. The figures are parts of its time."""
+    """What kind of work a stage does. The shares are parts of its own time."""
 
     at_start_up: bool
-    """It runs while a worker starts, and not for each batch."""
+    """Whether it runs while a worker starts, and not for each batch."""
     in_trainer: bool
-    """It runs in the trainer, although there are workers, or would even if there were."""
+    """Whether it runs in the trainer although there are workers, or would even if there were."""
     collating_share: float
+    """The share spent inside the loader's collate function."""
     opening_share: float
-    """In a library's calls that open or close something."""
+    """The share spent in a library's calls that open or close something."""
     reading_share: float
-    """In a library that reads files or sockets."""
+    """The share spent in a library that reads files or sockets."""
     native_share: float
-    """In its own lines, or in native code that they call."""
+    """The share spent in its own lines, or in native code that they call."""
     receiving_share: float
-    """On a queue or a pipe, with nobody seen at work behind it."""
+    """The share spent on a queue or a pipe, with nobody seen at work behind it."""
 
 
 @dataclass
-class _Tally:
-    """One stage, in nanoseconds. `blame` is the part of its time that counts towards its share."""
+class _StageTotal:
+    """The running totals of one stage, in nanoseconds."""
 
-    blame: float = 0
+    counted: float = 0
+    """The part of its time that counts towards its share."""
     cpu: float = 0
     blocked: float = 0
     queued: float = 0
-    lines: Counter[Frame] = field(default_factory=Counter)
-    kinds: Counter[str] = field(default_factory=Counter)
-    details: Counter[str | None] = field(default_factory=Counter)
+    sampled: int = 0
+    """The time that has a stack. The fields below divide it in different ways."""
+    in_trainer: int = 0
+    by_kind: Counter[naming.WorkKind] = field(default_factory=Counter)
+    by_line: Counter[Frame] = field(default_factory=Counter)
+    by_detail: Counter[str | None] = field(default_factory=Counter)
 
 
-_Tallies = dict[FunctionKey | str, _Tally]
+_StageTotals = dict[naming.FunctionKey | str, _StageTotal]
 
 
-def measure_stages(group: LoaderRecording, timeline: BatchTimes) -> tuple[tuple[Stage, StageTraits], ...]:
-    """The stages of the loader's workers and of its consuming thread, merged by function."""
-    seconds, wait_seconds = (float(times.sum()) + timeline.unused_wait for times in (timeline.cycle, timeline.wait))
-    serial, parallel = StackWeights(), StackWeights()
-    for part in group.consumers:
-        serial.add(part.stream, part.sources)
-    for worker in group.workers:
-        parallel.add(worker)
-    has_workers = bool(group.workers or group.source.num_workers)
-    if has_workers and not parallel.total(TimeKind.TOTAL_WALL):
+def measure_stages(recording: LoaderRecording, times: BatchTimes) -> tuple[tuple[Stage, StageTraits], ...]:
+    """Return the stages of the loader's workers and of its consuming thread, merged by function, largest first."""
+    in_trainer, in_workers = StackWeights(), StackWeights()
+    for consumer in recording.consumers:
+        in_trainer.add(consumer.stream, consumer.sources)
+    for worker in recording.workers:
+        in_workers.add(worker)
+    has_workers = bool(recording.workers or recording.source.num_workers)
+    if has_workers and not in_workers.total(Weight.TOTAL_WALL):
         return ()
-    tallies: _Tallies = defaultdict(_Tally)
-    _add(tallies, attribute_time(serial, awaits_workers=has_workers), 1, awaits_workers=has_workers)
-    serial_ns = sum(tally.blame for tally in tallies.values())
-    hand_off = parallel.total(TimeKind.TOTAL_HAND_OFF)
-    weight = 1.0
-    if has_workers and timeline.wait_is_known and serial_ns > _SERIAL_SHARE * seconds * 1e9:
+    totals: _StageTotals = defaultdict(_StageTotal)
+    _add_stacks(totals, attribute_time(in_trainer, awaits_workers=has_workers), 1, awaits_workers=has_workers)
+
+    trainer_ns, hand_off_ns = sum(total.counted for total in totals.values()), in_workers.total(Weight.TOTAL_HAND_OFF)
+    seconds, wait_seconds = (float(column.sum()) + times.unused_wait for column in (times.cycle, times.wait))
+    worker_weight = 1.0
+    if has_workers and times.wait_is_known and trainer_ns > _MIN_TRAINER_WORK_SHARE * seconds * 1e9:
         # The loop waits for all of its own thread's work, but for the workers' only as far as the step did not hide it.
-        weight = min(max(wait_seconds * 1e9 - serial_ns, 0) / (parallel.total(TimeKind.TOTAL_WALL) + hand_off), 1)
-    _add(tallies, attribute_time(parallel, awaits_workers=False), weight, awaits_workers=False)
-    tallies[HAND_OFF] = _Tally(blame=weight * hand_off, cpu=hand_off)
-    whole = sum(tally.blame for tally in tallies.values())
-    ranked = sorted(tallies.items(), key=lambda item: -item[1].blame)
-    return tuple((_stage(key, t, whole), _traits(t)) for key, t in ranked if whole and t.cpu + t.blocked > 0)
+        worker_ns = in_workers.total(Weight.TOTAL_WALL) + hand_off_ns
+        worker_weight = min(max(wait_seconds * 1e9 - trainer_ns, 0) / worker_ns, 1)
+    _add_stacks(totals, attribute_time(in_workers, awaits_workers=False), worker_weight, awaits_workers=False)
+    totals[HAND_OFF] = _StageTotal(counted=worker_weight * hand_off_ns, cpu=hand_off_ns)
+
+    whole = sum(total.counted for total in totals.values())
+    return tuple(
+        (_build_stage(key, totals[key], whole), _build_traits(totals[key]))
+        for key in sorted(totals, key=lambda key: -totals[key].counted)
+        if whole and totals[key].cpu + totals[key].blocked > 0
+    )
 
 
-def _add(tallies: _Tallies, times: StackTimes, weight: float, *, awaits_workers: bool) -> None:
-    stacks = {
+def _add_stacks(totals: _StageTotals, times: StackTimes, weight: float, *, awaits_workers: bool) -> None:
+    """Add each stack's time to its stage. The part `weight` of it counts towards the stage's share."""
+    time_by_stack = {
         stack: (times.cpu.get(stack, 0), times.blocked.get(stack, 0), times.queued.get(stack, 0))
         for stack in (*times.cpu, *times.blocked, *times.queued)
     }
-    helpers = find_shared_helpers((stack, sum(parts)) for stack, parts in stacks.items())
-    for stack, (cpu, blocked, queued) in stacks.items():
-        choice = choose_stage_frame(stack, helpers)
-        frame = choice.frame
-        if awaits_workers and (frame is None or naming.deals_with_workers(stack)):
+    helpers = naming.find_shared_helpers((stack, sum(parts)) for stack, parts in time_by_stack.items())
+    for stack, (cpu, blocked, queued) in time_by_stack.items():
+        chosen = naming.choose_stage_frame(stack, helpers)
+        frame, nanoseconds = chosen.frame, cpu + blocked + queued
+        if awaits_workers and (frame is None or naming.is_managing_workers(stack)):
             continue
-        tally = tallies[function_key(frame) if frame else START_UP if naming.starts_worker(stack) else BOOKKEEPING]
-        total = cpu + blocked + queued
-        tally.blame += weight * total
-        tally.cpu, tally.blocked, tally.queued = tally.cpu + cpu, tally.blocked + blocked, tally.queued + queued
-        kinds = ["all", *classify_stack(stack, frame), *["serial"] * (awaits_workers or naming.is_lazy_read(stack))]
-        tally.kinds.update(dict.fromkeys(kinds, round(total)))
-        if frame is not None:
-            tally.lines[frame] += round(total)
-            tally.details[choice.detail] += round(total)
+        if frame is None:
+            total = totals[START_UP if naming.is_starting_worker(stack) else BOOKKEEPING]
+        else:
+            total = totals[naming.function_key(frame)]
+            total.by_line[frame] += round(nanoseconds)
+            total.by_detail[chosen.detail] += round(nanoseconds)
+        total.counted += weight * nanoseconds
+        total.cpu += cpu
+        total.blocked += blocked
+        total.queued += queued
+        total.sampled += round(nanoseconds)
+        total.by_kind.update(dict.fromkeys(naming.classify_stack(stack, frame), round(nanoseconds)))
+        if awaits_workers or naming.is_lazy_read(stack):
+            total.in_trainer += round(nanoseconds)
     unsampled = times.unsampled_cpu + times.unsampled_blocked
-    # So much time passes without a single sample only where none are taken, as on a free-threaded Python.
-    tally = tallies[NOT_SAMPLED if not stacks and unsampled > _SURE_TO_BE_SAMPLED_NS else UNSAMPLED]
-    tally.blame += weight * unsampled
-    tally.cpu, tally.blocked = tally.cpu + times.unsampled_cpu, tally.blocked + times.unsampled_blocked
+    total = totals[NOT_SAMPLED if not time_by_stack and unsampled > _SURE_TO_BE_SAMPLED_NS else UNSAMPLED]
+    total.counted += weight * unsampled
+    total.cpu += times.unsampled_cpu
+    total.blocked += times.unsampled_blocked
 
 
-def _traits(tally: _Tally) -> StageTraits:
-    share = {kind: time / max(tally.kinds["all"], 1) for kind, time in tally.kinds.items()}.get
-    parts = {f"{kind}_share": share(kind, 0) for kind in ("collating", "opening", "reading", "native", "receiving")}
-    return StageTraits(at_start_up=share("starting", 0) > 0.5, in_trainer=share("serial", 0) > 0.5, **parts)
+def _build_traits(total: _StageTotal) -> StageTraits:
+    sampled, by_kind = max(total.sampled, 1), total.by_kind
+    return StageTraits(
+        at_start_up=2 * by_kind["starting"] > sampled,
+        in_trainer=2 * total.in_trainer > sampled,
+        collating_share=by_kind["collating"] / sampled,
+        opening_share=by_kind["opening"] / sampled,
+        reading_share=by_kind["reading"] / sampled,
+        native_share=by_kind["native"] / sampled,
+        receiving_share=by_kind["receiving"] / sampled,
+    )
 
 
-def _stage(key: FunctionKey | str, tally: _Tally, whole: float) -> Stage:
-    frame = tally.lines.most_common(1)[0][0] if tally.lines else None
+def _build_stage(key: naming.FunctionKey | str, total: _StageTotal, whole: float) -> Stage:
+    """Return the stage, placed at the line where it spent most time."""
+    frame = max(total.by_line, key=total.by_line.__getitem__, default=None)
     return Stage(
         name=naming.display_name(frame) if frame else str(key),
-        function=key[1] if frame else None,
+        function=naming.function_key(frame)[1] if frame else None,
         location=f"{frame.short_file}:{frame.line}" if frame else None,
         file=frame.file if frame else None,
         line=frame.line if frame else None,
-        detail=tally.details.most_common(1)[0][0] if frame else None,
-        share=tally.blame / whole,
-        seconds=(tally.cpu + tally.blocked + tally.queued) / 1e9,
-        cpu_seconds=tally.cpu / 1e9,
-        blocked_seconds=tally.blocked / 1e9,
+        detail=max(total.by_detail, key=total.by_detail.__getitem__, default=None),
+        share=total.counted / whole,
+        seconds=(total.cpu + total.blocked + total.queued) / 1e9,
+        cpu_seconds=total.cpu / 1e9,
+        blocked_seconds=total.blocked / 1e9,
     )

@@ -1,1 +1,1 @@
-"""Predict a loader's speed after a change, by replaying its recorded costs. docs/what-if.md gives the method."""
+"""Predict a loader's speed after a change, by replaying its recorded costs through a model of its queues."""

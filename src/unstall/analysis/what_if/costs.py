@@ -1,157 +1,189 @@
-"""Take a pipeline's costs from what was recorded of it."""
+"""Build the model of a pipeline from what was recorded of it."""
 
 from __future__ import annotations
 
+from collections import defaultdict
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.stages.totals import DEFAULT_COLLATE, HAND_OFF
 from unstall.analysis.what_if.replay import MAX_BATCHES, Pipeline
-from unstall.runfile.codes import CallKind
+from unstall.runfile.codes import Call
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import RowArray
+    from unstall.runfile.run import Rows
 
-# What a loader without workers cannot show, in seconds. From torch 2.13 on the machine of docs/performance.md.
-_LAUNCH, _START_UP, _SHUTDOWN = 0.011, 0.012, 0.008
-_RECEIVE, _RECEIVE_A_TENSOR = 0.0007, 0.0006
-_SEND, _SEND_A_TENSOR = 0.0003, 0.00025
-_SHARE_A_BYTE, _FREE_A_BYTE = 0.9e-9, 0.2e-9
-_SHARING_IN_COLLATE = 0.8  # of stacking a large batch: page faults, and not the copy
-_GIL_WAIT_A_TENSOR = 0.015  # passing a tensor's descriptor needs the worker's GIL several times
+# The costs of workers, which a loader without any cannot show. They were measured with torch 2.13 on the machine that
+# docs/performance.md describes.
+_LAUNCH_SECONDS, _START_UP_SECONDS, _SHUTDOWN_SECONDS = 0.011, 0.012, 0.008
+_RECEIVE_SECONDS, _RECEIVE_SECONDS_PER_TENSOR = 0.0007, 0.0006
+_SEND_SECONDS, _SEND_SECONDS_PER_TENSOR = 0.0003, 0.00025
+_SHARING_SECONDS_PER_BYTE, _FREEING_SECONDS_PER_BYTE = 0.9e-9, 0.2e-9
+# Passing a tensor's descriptor needs the worker's GIL several times, and each may take a switch interval.
+_GIL_WAIT_SECONDS_PER_TENSOR = 0.015
+# Where nothing was seen of the GIL, a worker is taken to hold it for this share of the time.
+_ASSUMED_GIL_SHARE = 0.5
+# This share of stacking a large batch in a worker is page faults in shared memory, and not the copy.
+_SHARING_SHARE_OF_COLLATE = 0.8
+# The cost of sharing is an estimate, so it is trusted to leave at least this share of a batch's work.
+_MIN_UNSHARED_WORK_SHARE = 0.25
+# A step that waits for a core for longer than this share would leave too little to scale up.
+_MAX_QUEUED_SHARE = 0.9
+# A step with less than this share on the CPU gives too little CPU time to count its cores by.
+_MIN_CPU_SHARE_FOR_CORES = 0.1
+# A long run is replayed from so many unbroken stretches, which keep its bursts and cover its drift.
+_STRETCHES = 10
+# Receive times are means over the first so many batches, which bounds the cost, and need at least so many.
+_MAX_RECEIVES, _MIN_RECEIVES = 2000, 3
 
-_BLOCKS = 10
-_JOINED_BATCHES = 2000
-_MIN_SEEN = 3
+
+class StepCpuUse(NamedTuple):
+    """How a training step uses the CPU."""
+
+    on_cpu_share: float
+    """The part of the step that runs on the CPU, once waits for a core are taken out."""
+    cores: float
+    """The cores that it keeps busy meanwhile."""
+    queued_share: float
+    """The part of the step that waits for a core."""
 
 
-def build_pipeline(observed: LoaderProfile) -> Pipeline | None:
-    """None if too little was recorded, as when the workers were not."""
-    source, timeline, loader = observed.source, observed.batch_times, observed.loader
+def build_pipeline(profile: LoaderProfile) -> Pipeline | None:
+    """Return the model of a loader and its loop, or None if too little was recorded, as when its workers were not."""
+    source, times, loader = profile.source, profile.batch_times, profile.loader
     workers = source.num_workers or 0
-    if loader.verdict == "inconclusive" or not observed.stages or (workers and not len(observed.worker_batches)):
+    if loader.verdict == "inconclusive" or not profile.stages or (workers and not len(profile.worker_batches)):
         return None
-    step_on_cpu, step_cores, step_queued = step_cpu_use(observed)
-    tensors, size = (observed.median_batch.tensors, observed.median_batch.bytes) if observed.median_batch else (1, 0)
-    making = [stage for stage, traits in observed.stages if stage.name != HAND_OFF and not traits.at_start_up]
-    cpu, blocked = sum(stage.cpu_seconds for stage in making), sum(stage.blocked_seconds for stage in making)
-    unqueued = (cpu + blocked) / sum(stage.seconds for stage in making) if cpu + blocked else 1
-    gil = observed.gil
+    step, batch, gil = step_cpu_use(profile), profile.median_batch, profile.gil
+    tensors, batch_bytes = (batch.tensors, batch.bytes) if batch else (1, 0)
+    stages = [stage for stage, traits in profile.stages if stage.name != HAND_OFF and not traits.at_start_up]
+    cpu, blocked = sum(stage.cpu_seconds for stage in stages), sum(stage.blocked_seconds for stage in stages)
+    unqueued_share = (cpu + blocked) / sum(stage.seconds for stage in stages) if cpu + blocked else 1
+    gil_share = gil.held / gil.looks if gil.looks else _ASSUMED_GIL_SHARE
     pipeline = Pipeline(
-        epochs=tuple(np.diff([*timeline.epoch_starts, loader.batches]).tolist()),
-        work=_typical(observed.fetch_times * unqueued),
-        work_cores=(cpu * observed.native_thread_factor / (cpu + blocked)) if cpu + blocked else 1,
-        step=_typical(timeline.step * (1 - step_queued)),
-        step_on_cpu=step_on_cpu,
-        step_cores=step_cores,
+        epochs=tuple(np.diff([*times.epoch_starts, loader.batches]).tolist()),
+        work=_representative_costs(profile.fetch_times * unqueued_share),
+        work_cores=(cpu * profile.native_thread_factor / (cpu + blocked)) if cpu + blocked else 1,
+        step=_representative_costs(times.step * (1 - step.queued_share)),
+        step_on_cpu=step.on_cpu_share,
+        step_cores=step.cores,
         workers=workers,
         prefetch=source.prefetch,
         in_order=source.in_order is not False,
         persistent=bool(source.persistent_workers),
-        background=timeline.background_seconds is not None,
-        send=_SEND + _SEND_A_TENSOR * tensors,
-        receive=_RECEIVE + _RECEIVE_A_TENSOR * tensors,
-        receive_delay=_GIL_WAIT_A_TENSOR * tensors * (gil.held / gil.looks if gil.looks else 0.5) ** 2,
-        freeing=_FREE_A_BYTE * size,
-        sharing=_SHARE_A_BYTE * size,
-        opening=observed.seconds_in(CallKind.OPENED) / loader.epoch_count,
-        launch=_LAUNCH,
+        background=times.background_seconds is not None,
+        send=_SEND_SECONDS + _SEND_SECONDS_PER_TENSOR * tensors,
+        receive=_RECEIVE_SECONDS + _RECEIVE_SECONDS_PER_TENSOR * tensors,
+        receive_delay=_GIL_WAIT_SECONDS_PER_TENSOR * tensors * gil_share**2,
+        freeing=_FREEING_SECONDS_PER_BYTE * batch_bytes,
+        sharing=_SHARING_SECONDS_PER_BYTE * batch_bytes,
+        opening=profile.seconds_in(Call.OPENED) / loader.epoch_count,
+        launch=_LAUNCH_SECONDS,
         start_up=0,
-        shutdown=_SHUTDOWN,
-        cores=observed.cores,
-        other_load=observed.host.other_load,
+        shutdown=_SHUTDOWN_SECONDS,
+        cores=profile.cores,
+        other_load=profile.host.other_load,
     )
     if workers:
-        return _with_workers(pipeline, observed)
-    return replace(
-        pipeline, serial=observed.seconds_in(CallKind.READ) / loader.batches
-    )  # workers would not take that over
+        return _with_measured_workers(pipeline, profile)
+    # The step itself reads a lazy batch, and workers would not take that over.
+    return replace(pipeline, serial=profile.seconds_in(Call.READ) / loader.batches)
 
 
 def with_worker_count(pipeline: Pipeline, count: int) -> Pipeline:
-    """Writing into shared memory, and the start-up, come with the first worker and go with the last."""
+    """Return the pipeline with so many workers. Shared memory and start-up come with the first and go with the last."""
     if bool(count) == bool(pipeline.workers):
         return replace(pipeline, workers=count)
     if count:
-        return replace(pipeline, workers=count, work=pipeline.work + pipeline.sharing, start_up=_START_UP)
-    work = np.maximum(pipeline.work - pipeline.sharing, pipeline.work / 4)
-    return replace(pipeline, workers=0, work=work, start_up=max(pipeline.start_up - _START_UP, 0))
+        return replace(pipeline, workers=count, work=pipeline.work + pipeline.sharing, start_up=_START_UP_SECONDS)
+    work = np.maximum(pipeline.work - pipeline.sharing, pipeline.work * _MIN_UNSHARED_WORK_SHARE)
+    return replace(pipeline, workers=0, work=work, start_up=max(pipeline.start_up - _START_UP_SECONDS, 0))
 
 
-def _with_workers(pipeline: Pipeline, observed: LoaderProfile) -> Pipeline:
-    loader, work, starts = observed.loader, observed.worker_batches, observed.worker_startup
-    crowding = max(pipeline.workers / pipeline.cores, 1)
-    idle, busy = _receive_times(observed)
-    receive = idle if idle is not None else min(pipeline.receive, busy or pipeline.receive)
-    hand_off = sum(stage.cpu_seconds for stage in loader.stages if stage.name == HAND_OFF)
-    stacking = sum(stage.cpu_seconds for stage in loader.stages if stage.function == DEFAULT_COLLATE)
-    stops = 0 if pipeline.persistent else loader.epoch_count * pipeline.workers
-    launching = starts.launch_seconds * starts.worker_count
-    return replace(
-        pipeline,
-        sharing=_SHARING_IN_COLLATE * stacking / loader.batches
-        if stacking and pipeline.sharing > receive
-        else pipeline.sharing,
-        usable_workers=observed.busy_workers if observed.busy_workers < pipeline.workers else None,
-        send=min(float((work["sent"] - work["sending"]).mean()) / 1e9, hand_off / loader.batches),
-        receive=receive,
-        receive_delay=pipeline.receive_delay if busy is None else max(busy - receive, 0),
-        freeing=(loader.freeing_seconds or 0) / loader.batches,
-        serial=sum(stage.seconds for stage, traits in observed.stages if traits.in_trainer) / loader.batches,
-        opening=max(pipeline.opening - launching / loader.epoch_count, 0),
-        refill=starts.refill_seconds / crowding,
-        launch=starts.launch_seconds,
-        start_up=starts.start_up_seconds / crowding,
-        shutdown=observed.seconds_in(CallKind.EXHAUSTED) / stops if stops else _SHUTDOWN,
-    )
-
-
-def _typical(costs: RowArray) -> RowArray:
-    """A few unbroken stretches from all over the run, which keeps its bursts, scaled to its mean."""
-    if len(costs) <= MAX_BATCHES:
-        return costs
-    length = MAX_BATCHES // _BLOCKS
-    starts = np.linspace(0, len(costs) - length, _BLOCKS).astype(int)
-    taken = np.concatenate([costs[start : start + length] for start in starts])
-    return taken * (costs.mean() / taken.mean()) if taken.any() else taken + costs.mean()  # type: ignore[no-any-return]
-
-
-def step_cpu_use(observed: LoaderProfile) -> tuple[float, float, float]:
-    """The part of a step that is on the CPU, the cores that it uses then, and the part spent waiting for one."""
-    elapsed = own = others = queued = 0.0
-    for before, after in observed.trainer_snapshot_pairs:
+def step_cpu_use(profile: LoaderProfile) -> StepCpuUse:
+    """Return how the steps use the CPU, from the trainer's counters between its snapshots, without the loading."""
+    elapsed = own_cpu = other_threads_cpu = queued = 0.0
+    for before, after in profile.trainer_snapshot_pairs:
         elapsed += after.time - before.time - (after.loading - before.loading)
-        own += after.own_cpu - before.own_cpu - (after.loading_cpu - before.loading_cpu)
-        others += after.cpu - before.cpu - (after.own_cpu - before.own_cpu)
+        own_cpu += after.own_cpu - before.own_cpu - (after.loading_cpu - before.loading_cpu)
+        other_threads_cpu += after.cpu - before.cpu - (after.own_cpu - before.own_cpu)
         if after.queued is not None and before.queued is not None:
             queued += after.queued - before.queued - (after.loading_queued - before.loading_queued)
     if elapsed <= 0:
-        return 0, 1, 0
-    if observed.batch_times.background_seconds is not None:  # the looks were not the trainer's own
-        return min(others / elapsed, 1), 1, 0
-    queued = min(max(queued / elapsed, 0), 0.9)
-    on_cpu = min(max(own / elapsed / (1 - queued), 0), 1)
-    return on_cpu, min(1 + others / own, observed.host.cores) if on_cpu > 0.1 else 1, queued
+        return StepCpuUse(on_cpu_share=0, cores=1, queued_share=0)
+    if profile.batch_times.background_seconds is not None:
+        # A prefetching thread took the snapshots, so the trainer is among the other threads.
+        return StepCpuUse(on_cpu_share=min(other_threads_cpu / elapsed, 1), cores=1, queued_share=0)
+    queued_share = min(max(queued / elapsed, 0), _MAX_QUEUED_SHARE)
+    on_cpu_share = min(max(own_cpu / elapsed / (1 - queued_share), 0), 1)
+    cores = min(1 + other_threads_cpu / own_cpu, profile.host.cores) if on_cpu_share > _MIN_CPU_SHARE_FOR_CORES else 1
+    return StepCpuUse(on_cpu_share, cores, queued_share)
 
 
-def _receive_times(observed: LoaderProfile) -> tuple[float | None, float | None]:
-    """The mean seconds to receive a batch from a worker that is idle by then, and from one that is busy."""
-    part = observed.recording.consumers[0]
-    calls = part.calls[:_JOINED_BATCHES]
-    calls = calls[(calls["kind"] == CallKind.BATCH) & (calls["receive"] >= 0)]
-    by_ticket: dict[int, list[tuple[int, int]]] = {}
-    for ticket, end, receive in calls[["ticket", "end", "receive"]].tolist():
-        by_ticket.setdefault(ticket, []).append((end, receive))
-    times: tuple[list[float], list[float]] = ([], [])
-    for worker in observed.recording.workers:
-        rows = worker.work[:_JOINED_BATCHES] if worker.process.consumer == part.stream.name else worker.work[:0]
-        for ticket, sent in rows[["ticket", "sent"]].tolist():
-            if taken := next((call for call in by_ticket.get(ticket, ()) if call[0] >= sent), None):
-                middle = taken[0] - 500 * taken[1]
-                at = int(np.searchsorted(rows["start"], middle)) - 1
-                times[bool(at >= 0 and rows["collated"][at] > middle)].append(taken[1] / 1e6)
-    idle, busy = (float(np.mean(some)) if len(some) >= _MIN_SEEN else None for some in times)
+def _with_measured_workers(pipeline: Pipeline, profile: LoaderProfile) -> Pipeline:
+    """Replace the assumed costs of workers with those that the run measured."""
+    loader, work, startup = profile.loader, profile.worker_batches, profile.worker_startup
+    # Workers that start at once share the cores, and the replay adds that delay itself.
+    workers_per_core = max(pipeline.workers / pipeline.cores, 1)
+    from_idle, from_busy = _mean_receive_seconds(profile)
+    receive = from_idle if from_idle is not None else min(pipeline.receive, from_busy or pipeline.receive)
+    hand_off_seconds = sum(stage.cpu_seconds for stage in loader.stages if stage.name == HAND_OFF)
+    collate_seconds = sum(stage.cpu_seconds for stage in loader.stages if stage.function == DEFAULT_COLLATE)
+    stacks_large_batches = collate_seconds and pipeline.sharing > receive
+    shutdowns = 0 if pipeline.persistent else loader.epoch_count * pipeline.workers
+    return replace(
+        pipeline,
+        sharing=_SHARING_SHARE_OF_COLLATE * collate_seconds / loader.batches
+        if stacks_large_batches
+        else pipeline.sharing,
+        usable_workers=profile.busy_workers if profile.busy_workers < pipeline.workers else None,
+        send=min(float((work["sent"] - work["sending"]).mean()) / 1e9, hand_off_seconds / loader.batches),
+        receive=receive,
+        receive_delay=pipeline.receive_delay if from_busy is None else max(from_busy - receive, 0),
+        freeing=(loader.freeing_seconds or 0) / loader.batches,
+        serial=sum(stage.seconds for stage, traits in profile.stages if traits.in_trainer) / loader.batches,
+        opening=max(pipeline.opening - startup.launch_seconds * startup.worker_count / loader.epoch_count, 0),
+        refill=startup.refill_seconds / workers_per_core,
+        launch=startup.launch_seconds,
+        start_up=startup.start_up_seconds / workers_per_core,
+        shutdown=profile.seconds_in(Call.EXHAUSTED) / shutdowns if shutdowns else _SHUTDOWN_SECONDS,
+    )
+
+
+def _representative_costs(costs: Rows) -> Rows:
+    """Return as many costs as a replay takes: a few unbroken stretches from all over the run, scaled to its mean."""
+    if len(costs) <= MAX_BATCHES:
+        return costs
+    length = MAX_BATCHES // _STRETCHES
+    starts = np.linspace(0, len(costs) - length, _STRETCHES).astype(int)
+    taken = np.concatenate([costs[start : start + length] for start in starts])
+    scaled: Rows = taken * (costs.mean() / taken.mean()) if taken.any() else taken + costs.mean()
+    return scaled
+
+
+def _mean_receive_seconds(profile: LoaderProfile) -> tuple[float | None, float | None]:
+    """Return the mean seconds to receive a batch from a worker that is idle by then, and from one that is busy."""
+    consumer = profile.recording.consumers[0]
+    calls = consumer.calls[:_MAX_RECEIVES]
+    calls = calls[(calls["kind"] == Call.BATCH) & (calls["receive"] >= 0)]
+    # Tickets start anew in each epoch, so a batch is received by the first call with its ticket after it was sent.
+    receives_by_ticket: dict[int, list[tuple[int, int]]] = defaultdict(list)
+    for ticket, end, receive_us in calls[["ticket", "end", "receive"]].tolist():
+        receives_by_ticket[ticket].append((end, receive_us))
+    from_idle: list[float] = []
+    from_busy: list[float] = []
+    for worker in profile.recording.workers:
+        work = worker.work[:_MAX_RECEIVES] if worker.process.consumer == consumer.stream.name else worker.work[:0]
+        for ticket, sent in work[["ticket", "sent"]].tolist():
+            for end, receive_us in receives_by_ticket[ticket]:
+                if end >= sent:
+                    midpoint = end - 1000 * receive_us // 2
+                    latest = int(np.searchsorted(work["start"], midpoint)) - 1
+                    is_busy = latest >= 0 and work["collated"][latest] > midpoint
+                    (from_busy if is_busy else from_idle).append(receive_us / 1e6)
+                    break
+    idle, busy = (float(np.mean(times)) if len(times) >= _MIN_RECEIVES else None for times in (from_idle, from_busy))
     return idle, busy

@@ -1,4 +1,4 @@
-"""Fit the replay to the recorded run, and ask it about changes."""
+"""Fit the replay to the recorded run, and predict the effect of changes with it."""
 
 from __future__ import annotations
 
@@ -13,29 +13,39 @@ from unstall.analysis.loaders.instant_events import find_slow_batches
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Loader, Prediction, Stage
 from unstall.analysis.stages.totals import HAND_OFF, NOT_SAMPLED
-from unstall.analysis.what_if import costs
-from unstall.analysis.what_if.costs import build_pipeline
+from unstall.analysis.verdicts import NOTABLE_SHARE, lost_fraction
+from unstall.analysis.what_if.costs import build_pipeline, with_worker_count
 from unstall.analysis.what_if.replay import Pipeline, replay_seconds
+from unstall.libraries import find_library
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import RowArray
+    from unstall.runfile.run import Rows
 
 _WORKER_COUNTS = (0, 1, 2, 4, 8)
-_MORE_WORKER_COUNTS = (12, 16, 24, 32, 48, 64, 96, 128)
+_LARGER_WORKER_COUNTS = (12, 16, 24, 32, 48, 64, 96, 128)
 _PREFETCH_FACTORS = (1, 2, 4, 8)
-_OTHER_WORKERS = ("grain", "torchdata")  # which lack the settings of torch's
-_FIT_LIMITS = (0.7, 1.4)
-_FIT_ROUNDS = 2
-# The interval's half-width, as a logarithm: its least, and what it gains with the change's size and the misfit.
-_SPREAD, _SPREAD_BY_CHANGE, _SPREAD_BY_MISFIT, _SPREAD_BY_GUESS = 0.1, 0.13, 0.5, 0.04
-_MOSTLY_BLOCKED = 0.5
-_CAPPED_STORAGE = "One run cannot show whether the storage serves so many requests at once."
+# The fit scales the work between these factors, in so many rounds. A larger error has a cause that the model lacks.
+_MIN_FIT_SCALE, _MAX_FIT_SCALE, _FIT_ROUNDS = 0.7, 1.4, 2
+# If a round of the fit leaves more than this share of the error, the work is not what limits the run.
+_MAX_REMAINING_ERROR_SHARE = 0.7
+# This keeps a speed-up finite for a loop that would have nothing left to do.
+_MAX_SPEEDUP = 1e6
+# The half-width of a prediction's interval, as a logarithm, is the sum of these terms. They were tuned so that the
+# intervals hold the measured speeds in benchmarks/what_if.py.
+_MIN_SPREAD = 0.1
+_SPREAD_PER_LOG_SPEEDUP = 0.13
+_SPREAD_PER_LOG_FIT_ERROR = 0.5
+_SPREAD_FOR_ASSUMED_HAND_OFF, _HAND_OFF_SHARE_WEIGHT = 0.04, 5
+# Work that keeps fewer cores busy than this mostly waits for storage. A gain from more workers that is outside the
+# predictions' error then rests on the storage serving them all.
+_STORAGE_BOUND_CORES, _MIN_SPEEDUP_FOR_CAVEAT = 0.5, 1.1
+_STORAGE_CAVEAT = "One run cannot show whether the storage serves so many requests at once."
 
 Change = dict[str, object]
 
 
 class Outcome(NamedTuple):
-    """A change's speed-up, with its interval."""
+    """The predicted speed-up of one change, with the ends of its interval."""
 
     change: Change
     speedup: float
@@ -45,159 +55,214 @@ class Outcome(NamedTuple):
 
 
 class Predictor:
-    """`pipeline` is the recorded one, with its work scaled so that the replay takes as long as the run did."""
+    """Predicts how a loader's loop would run after a change."""
 
-    def __init__(self, observed: LoaderProfile, pipeline: Pipeline) -> None:
-        self._observed = observed
-        self._measured = observed.loader.seconds - (observed.loader.peer_wait_seconds or 0)
-        self._floor = float(pipeline.step.mean()) * observed.loader.batches
-        first = replayed = replay_seconds(pipeline)
-        self.pipeline, scale = pipeline, 1.0
+    def __init__(self, profile: LoaderProfile, pipeline: Pipeline) -> None:
+        self._profile = profile
+        self._measured_seconds = measured = profile.loader.seconds - (profile.loader.peer_wait_seconds or 0)
+        self._step_seconds = float(pipeline.step.mean()) * profile.loader.batches
+        self._replayed_seconds = replay_seconds(pipeline)
+        self._log_fit_error = abs(math.log(self._replayed_seconds / measured))
+        self.slow_batches = find_slow_batches(profile)
+        self.pipeline = pipeline
+        """The recorded pipeline, with its work scaled so that the replay takes as long as the run did."""
+        scale = 1.0
         for _ in range(_FIT_ROUNDS):
-            scale = min(max(scale * self._measured / replayed, _FIT_LIMITS[0]), _FIT_LIMITS[1])
+            scale = min(max(scale * measured / self._replayed_seconds, _MIN_FIT_SCALE), _MAX_FIT_SCALE)
             fitted = replace(pipeline, work=pipeline.work * scale)
-            after = replay_seconds(fitted)
-            if abs(after - self._measured) > 0.7 * abs(replayed - self._measured):
-                break  # the work is not what limits this run
-            self.pipeline, replayed = fitted, after
-        self._replayed = replayed
-        self.slow_batches = find_slow_batches(observed)
-        self._misfit = abs(math.log(first / self._measured))
+            seconds = replay_seconds(fitted)
+            if abs(seconds - measured) > _MAX_REMAINING_ERROR_SHARE * abs(self._replayed_seconds - measured):
+                break
+            self.pipeline, self._replayed_seconds = fitted, seconds
 
     @classmethod
-    def fit(cls, observed: LoaderProfile) -> Predictor | None:
-        """None if too little was recorded."""
-        pipeline = build_pipeline(observed)
-        return cls(observed, pipeline) if pipeline is not None and pipeline.work.any() else None
+    def fit(cls, profile: LoaderProfile) -> Predictor | None:
+        """Return a predictor for the loader, or None if too little was recorded."""
+        pipeline = build_pipeline(profile)
+        return cls(profile, pipeline) if pipeline is not None and pipeline.work.any() else None
 
     def speedup(self, changed: Pipeline) -> float:
-        """How many times as fast the loop would be."""
-        seconds = replay_seconds(changed)
-        # What the replay leaves unexplained shrinks along with the run, but no change of the loader shortens the steps.
-        floor = min(seconds, self._floor) if changed.step is self.pipeline.step else 0
-        if (
-            changed.step is self.pipeline.step
-            and (device := self._observed.loader.device)
-            and device.lost_fraction is not None
-        ):
-            warmup = self._observed.loader.warmup
-            floor = max(floor, (self._measured - (warmup.seconds if warmup else 0)) * (1 - device.lost_fraction))
-        return self._measured / max(seconds * self._measured / self._replayed, floor, self._measured / 1e6)
+        """Return how many times as fast the loop would be as the changed pipeline."""
+        loader, measured, replayed = self._profile.loader, self._measured_seconds, replay_seconds(changed)
+        # What the replay leaves unexplained shrinks along with the run.
+        seconds = max(replayed * measured / self._replayed_seconds, measured / _MAX_SPEEDUP)
+        if changed.step is self.pipeline.step:
+            # No change of the loader shortens the steps, on the host or on the GPU.
+            seconds = max(seconds, min(replayed, self._step_seconds))
+            if loader.device and loader.device.lost_fraction is not None:
+                steady_seconds = measured - (loader.warmup.seconds if loader.warmup else 0)
+                seconds = max(seconds, steady_seconds * (1 - loader.device.lost_fraction))
+        return measured / seconds
 
     def saved_seconds(self, changed: Pipeline) -> float:
-        """The seconds that the change would take off the run."""
-        return self._measured * (1 - 1 / self.speedup(changed))
+        """Return the seconds that the change would take off the run."""
+        return self._measured_seconds * (1 - 1 / self.speedup(changed))
 
     def with_stage(self, stage: Stage, kept: float) -> Pipeline:
-        """The pipeline if the stage took only the part `kept` of its time."""
-        pipeline, traits = self.pipeline, dict(self._observed.stages)[stage]
+        """Return the pipeline as it would be if the stage took only the part `kept` of its time."""
+        pipeline, traits = self.pipeline, dict(self._profile.stages)[stage]
         if stage.name == HAND_OFF:
             return with_hand_off(pipeline, kept)
         if traits.in_trainer:
-            serial = stage.seconds * (1 - kept) / self._observed.loader.batches
-            return replace(pipeline, serial=max(pipeline.serial - serial, 0))
-        peers = [
+            saved_per_batch = stage.seconds * (1 - kept) / self._profile.loader.batches
+            return replace(pipeline, serial=max(pipeline.serial - saved_per_batch, 0))
+        same_phase = [
             other
-            for other, theirs in self._observed.stages
-            if theirs.at_start_up == traits.at_start_up and not theirs.in_trainer and other.name != HAND_OFF
+            for other, other_traits in self._profile.stages
+            if other_traits.at_start_up == traits.at_start_up and not other_traits.in_trainer and other.name != HAND_OFF
         ]
-        cpu, whole = sum(s.cpu_seconds for s in peers), sum(s.cpu_seconds + s.blocked_seconds for s in peers)
-        share = (stage.cpu_seconds + stage.blocked_seconds) / whole
-        left = 1 - (1 - kept) * share
+        phase_cpu = sum(other.cpu_seconds for other in same_phase)
+        phase_seconds = sum(other.cpu_seconds + other.blocked_seconds for other in same_phase)
+        share = (stage.cpu_seconds + stage.blocked_seconds) / phase_seconds
+        time_left = 1 - (1 - kept) * share
         if traits.at_start_up:
-            return replace(pipeline, start_up=pipeline.start_up * left)
-        cpu_left = 1 - (1 - kept) * stage.cpu_seconds / cpu if cpu else 1
-        cores = min(pipeline.work_cores * cpu_left / left, max(pipeline.work_cores, 1)) if left > 0 else 1
-        work = self._work_with(stage, share, kept)
-        return replace(pipeline, work=work, work_cores=cores, refill=pipeline.refill * left)
-
-    def _work_with(self, stage: Stage, share: float, kept: float) -> RowArray:
-        """A stage that every batch has does not shorten the outliers, which may be all that the loop waits for."""
-        work, found = self.pipeline.work, self.slow_batches
-        if found is None or found.stage is None:
-            return work * (1 - (1 - kept) * share)
-        usual = without_peaks(work, found.share)
-        in_peaks = min(share, found.share) if stage == found.stage else 0
-        in_usual = min((share - in_peaks) / (1 - found.share), 1)
-        gone: RowArray = usual * in_usual + (work - usual) * in_peaks / found.share
-        return work - (1 - kept) * gone
+            return replace(pipeline, start_up=pipeline.start_up * time_left)
+        cpu_left = 1 - (1 - kept) * stage.cpu_seconds / phase_cpu if phase_cpu else 1
+        cores = min(pipeline.work_cores * cpu_left / time_left, max(pipeline.work_cores, 1)) if time_left > 0 else 1
+        work = self._work_with_stage(stage, share, kept)
+        return replace(pipeline, work=work, work_cores=cores, refill=pipeline.refill * time_left)
 
     def worker_counts(self) -> list[int]:
-        """The values of `num_workers` that are worth a prediction."""
-        more = [count for count in _MORE_WORKER_COUNTS if count <= 2 * self._observed.host.cores]
-        return sorted({*_WORKER_COUNTS, *more, self.pipeline.workers})
+        """Return the values of `num_workers` that are worth a prediction: the usual ones, up to twice the cores."""
+        larger = [count for count in _LARGER_WORKER_COUNTS if count <= 2 * self._profile.host.cores]
+        return sorted({*_WORKER_COUNTS, *larger, self.pipeline.workers})
 
     def outcomes(self) -> list[Outcome]:
-        """One for each change of docs/what-if.md that applies."""
-        return [self._outcome(change, changed) for change, changed in self._changes()]
+        """Return the outcome of each change that applies to this loader."""
+        return [self._predict(change, changed) for change, changed in self._list_changes()]
 
-    def _changes(self) -> Iterator[tuple[Change, Pipeline]]:
-        pipeline, observed = self.pipeline, self._observed
+    def _list_changes(self) -> Iterator[tuple[Change, Pipeline]]:
+        pipeline, source, host = self.pipeline, self._profile.source, self._profile.host
         for count in self.worker_counts():
-            yield {"num_workers": count}, costs.with_worker_count(pipeline, count)
-        if pipeline.workers and observed.source.library not in _OTHER_WORKERS:
+            yield {"num_workers": count}, with_worker_count(pipeline, count)
+        if pipeline.workers and not find_library(source.library).has_own_workers:
             for factor in _PREFETCH_FACTORS:
                 if factor != pipeline.prefetch:
                     yield {"prefetch_factor": factor}, replace(pipeline, prefetch=factor)
             if not pipeline.persistent:
                 yield {"persistent_workers": True}, replace(pipeline, persistent=True)
-            if pipeline.in_order and not observed.source.is_emulated:
+            if pipeline.in_order and not source.is_emulated:
                 yield {"in_order": False}, replace(pipeline, in_order=False)
-        top = observed.loader.stages[0]
-        if top.name != NOT_SAMPLED:
-            yield {"stage": top.name, "speedup": 2}, self.with_stage(top, 0.5)
-            yield {"stage": top.name, "removed": True}, self.with_stage(top, 0)
-        cores = max(round(2 * observed.host.cores), 1)
-        yield {"cores": cores}, replace(pipeline, cores=cores / observed.host.ranks)
+        top_stage = self._profile.loader.stages[0]
+        if top_stage.name != NOT_SAMPLED:
+            yield {"stage": top_stage.name, "speedup": 2}, self.with_stage(top_stage, 0.5)
+            yield {"stage": top_stage.name, "removed": True}, self.with_stage(top_stage, 0)
+        yield {"cores": 2 * host.cores}, replace(pipeline, cores=2 * host.cores / host.ranks)
         yield {"accelerator_speedup": 2}, replace(pipeline, step=pipeline.step / 2)
 
-    def _outcome(self, change: Change, changed: Pipeline) -> Outcome:
+    def _predict(self, change: Change, changed: Pipeline) -> Outcome:
+        """Return a change's speed-up, with an interval that widens with its size and with the error of the fit."""
         pipeline, speedup = self.pipeline, self.speedup(changed)
-        spread = _SPREAD + _SPREAD_BY_CHANGE * abs(math.log(speedup)) + _SPREAD_BY_MISFIT * self._misfit
-        if bool(changed.workers) != bool(pipeline.workers):  # one side's hand-off is then an estimate
+        spread = (
+            _MIN_SPREAD
+            + _SPREAD_PER_LOG_SPEEDUP * abs(math.log(speedup))
+            + _SPREAD_PER_LOG_FIT_ERROR * self._log_fit_error
+        )
+        if bool(changed.workers) != bool(pipeline.workers):  # The hand-off of one side is then only assumed.
             hand_off = pipeline.sharing + pipeline.receive
-            spread += _SPREAD_BY_GUESS * (1 + 5 * hand_off / (hand_off + pipeline.work.mean() + pipeline.step.mean()))
+            cycle = hand_off + pipeline.work.mean() + pipeline.step.mean()
+            spread += _SPREAD_FOR_ASSUMED_HAND_OFF * (1 + _HAND_OFF_SHARE_WEIGHT * hand_off / cycle)
         low, high = speedup / math.exp(spread), speedup * math.exp(spread)
-        if changed.step is pipeline.step and self._floor:
-            high = max(min(high, self._measured / self._floor * math.exp(_SPREAD)), speedup)
-        if pipeline.work_cores < _MOSTLY_BLOCKED and changed.workers > max(pipeline.workers, 1) and speedup > 1.1:
-            return Outcome(change, speedup, min(low, math.sqrt(speedup)), high, _CAPPED_STORAGE)
+        if changed.step is pipeline.step and self._step_seconds:
+            high = max(min(high, self._measured_seconds / self._step_seconds * math.exp(_MIN_SPREAD)), speedup)
+        adds_requests = pipeline.work_cores < _STORAGE_BOUND_CORES and changed.workers > max(pipeline.workers, 1)
+        if adds_requests and speedup > _MIN_SPEEDUP_FOR_CAVEAT:
+            return Outcome(change, speedup, min(low, math.sqrt(speedup)), high, _STORAGE_CAVEAT)
         return Outcome(change, speedup, low, high)
 
+    def _work_with_stage(self, stage: Stage, share: float, kept: float) -> Rows:
+        """Return each batch's work if a stage with this share of the work took only the part `kept` of its time.
 
-def to_predictions(outcomes: list[Outcome], loader: Loader) -> tuple[Prediction, ...]:
-    """The outcomes in the loader's samples per second."""
-
-    def rate(speedup: float) -> float | None:
-        return None if loader.samples_per_second is None else loader.samples_per_second * speedup
-
-    return tuple(
-        Prediction(
-            change=change,
-            speedup=speedup,
-            samples_per_second=rate(speedup),
-            low=rate(low),
-            high=rate(high),
-            caveat=caveat,
-        )
-        for change, speedup, low, high, caveat in outcomes
-    )
+        A stage that every batch has does not shorten the rare slow batches, which may be all that the loop waits for.
+        """
+        work, slow = self.pipeline.work, self.slow_batches
+        if slow is None or slow.stage is None:
+            return work * (1 - (1 - kept) * share)
+        usual_work = without_peaks(work, slow.share)
+        share_in_peaks = min(share, slow.share) if stage == slow.stage else 0
+        share_of_usual = min((share - share_in_peaks) / (1 - slow.share), 1)
+        stage_work: Rows = usual_work * share_of_usual + (work - usual_work) * share_in_peaks / slow.share
+        return work - (1 - kept) * stage_work
 
 
-def without_peaks(work: RowArray, share: float) -> RowArray:
-    """The costs with their highest cut down to one level, so that `share` of the whole goes."""
-    ranked = np.sort(work)[::-1]
-    levels = (np.cumsum(ranked) - min(share, 1) * ranked.sum()) / np.arange(1, len(ranked) + 1)
+def without_peaks(work: Rows, share: float) -> Rows:
+    """Return the costs with the highest cut down to one level, so that the part `share` of their sum goes."""
+    descending = np.sort(work)[::-1]
+    levels = (np.cumsum(descending) - min(share, 1) * descending.sum()) / np.arange(1, len(descending) + 1)
     return np.minimum(work, max(levels.max(), 0))
 
 
 def with_hand_off(pipeline: Pipeline, kept: float) -> Pipeline:
-    """The pipeline if moving a batch between processes took only the part `kept` of its time."""
-    times = {name: getattr(pipeline, name) * kept for name in ("send", "receive", "receive_delay", "freeing")}
-    return replace(pipeline, **times)
+    """Return the pipeline as it would be if moving a batch between processes took only the part `kept` of its time."""
+    return replace(
+        pipeline,
+        send=pipeline.send * kept,
+        receive=pipeline.receive * kept,
+        receive_delay=pipeline.receive_delay * kept,
+        freeing=pipeline.freeing * kept,
+    )
+
+
+def recoverable_seconds(loader: Loader) -> float | None:
+    """Return what a perfect loader would save its GPU, at the steady state's rate, or None if no GPU was timed.
+
+    While the host waits, the GPU may work through its queue. No change to a loader wins that part of the wait back.
+    """
+    if loader.device is None or loader.device.lost_seconds is None:
+        return None
+    return (lost_fraction(loader.steady, loader.device) or 0) * loader.seconds
+
+
+def limit_outcomes_to_device(outcomes: list[Outcome], loader: Loader) -> Iterator[Outcome]:
+    """Yield the outcomes with no gain beyond the GPU's own pace. Only an interval may hope for a quicker start too."""
+    if (recoverable := recoverable_seconds(loader)) is None:
+        yield from outcomes
+        return
+    max_speedup = _speedup_from_saving(loader, recoverable)
+    max_high = _speedup_from_saving(loader, recoverable + (loader.first_batch_seconds or 0))
+    host_lost_seconds = (lost_fraction(loader.steady) or 0) * loader.seconds
+    # A faster accelerator is modelled by halving the host's step, which must then be the GPU's step too.
+    host_step_is_gpu_step = abs(host_lost_seconds - recoverable) < NOTABLE_SHARE * loader.seconds
+    for outcome in outcomes:
+        if "accelerator_speedup" not in outcome.change:
+            speedup, high = min(outcome.speedup, max_speedup), min(outcome.high, max_high)
+            yield outcome._replace(speedup=speedup, low=outcome.low * speedup / outcome.speedup, high=high)
+        elif host_step_is_gpu_step:
+            yield outcome
+
+
+def to_predictions(outcomes: list[Outcome], loader: Loader) -> tuple[Prediction, ...]:
+    """Return the outcomes as predictions of the loader's samples per second."""
+    rate = loader.samples_per_second
+    return tuple(
+        Prediction(
+            change=outcome.change,
+            speedup=outcome.speedup,
+            samples_per_second=_scale_rate(rate, outcome.speedup),
+            low=_scale_rate(rate, outcome.low),
+            high=_scale_rate(rate, outcome.high),
+            caveat=outcome.caveat,
+        )
+        for outcome in outcomes
+    )
 
 
 def rescale_predictions(predictions: tuple[Prediction, ...], scale: float) -> tuple[Prediction, ...]:
-    """The same gains for a loader that is `scale` times as fast."""
-    rates = ("samples_per_second", "low", "high")
-    return tuple(replace(p, **{k: v * scale for k in rates if (v := getattr(p, k)) is not None}) for p in predictions)
+    """Return predictions of the same gains for a loader that is `scale` times as fast."""
+    return tuple(
+        replace(
+            prediction,
+            samples_per_second=_scale_rate(prediction.samples_per_second, scale),
+            low=_scale_rate(prediction.low, scale),
+            high=_scale_rate(prediction.high, scale),
+        )
+        for prediction in predictions
+    )
+
+
+def _scale_rate(rate: float | None, factor: float) -> float | None:
+    return None if rate is None else rate * factor
+
+
+def _speedup_from_saving(loader: Loader, saved_seconds: float) -> float:
+    return loader.seconds / (loader.seconds - saved_seconds) if saved_seconds < loader.seconds else float("inf")

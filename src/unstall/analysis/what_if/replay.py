@@ -1,4 +1,4 @@
-"""A loader and its training loop, reduced to what decides their speed."""
+"""Model a pipeline, and play its batches through torch's queues on a given number of cores."""
 
 from __future__ import annotations
 
@@ -7,238 +7,277 @@ import itertools
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import RowArray
+    from unstall.runfile.run import Rows
+
+# A replay plays so many batches and epochs at most, which keeps it to a few milliseconds.
+MAX_BATCHES, _MAX_EPOCHS = 500, 20
+# A shortened epoch keeps so many batches for each worker, or the first wave of batches would weigh too much.
+_MIN_BATCHES_PER_WORKER = 12
+# Switching and colder caches cost about 3% each time the demand for the cores doubles, which this exponent gives.
+_CROWDING_EXPONENT = 1.04
+
+_Task = Iterator[tuple[float, float] | None]
+"""A simulated thread. It yields the seconds that it needs and the cores that it keeps busy, or None to wait for a wake."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Pipeline:
-    """Times are seconds as they would be with a core to spare; the replay adds the waits for one."""
+    """A loader and its training loop, reduced to what decides their speed.
+
+    Times are seconds as they would be with a core to spare. The replay adds the waits for one.
+    """
 
     epochs: tuple[int, ...]
-    """The batches in each."""
-    work: RowArray
-    """To make each of a run of typical batches."""
+    """The number of batches in each epoch."""
+    work: Rows
+    """The time to make each of a series of typical batches."""
     work_cores: float
-    """How many cores that keeps busy: under 1 if it blocks, and over 1 if it has threads."""
-    step: RowArray
+    """How many cores that work keeps busy: under 1 if it blocks, and over 1 if it has threads."""
+    step: Rows
+    """The time of each of a series of typical steps."""
     step_on_cpu: float
-    """The part of a step that needs the CPU; the rest is the accelerator's."""
+    """The part of a step that needs the CPU. The rest is the accelerator's."""
     step_cores: float
+    """How many cores that part keeps busy."""
 
     workers: int
     usable_workers: int | None = None
-    """If the dataset has work for only so many."""
+    """How many workers the dataset has work for, if that is fewer."""
     prefetch: int = 2
     in_order: bool = True
     persistent: bool = False
     background: bool = False
-    """A thread of the program's own reads the loader, so the step does not wait while that receives a batch."""
+    """Whether a prefetching thread reads the loader, so that the step does not wait while a batch is received."""
 
-    # For each batch that comes from a worker.
+    # Times for each batch.
     send: float
+    """The worker's time to hand a batch over."""
     receive: float
+    """The trainer's time to take it from an idle worker."""
     receive_delay: float
-    """More, while the worker is busy and slow to give up its GIL."""
+    """The further time to take it from a busy worker, which is slow to give up its GIL."""
     freeing: float
+    """The trainer's time to let go of a batch that came from a worker."""
     serial: float = 0
     """The loader's own work in the trainer."""
     sharing: float
     """The part of `work` that goes on writing into shared memory, which a loader without workers is spared."""
 
-    # For each epoch.
+    # Times for each epoch.
     opening: float
+    """The time in `iter()`, without the launch of workers."""
     refill: float = 0
-    """Each worker's first batch takes so much longer."""
+    """What each worker's first batch takes over the usual."""
 
-    # For each worker that starts.
+    # Times for each worker that starts.
     launch: float
+    """The trainer's time to launch it."""
     start_up: float
+    """Its own time before its first batch."""
     shutdown: float
+    """The trainer's time to stop it."""
 
     cores: float
     other_load: float = 0
     """The cores that other programs use."""
 
 
-if TYPE_CHECKING:
-    from unstall.runfile.run import RowArray
-
-MAX_BATCHES = 500
-_MAX_EPOCHS = 20
-_MIN_ROUNDS = 12  # of all the workers, or the first wave of batches would weigh too much
-_CROWDING = 1.04  # switching and colder caches cost about 3% each time the demand for the cores doubles
-
-Task = Iterator[tuple[float, float] | None]
-"""Yields the seconds that it needs and the cores that it keeps busy meanwhile, or None to wait until it is woken."""
-
-
 def replay_seconds(pipeline: Pipeline) -> float:
-    """How long all of its epochs take. Of a long run a part is played, and the rest is in proportion."""
+    """Return how long all the pipeline's epochs take. Of a long run a part is played, and the rest is in proportion."""
     lengths = pipeline.epochs
     if sum(lengths) <= MAX_BATCHES and len(lengths) <= _MAX_EPOCHS:
-        return sum(fixed + flowing for fixed, flowing in _Replay(pipeline, lengths).play())
-    mean = sum(lengths) / len(lengths)
-    count = min(len(lengths), max(2, min(int(MAX_BATCHES / mean), _MAX_EPOCHS)))
-    played = min(round(mean), max(MAX_BATCHES // count, _MIN_ROUNDS * pipeline.workers))
-    first, *later = (f + flowing * mean / played for f, flowing in _Replay(pipeline, (played,) * count).play())
+        return sum(epoch.fixed + epoch.in_batches for epoch in _Replay(pipeline, lengths).play())
+    mean_length = sum(lengths) / len(lengths)
+    # The first epoch may differ from the later ones, so two are played if there are two.
+    epochs = min(len(lengths), max(2, min(int(MAX_BATCHES / mean_length), _MAX_EPOCHS)))
+    length = min(round(mean_length), max(MAX_BATCHES // epochs, _MIN_BATCHES_PER_WORKER * pipeline.workers))
+    played = _Replay(pipeline, (length,) * epochs).play()
+    first, *later = (epoch.fixed + epoch.in_batches * mean_length / length for epoch in played)
     return first + (sum(later) / len(later) * (len(lengths) - 1) if later else 0)
 
 
+class _EpochSeconds(NamedTuple):
+    """An epoch's time, divided into what does not depend on its length and what does."""
+
+    fixed: float
+    in_batches: float
+
+
 class _Scheduler:
-    """Shares the cores equally. All that run then advance at one rate, so one clock of progress serves them all."""
+    """Runs tasks on cores that they share equally. All then advance at one rate, so one measure of progress serves."""
 
     def __init__(self, cores: float, other_load: float) -> None:
         self.now = 0.0
         self._cores, self._demand = cores, other_load
         self._progress = 0.0
-        self._order = itertools.count()
-        self._sleeping: list[tuple[float, int, Task]] = []
-        self._running: list[tuple[float, int, Task, float]] = []
+        self._tie_breakers = itertools.count()
+        # These heaps are ordered by the time at which a task wakes, and by the progress at which it is done.
+        self._sleeping: list[tuple[float, int, _Task]] = []
+        self._running: list[tuple[float, int, _Task, float]] = []
 
-    def wake(self, task: Task, after: float = 0) -> None:
-        heapq.heappush(self._sleeping, (self.now + after, next(self._order), task))
+    def wake(self, task: _Task, after: float = 0) -> None:
+        """Let a task go on, now or after so many seconds."""
+        heapq.heappush(self._sleeping, (self.now + after, next(self._tie_breakers), task))
 
     def run(self) -> None:
-        sleeping, running = self._sleeping, self._running
+        """Advance the time until every task has ended or waits for a wake."""
+        sleeping, running, never = self._sleeping, self._running, float("inf")
         while sleeping or running:
-            rate = (self._cores / self._demand) ** _CROWDING if self._demand > self._cores else 1
-            finish = self.now + (running[0][0] - self._progress) / rate if running else float("inf")
-            if sleeping and sleeping[0][0] <= finish:
-                finish, _, task = heapq.heappop(sleeping)
+            rate = (self._cores / self._demand) ** _CROWDING_EXPONENT if self._demand > self._cores else 1
+            next_wake = sleeping[0][0] if sleeping else never
+            next_finish = self.now + (running[0][0] - self._progress) / rate if running else never
+            if sleeping and next_wake <= next_finish:
+                time, _, task = heapq.heappop(sleeping)
             else:
                 _, _, task, cores = heapq.heappop(running)
+                time = next_finish
                 self._demand -= cores
-            self._progress += (finish - self.now) * rate
-            self.now = finish
+            self._progress += (time - self.now) * rate
+            self.now = time
             self._resume(task)
 
-    def _resume(self, task: Task) -> None:
+    def _resume(self, task: _Task) -> None:
+        """Run a task until it needs time or waits for a wake."""
         for need in task:
             if need is None:
                 return
-            if need[0] > 0 and need[1] > 0:
-                self._demand += need[1]
-                heapq.heappush(self._running, (self._progress + need[0], next(self._order), task, need[1]))
+            seconds, cores = need
+            if seconds > 0 and cores > 0:
+                self._demand += cores
+                heapq.heappush(self._running, (self._progress + seconds, next(self._tie_breakers), task, cores))
                 return
-            if need[0] > 0:
-                self.wake(task, need[0])
+            if seconds > 0:
+                self.wake(task, seconds)
                 return
 
 
 @dataclass(eq=False)
 class _Worker:
-    tickets: deque[int] = field(default_factory=deque)
+    """The state of one simulated worker."""
+
+    queued_batches: deque[int] = field(default_factory=deque)
+    """The numbers of the batches that it was asked for and has not begun."""
     outstanding: int = 0
-    idle: bool = True
-    preparing: float = 0
-    task: Task = field(init=False)
+    """How many batches it was asked for that the loop has not taken."""
+    is_idle: bool = True
+    preparation_seconds: float = 0
+    """The start-up and refill that come before its next batch."""
+    task: _Task = field(init=False)
 
 
 class _Replay:
+    """One simulation of a trainer and its workers, over epochs of the given lengths."""
+
     def __init__(self, pipeline: Pipeline, lengths: tuple[int, ...]) -> None:
         self._pipeline, self._lengths = pipeline, lengths
-        self._work, self._step = (_fit(costs, sum(lengths)) for costs in (pipeline.work, pipeline.step))
+        self._work, self._step = (_resize_costs(costs, sum(lengths)) for costs in (pipeline.work, pipeline.step))
         self._mean_work = float(pipeline.work.mean())
         self._scheduler = _Scheduler(pipeline.cores, pipeline.other_load)
-        # Without worker processes, a background thread works like a single one.
-        count = min(pipeline.workers, pipeline.usable_workers or pipeline.workers) or int(pipeline.background)
+        count = min(pipeline.workers, pipeline.usable_workers or pipeline.workers)
+        if pipeline.background and not count:
+            count = 1  # Without worker processes, a prefetching thread works like a single one.
         self._workers = [_Worker() for _ in range(count)]
         for worker in self._workers:
-            worker.task = self._produce(worker)
-        self._turns = itertools.cycle(self._workers)
-        self._sent: deque[tuple[int, _Worker]] = deque()
-        self._starved = False
-        self._times: list[tuple[float, float]] = []
-        self._trainer = self._train()
+            worker.task = self._run_worker(worker)
+        self._workers_in_turn = itertools.cycle(self._workers)
+        self._result_queue: deque[tuple[int, _Worker]] = deque()
+        self._trainer_is_waiting = False
+        self._epoch_seconds: list[_EpochSeconds] = []
+        self._trainer = self._run_trainer()
 
-    def play(self) -> list[tuple[float, float]]:
-        """For each epoch, the seconds that its length does not change, and those that it does."""
+    def play(self) -> list[_EpochSeconds]:
+        """Run the simulation, and return the time of each epoch."""
         self._scheduler.wake(self._trainer)
         self._scheduler.run()
-        return self._times
+        return self._epoch_seconds
 
-    def _train(self) -> Task:
-        pipeline, clock = self._pipeline, self._scheduler
-        for epoch, (first, last) in enumerate(itertools.pairwise([0, *itertools.accumulate(self._lengths)])):
-            began, starts = clock.now, pipeline.workers and (epoch == 0 or not pipeline.persistent)
-            yield pipeline.opening + (pipeline.launch * pipeline.workers if starts else 0), 0
-            preparing = pipeline.refill + (pipeline.start_up if starts else 0)
-            for worker in self._workers:
-                worker.preparing = preparing
-            if not self._workers:
+    def _run_trainer(self) -> _Task:
+        pipeline, scheduler = self._pipeline, self._scheduler
+        for epoch, bounds in enumerate(itertools.pairwise([0, *itertools.accumulate(self._lengths)])):
+            began, starts_workers = scheduler.now, pipeline.workers and (epoch == 0 or not pipeline.persistent)
+            yield pipeline.opening + (pipeline.launch * pipeline.workers if starts_workers else 0), 0
+            if self._workers:
+                preparation = pipeline.refill + (pipeline.start_up if starts_workers else 0)
+                for worker in self._workers:
+                    worker.preparation_seconds = preparation
+                fixed = scheduler.now - began + preparation
+                yield from self._train_with_workers(range(*bounds))
+            else:
                 yield pipeline.refill + (0 if epoch else pipeline.start_up), 0
-            fixed = clock.now - began + (preparing if self._workers else 0)
-            yield from self._steps_with_workers(first, last) if self._workers else self._steps_alone(first, last)
-            flowing = max(clock.now - began - fixed, 0)
+                fixed = scheduler.now - began
+                yield from self._train_without_workers(range(*bounds))
+            in_batches = max(scheduler.now - began - fixed, 0)
             yield 0 if pipeline.persistent else pipeline.shutdown * pipeline.workers, 0
-            self._times.append((clock.now - began - flowing, flowing))
+            self._epoch_seconds.append(_EpochSeconds(scheduler.now - began - in_batches, in_batches))
 
-    def _steps_alone(self, first: int, last: int) -> Task:
-        pipeline = self._pipeline
-        for ticket in range(first, last):
-            yield self._work[ticket] + pipeline.serial, pipeline.work_cores
-            yield from self._take_step(ticket)
+    def _train_without_workers(self, batches: range) -> _Task:
+        for batch in batches:
+            yield self._work[batch] + self._pipeline.serial, self._pipeline.work_cores
+            yield from self._take_step(batch)
 
-    def _steps_with_workers(self, first: int, last: int) -> Task:
-        pipeline = self._pipeline
-        unsent = iter(range(first, last))
-        for ticket in itertools.islice(unsent, pipeline.prefetch * len(self._workers)):
-            self._hand_out(ticket)
+    def _train_with_workers(self, batches: range) -> _Task:
+        pipeline, unrequested = self._pipeline, iter(batches)
+        for batch in itertools.islice(unrequested, pipeline.prefetch * len(self._workers)):
+            self._request(batch)
         received: dict[int, _Worker] = {}
-        for wanted in range(first, last):
+        for wanted in batches:
             while not (wanted in received if pipeline.in_order else received):
-                if not self._sent:
-                    self._starved = True
+                if not self._result_queue:
+                    self._trainer_is_waiting = True
                     yield None
-                ticket, worker = self._sent.popleft()
-                received[ticket] = worker
+                batch, worker = self._result_queue.popleft()
+                received[batch] = worker
                 if pipeline.workers and not pipeline.background:
                     yield pipeline.receive, 1
-                    busy_for = 0 if worker.idle else (len(worker.tickets) + 0.5) * self._mean_work
-                    yield min(pipeline.receive_delay, busy_for), 0
+                    # On average a busy worker is halfway through a batch.
+                    busy_seconds = 0 if worker.is_idle else (len(worker.queued_batches) + 0.5) * self._mean_work
+                    yield min(pipeline.receive_delay, busy_seconds), 0
             received.pop(wanted if pipeline.in_order else next(iter(received))).outstanding -= 1
-            for ticket in itertools.islice(unsent, 1):
-                self._hand_out(ticket)
+            if (following := next(unrequested, None)) is not None:
+                self._request(following)
             yield pipeline.serial + (pipeline.freeing if pipeline.workers else 0), 1
             yield from self._take_step(wanted)
 
-    def _take_step(self, ticket: int) -> Task:
+    def _take_step(self, batch: int) -> _Task:
         pipeline = self._pipeline
-        yield self._step[ticket] * pipeline.step_on_cpu, pipeline.step_cores
-        yield self._step[ticket] * (1 - pipeline.step_on_cpu), 0
+        yield self._step[batch] * pipeline.step_on_cpu, pipeline.step_cores
+        yield self._step[batch] * (1 - pipeline.step_on_cpu), 0
 
-    def _hand_out(self, ticket: int) -> None:
-        worker = next(self._turns)
+    def _request(self, batch: int) -> None:
+        """Ask the next worker in turn for a batch. Out of order, a worker whose queue is full is passed over."""
+        worker = next(self._workers_in_turn)
         while not self._pipeline.in_order and worker.outstanding >= self._pipeline.prefetch:
-            worker = next(self._turns)
+            worker = next(self._workers_in_turn)
         worker.outstanding += 1
-        worker.tickets.append(ticket)
-        if worker.idle:
-            worker.idle = False
+        worker.queued_batches.append(batch)
+        if worker.is_idle:
+            worker.is_idle = False
             self._scheduler.wake(worker.task)
 
-    def _produce(self, worker: _Worker) -> Task:
+    def _run_worker(self, worker: _Worker) -> _Task:
         pipeline = self._pipeline
         while True:
-            while worker.tickets:
-                ticket, preparing, worker.preparing = worker.tickets.popleft(), worker.preparing, 0
-                yield preparing, min(pipeline.work_cores, 1)
-                yield self._work[ticket], pipeline.work_cores
+            while worker.queued_batches:
+                batch = worker.queued_batches.popleft()
+                preparation, worker.preparation_seconds = worker.preparation_seconds, 0
+                yield preparation, min(pipeline.work_cores, 1)
+                yield self._work[batch], pipeline.work_cores
                 yield pipeline.send if pipeline.workers else 0, 1
-                self._sent.append((ticket, worker))
-                if self._starved:
-                    self._starved = False
+                self._result_queue.append((batch, worker))
+                if self._trainer_is_waiting:
+                    self._trainer_is_waiting = False
                     self._scheduler.wake(self._trainer)
-            worker.idle = True
+            worker.is_idle = True
             yield None
 
 
-def _fit(costs: RowArray, count: int) -> list[float]:
-    """The costs repeated or cut to `count`, with their mean kept."""
-    fitted = np.resize(costs, count)
-    return (fitted * (costs.mean() / fitted.mean()) if fitted.any() else fitted).tolist()  # type: ignore[no-any-return]
+def _resize_costs(costs: Rows, count: int) -> list[float]:
+    """Return the costs repeated or cut to `count`, with their mean kept."""
+    resized = np.resize(costs, count)
+    scaled: list[float] = (resized * (costs.mean() / resized.mean()) if resized.any() else resized).tolist()
+    return scaled
