@@ -8,15 +8,16 @@ from unstall.analysis import verdicts
 from unstall.analysis.batches import roles
 from unstall.analysis.batches.batch_times import BatchTimes, measure_batch_times, with_peer_waits
 from unstall.analysis.batches.grouping import LoaderRecording, group_by_loader, match_across_ranks, shared_rank_note
-from unstall.analysis.findings import advice
+from unstall.analysis.findings import diagnosis
 from unstall.analysis.loaders.figures import limit_peer_waits, measure_loader
 from unstall.analysis.loaders.file_calls import add_file_calls, file_call_notes
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Report
 from unstall.analysis.stages.totals import measure_stages
 from unstall.analysis.system import attempts, gpus, ranks, resources
-from unstall.runfile.codes import Seen
-from unstall.runfile.run import ROLES, Run
+from unstall.runfile.codes import CallFlag
+from unstall.runfile.events import ROLES
+from unstall.runfile.run import Run
 
 _COUNT_ADVICE = "Give unstall.watch(loader, count_fn=...) a function that counts them."
 _MISSING_RANKS_ADVICE = (
@@ -28,13 +29,13 @@ _MISSING_RANKS_ADVICE = (
 def analyse(run: Run, chosen: list[LoaderProfile] | None = None, count_advice: str = _COUNT_ADVICE) -> Report:
     """Return the report on a run, whether it has finished or not.
 
-    A benchmark passes the `chosen` loaders of one trial. A trial is a job by itself and does not ask NVML, so its report
-    says nothing about missing ranks or unread GPUs.
+    A benchmark passes the `chosen` loaders of one trial. A trial is a job by itself and does not ask NVML, so its
+    report says nothing about missing ranks or unread GPUs.
     """
     is_whole_job = chosen is None
     io, profiles = add_file_calls(run, resources.io_totals(run), profile_loaders(run) if chosen is None else chosen)
     shares_steps = roles.shares_steps_with_first([profile.recording for profile in profiles])
-    advised = advice.advise(profiles, shares_steps)
+    advised = diagnosis.diagnose(profiles, shares_steps)
     judged = verdicts.judge_run(run, advised.loaders, shares_steps)
     incomplete = attempts.incomplete_reason(run)
     missing_ranks_note = ranks.missing_ranks_note(run) if is_whole_job else None
@@ -116,7 +117,7 @@ def _loader_notes(profile: LoaderProfile, count_advice: str) -> Iterator[str]:
         yield f"{loader.name} has workers that were not sampled, so its stages show only the wait for them."
     if loader.samples is None:
         yield f"The samples in the batches of {loader.name} could not be counted. {count_advice}"
-    elif recording.count_batches(Seen.GUESSED):
+    elif recording.count_batches(CallFlag.GUESSED):
         yield f"The batches of {loader.name} allow more than one count of their samples. {count_advice}"
     if loader.num_workers and loader.batches and not recording.workers:
         yield f"The workers of {loader.name} were not recorded, as when they start before the recording does."

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from unstall.analysis.result import DeviceTimes, Loader, Span, Verdict
 from unstall.analysis.system.ranks import format_ranks
-from unstall.runfile.run import ROLES, Role, Run
+from unstall.runfile.events import ROLES, Role
+from unstall.runfile.run import Run
 
 # With fewer batches, the start-up cannot be told from the steady state.
 MIN_BATCHES = 8
@@ -168,13 +169,13 @@ def _counted_positions(loaders: Sequence[Loader]) -> list[int]:
     short_by_rank: dict[int, list[int]] = defaultdict(list)
     long_batches_by_rank: Counter[int] = Counter()
     for position, loader in enumerate(loaders):
+        has_wait = (loader.steady or loader).wait_fraction is not None
         if loader.role == role and loader.batches >= MIN_BATCHES:
             long_batches_by_rank[loader.rank] += loader.batches
             if loader.verdict != "inconclusive":
                 counted.append(position)
-        elif loader.role in (role, "unknown") and 0 < loader.batches < MIN_BATCHES:
-            if (loader.steady or loader).wait_fraction is not None:
-                short_by_rank[loader.rank].append(position)
+        elif loader.role in (role, "unknown") and 0 < loader.batches < MIN_BATCHES and has_wait:
+            short_by_rank[loader.rank].append(position)
     for rank, short in short_by_rank.items():
         batches = sum(loaders[position].batches for position in short)
         if len(short) >= _MIN_SHORT_LOADERS and batches >= max(MIN_BATCHES, long_batches_by_rank[rank]):

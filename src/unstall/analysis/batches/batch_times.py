@@ -12,13 +12,13 @@ import numpy as np
 from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
 from unstall.analysis.batches.roles import is_background
 from unstall.analysis.verdicts import MIN_BATCHES
-from unstall.runfile.codes import Call, Seen
-from unstall.runfile.run import Role
+from unstall.runfile.codes import CallFlag, CallKind
+from unstall.runfile.events import Role
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
-    Intervals = tuple[Rows, Rows]
+    Intervals = tuple[RowArray, RowArray]
     """The starts and the ends of some intervals, in nanoseconds."""
 
 # A loader with less than this share of the batches of its rank's main loader is only read now and then.
@@ -39,25 +39,25 @@ _LOCKSTEP_COUNT_TOLERANCE = 0.1
 class BatchTimes:
     """One entry for each batch, in seconds. An epoch's `iter()` goes to its first batch, and its end to the last."""
 
-    wait: Rows
-    cycle: Rows
+    wait: RowArray
+    cycle: RowArray
     """The wait and the step that followed."""
-    samples: Rows
+    samples: RowArray
     """The samples in each batch. A count that is not known is negative."""
-    epoch_starts: Rows
+    epoch_starts: RowArray
     """The position of each epoch's first batch."""
     wait_is_known: bool
     background_seconds: float | None
     """The time in the loader's calls, if a prefetching thread made them."""
     unused_wait: float
     """The time in the calls of processes that never got a batch."""
-    peer_wait: Rows | None = None
+    peer_wait: RowArray | None = None
     """The part of the step that went on waiting for another rank's loader."""
 
     @property
-    def step(self) -> Rows:
+    def step(self) -> RowArray:
         """Return each cycle without its waits."""
-        step: Rows = np.maximum(self.cycle - self.wait, 0)
+        step: RowArray = np.maximum(self.cycle - self.wait, 0)
         return step if self.peer_wait is None else step - self.peer_wait
 
 
@@ -88,7 +88,8 @@ def with_peer_waits(peers: list[BatchTimes]) -> list[BatchTimes]:
     """Given one loader's times on each rank, add the time that each spent in collectives because another was late.
 
     Ranks in lockstep all take equally long for a batch. So what a rank's step takes over the shortest one is spent
-    waiting for the others, and it is owed to their input as far as they waited longer for it. That needs no common clock.
+    waiting for the others, and it is owed to their input as far as they waited longer for it. This method needs no
+    common clock.
     """
     counts = [len(times.wait) for times in peers]
     count = min(counts)
@@ -111,40 +112,42 @@ def with_peer_waits(peers: list[BatchTimes]) -> list[BatchTimes]:
     return updated
 
 
-def step_times_in_epochs(calls: Rows) -> Rows:
+def step_times_in_epochs(calls: RowArray) -> RowArray:
     """Return for each call the nanoseconds from its batch to the epoch's next call, or 0 if no step followed it."""
     steps = np.zeros(len(calls), np.int64)
     kinds = calls["kind"]
-    has_step = (calls["epoch"][1:] == calls["epoch"][:-1]) & np.isin(kinds[:-1], (Call.BATCH, Call.FREED, Call.READ))
+    has_step = (calls["epoch"][1:] == calls["epoch"][:-1]) & np.isin(
+        kinds[:-1], (CallKind.BATCH, CallKind.FREED, CallKind.READ)
+    )
     steps[:-1] = np.where(has_step, np.maximum(calls["start"][1:] - calls["end"][:-1], 0), 0)
     # After `break`, an iterator may be held long after its last step. A typical step bounds that one.
-    before_release = np.flatnonzero(has_step & (kinds[1:] == Call.RELEASED))
+    before_release = np.flatnonzero(has_step & (kinds[1:] == CallKind.RELEASED))
     if len(before_release):
-        is_whole_step = has_step & ~np.isin(kinds[1:], (Call.RELEASED, Call.FREED, Call.READ))
+        is_whole_step = has_step & ~np.isin(kinds[1:], (CallKind.RELEASED, CallKind.FREED, CallKind.READ))
         if is_whole_step.any():
             steps[before_release] = np.minimum(steps[before_release], np.median(steps[:-1][is_whole_step]))
     return steps
 
 
-def evaluation_step_times(consumer: ConsumerRecording, training: list[LoaderRecording]) -> Rows:
+def evaluation_step_times(consumer: ConsumerRecording, training: list[LoaderRecording]) -> RowArray:
     """Return the nanoseconds of the step after each call. It ends, at the latest, when training asks for a batch."""
     calls = consumer.calls
     starts = [other.calls["start"] for other in _in_same_process(training, consumer)]
     resumptions = np.append(np.sort(np.concatenate([np.zeros(0, np.int64), *starts])), np.iinfo(np.int64).max)
     resumed = resumptions[np.minimum(np.searchsorted(resumptions, calls["end"]), len(resumptions) - 1)]
-    steps: Rows = np.minimum(_step_times(calls, sets_pace=False), np.maximum(resumed - calls["end"], 0))
+    steps: RowArray = np.minimum(_step_times(calls, sets_pace=False), np.maximum(resumed - calls["end"], 0))
     return steps
 
 
 def _training_step_times(
     consumer: ConsumerRecording, training: list[LoaderRecording], nested: list[LoaderRecording], *, sets_pace: bool
-) -> Rows:
+) -> RowArray:
     """Return the nanoseconds of the step after each call, less what the main thread spent on the `nested` loaders."""
     calls = consumer.calls
     steps = _step_times(calls, sets_pace=sets_pace)
     starts, ends = [], []
     for other in _in_same_process(nested, consumer):
-        on_main_thread = other.calls["flags"] & Seen.OFF_MAIN == 0
+        on_main_thread = other.calls["flags"] & CallFlag.OFF_MAIN == 0
         starts.append(other.calls["start"][on_main_thread])
         ends.append((other.calls["end"] + evaluation_step_times(other, training))[on_main_thread])
     if starts:
@@ -152,13 +155,13 @@ def _training_step_times(
     return steps
 
 
-def _step_times(calls: Rows, *, sets_pace: bool) -> Rows:
+def _step_times(calls: RowArray, *, sets_pace: bool) -> RowArray:
     """Return the nanoseconds of the step after each call. Where several epochs are open at once, each counts once.
 
     A loop may take its steps between short epochs, as with `next(iter(loader))`. Only a loader that `sets_pace` gets
     that time; one that is read now and then does not.
     """
-    steps, is_batch = step_times_in_epochs(calls), calls["kind"] == Call.BATCH
+    steps, is_batch = step_times_in_epochs(calls), calls["kind"] == CallKind.BATCH
     epoch_starts = np.flatnonzero(np.diff(calls["epoch"], prepend=0))
     if len(epoch_starts) < 2:
         return steps
@@ -173,7 +176,7 @@ def _step_times(calls: Rows, *, sets_pace: bool) -> Rows:
         return steps  # Another thread's call does not end this thread's step.
     until_next_call = np.maximum(until_next_call, 0)
     typical_step = np.median(np.add.reduceat(steps, epoch_starts) / np.maximum(epoch_lengths, 1))
-    finished_epochs = np.count_nonzero(calls["kind"] == Call.EXHAUSTED)
+    finished_epochs = np.count_nonzero(calls["kind"] == CallKind.EXHAUSTED)
     takes_first_batch_only = np.median(epoch_lengths) <= 1 and 2 * finished_epochs < len(epoch_starts)
     if sets_pace and has_short_epochs and (takes_first_batch_only or typical_step < _MIN_STEP_NS):
         # No call marks the end of the last step, so it gets the typical length.
@@ -182,7 +185,7 @@ def _step_times(calls: Rows, *, sets_pace: bool) -> Rows:
     return _covered_ns((calls["end"], calls["end"] + until_next_call), (calls["end"], calls["end"] + steps))
 
 
-def _sum_by_batch(recording: LoaderRecording, steps_by_consumer: list[Rows]) -> BatchTimes:
+def _sum_by_batch(recording: LoaderRecording, steps_by_consumer: list[RowArray]) -> BatchTimes:
     """Add each call, and the step that follows it, to the batch that it belongs to."""
     in_background = is_background(recording)
     waits, cycles = [np.zeros(0)], [np.zeros(0)]
@@ -195,24 +198,26 @@ def _sum_by_batch(recording: LoaderRecording, steps_by_consumer: list[Rows]) -> 
         cycle = wait + steps
         if in_background:
             # The trainer does not wait for the thread's calls, but for its own calls to that thread.
-            off_main = calls["flags"] & Seen.OFF_MAIN != 0
+            off_main = calls["flags"] & CallFlag.OFF_MAIN != 0
             background_seconds += float(wait[off_main].sum()) / 1e9
             trainer_wait = _covered_ns((calls["start"], calls["start"] + cycle), (relayed["start"], relayed["end"]))
             wait = np.where(off_main, trainer_wait, wait)
-            relayed_batches += int(np.count_nonzero(relayed["kind"] == Call.RELAYED))
+            relayed_batches += int(np.count_nonzero(relayed["kind"] == CallKind.RELAYED))
         if not count:
             unused_wait += float(wait.sum()) / 1e9
             continue
-        is_batch = calls["kind"] == Call.BATCH
+        is_batch = calls["kind"] == CallKind.BATCH
         batches_so_far = np.cumsum(is_batch)
-        batch_numbers = np.where(calls["kind"] == Call.OPENED, batches_so_far, batches_so_far - 1).clip(0, count - 1)
+        batch_numbers = np.where(calls["kind"] == CallKind.OPENED, batches_so_far, batches_so_far - 1).clip(
+            0, count - 1
+        )
         waits.append(np.bincount(batch_numbers, wait, count) / 1e9)
         cycles.append(np.bincount(batch_numbers, cycle, count) / 1e9)
         samples.append(calls["samples"][is_batch])
         opens_epoch.append(np.diff(calls["epoch"][is_batch], prepend=0) != 0)
     batches = recording.count_batches()
     is_decisive = sum(map(np.sum, waits)) > _DECISIVE_WAIT_SHARE * sum(map(np.sum, cycles))
-    mostly_untimed = 2 * recording.count_batches(Seen.UNTIMED) > batches
+    mostly_untimed = 2 * recording.count_batches(CallFlag.UNTIMED) > batches
     mostly_unrelayed = in_background and 2 * relayed_batches < batches
     return BatchTimes(
         wait=np.concatenate(waits),
@@ -230,7 +235,7 @@ def _in_same_process(recordings: list[LoaderRecording], consumer: ConsumerRecord
     return [other for recording in recordings for other in recording.consumers if other.stream is consumer.stream]
 
 
-def _covered_ns(windows: Intervals, intervals: Intervals) -> Rows:
+def _covered_ns(windows: Intervals, intervals: Intervals) -> RowArray:
     """Return how much of each window the intervals cover. Time in which intervals overlap counts once."""
     (window_starts, window_ends), (starts, ends) = windows, intervals
     if not len(starts):
@@ -240,9 +245,9 @@ def _covered_ns(windows: Intervals, intervals: Intervals) -> Rows:
     starts = np.maximum(starts[order], np.append(starts[order[0]], ends[:-1]))
     covered_before = np.append(0, np.cumsum(ends - starts))
 
-    def covered_until(times: Rows) -> Rows:
+    def covered_until(times: RowArray) -> RowArray:
         latest = np.maximum(np.searchsorted(starts, times, side="right") - 1, 0)
-        covered: Rows = covered_before[latest] + np.clip(times - starts[latest], 0, (ends - starts)[latest])
+        covered: RowArray = covered_before[latest] + np.clip(times - starts[latest], 0, (ends - starts)[latest])
         return covered
 
     return covered_until(window_ends) - covered_until(window_starts)

@@ -19,16 +19,17 @@ import numpy as np
 
 from unstall.analysis.verdicts import MIN_BATCHES
 from unstall.libraries import find_library
-from unstall.runfile.codes import Call, Seen
-from unstall.runfile.run import Launch, Run, Source, Stream
+from unstall.runfile.codes import CallFlag, CallKind
+from unstall.runfile.events import BatchSource, WorkerLaunch
+from unstall.runfile.run import Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # One or two probes may miss the autograd graph of a loop that trains. So many that all miss it show evaluation.
 _MIN_PROBES_WITHOUT_GRAPH = 3
 # More loaders of one kind than these are the parts of one dataset. The limits are those of a program's splits
-# (training, validation and test), of the batch sizes that it would try side by side, and of the names that one can read.
+# (training, validation and test), of the batch sizes that it would try side by side, and of a readable list of names.
 _MAX_SPLITS, _MAX_BATCH_SIZES, _MAX_NAMED_LOADERS = 3, 8, 16
 # Running totals are kept apart for so many slots, which bounds the memory of following an endless series.
 _MAX_TALLIED_SLOTS = 64
@@ -49,22 +50,22 @@ class ConsumerRecording:
     """The ids of the stream's sources that the loop called."""
     inner_sources: frozenset[int]
     """The ids of the sources that those take their batches from."""
-    calls: Rows
+    calls: RowArray
     """The `iter()` and `next()` calls, epoch by epoch."""
-    relayed: Rows
+    relayed: RowArray
     """The trainer's calls for batches that a background thread had taken from the loader."""
 
     @cached_property
     def batch_count(self) -> int:
         """Return how many of the calls gave a batch."""
-        return int(np.count_nonzero(self.calls["kind"] == Call.BATCH))
+        return int(np.count_nonzero(self.calls["kind"] == CallKind.BATCH))
 
 
 @dataclass(eq=False)
 class LoaderRecording:
     """All that was recorded of one loader on one rank."""
 
-    source: Source
+    source: BatchSource
     evaluates: bool
     """Whether its consumer turned gradients off, or built no autograd graph while another loader's did."""
     trains: bool = False
@@ -74,7 +75,7 @@ class LoaderRecording:
     consumers: list[ConsumerRecording] = field(default_factory=list)
     """One for each process that took its batches. There are several after a restart."""
     workers: list[Stream] = field(default_factory=list)
-    launches: list[Launch] = field(default_factory=list)
+    launches: list[WorkerLaunch] = field(default_factory=list)
 
     def count_batches(self, flag: int = 0) -> int:
         """Return the number of its batches, or of those that have the flag."""
@@ -82,10 +83,11 @@ class LoaderRecording:
             return sum(consumer.batch_count for consumer in self.consumers)
         tables = (consumer.calls for consumer in self.consumers)
         return sum(
-            int(np.count_nonzero((calls["kind"] == Call.BATCH) & (calls["flags"] & flag == flag))) for calls in tables
+            int(np.count_nonzero((calls["kind"] == CallKind.BATCH) & (calls["flags"] & flag == flag)))
+            for calls in tables
         )
 
-    def call_times(self, kind: int) -> tuple[Rows, Rows]:
+    def call_times(self, kind: int) -> tuple[RowArray, RowArray]:
         """Return the starts and the ends of its calls of one kind."""
         chosen = [(consumer.calls, consumer.calls["kind"] == kind) for consumer in self.consumers]
         starts, ends = (np.concatenate([calls[name][rows] for calls, rows in chosen]) for name in ("start", "end"))
@@ -97,7 +99,7 @@ class _CalledSource(NamedTuple):
 
     position: int
     """Its place among the sorted ids of its stream's sources."""
-    source: Source
+    source: BatchSource
     inner_ids: list[int]
     batches: int
     trains: bool
@@ -124,7 +126,7 @@ def group_by_loader(run: Run, pooled: Mapping[LoaderKey, str] | None = None) -> 
     recordings: dict[LoaderKey, LoaderRecording] = {}
     names: dict[LoaderRecording, set[str]] = defaultdict(set)
     for stream, called_sources in zip(consumers, called_by_consumer, strict=True):
-        launches: dict[int, list[Launch]] = defaultdict(list)
+        launches: dict[int, list[WorkerLaunch]] = defaultdict(list)
         for launch in stream.launches:
             launches[launch.source].append(launch)
         members: dict[LoaderRecording, list[_CalledSource]] = defaultdict(list)
@@ -169,7 +171,7 @@ def shared_rank_note(recording: LoaderRecording) -> str | None:
     for consumer in recording.consumers:
         if consumer.batch_count:
             arrivals, offset = (
-                consumer.calls["end"][consumer.calls["kind"] == Call.BATCH],
+                consumer.calls["end"][consumer.calls["kind"] == CallKind.BATCH],
                 consumer.stream.process.unix_offset,
             )
             intervals.append((int(arrivals.min()) + offset, int(arrivals.max()) + offset))
@@ -182,7 +184,7 @@ def shared_rank_note(recording: LoaderRecording) -> str | None:
     )
 
 
-def _source_positions(stream: Stream) -> tuple[Rows, Rows]:
+def _source_positions(stream: Stream) -> tuple[RowArray, RowArray]:
     """Return the sorted ids of a stream's sources, and the position among them of each call's source.
 
     The position is one past the end for a source that the stream does not describe.
@@ -197,15 +199,15 @@ def _called_sources(stream: Stream) -> list[_CalledSource]:
     """Return the sources of a consumer's stream, without those that only gave their batches to a wrapper."""
     ids, positions = _source_positions(stream)
 
-    def count_by_source(is_counted: Rows) -> list[int]:
+    def count_by_source(is_counted: RowArray) -> list[int]:
         counts: list[int] = np.bincount(positions[is_counted], minlength=len(ids) + 1).tolist()
         return counts
 
     flags = stream.calls["flags"]
-    batches = count_by_source(stream.calls["kind"] == Call.BATCH)
-    probes = count_by_source(flags & Seen.PROBED != 0)
-    without_gradients = count_by_source(flags & Seen.NO_GRAD != 0)
-    with_graph = count_by_source(flags & (Seen.GRAPH | Seen.NO_GRAD) == Seen.GRAPH)
+    batches = count_by_source(stream.calls["kind"] == CallKind.BATCH)
+    probes = count_by_source(flags & CallFlag.PROBED != 0)
+    without_gradients = count_by_source(flags & CallFlag.NO_GRAD != 0)
+    with_graph = count_by_source(flags & (CallFlag.GRAPH | CallFlag.NO_GRAD) == CallFlag.GRAPH)
     inner_by_outer: dict[int, list[int]] = defaultdict(list)
     for link in stream.links:
         if link.inner in stream.sources:
@@ -235,7 +237,7 @@ def _inner_ids(outer_id: int, inner_by_outer: Mapping[int, list[int]]) -> list[i
     return reached[1:]
 
 
-def _with_inner_settings(outer: Source, inner: Source | None) -> Source:
+def _with_inner_settings(outer: BatchSource, inner: BatchSource | None) -> BatchSource:
     """Give a wrapper the settings of the loader inside. One that a library added takes its name and place too."""
     if inner is None or find_library(outer.library).keeps_own_settings or outer.is_emulated:
         return outer

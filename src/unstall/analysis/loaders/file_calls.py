@@ -14,11 +14,11 @@ from unstall.analysis.loaders.file_table import FileCallTable
 from unstall.analysis.loaders.profile import LoaderProfile, ReopenedFiles
 from unstall.analysis.result import Io, LoaderIo
 from unstall.analysis.stages import naming
-from unstall.runfile.io_log import IoLog
-from unstall.runfile.run import Frame, Run
+from unstall.runfile.events import Frame
+from unstall.runfile.run import IoLog, Run
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _StageLabel = tuple[str, str | None]
 """A stage's name and location."""
@@ -95,7 +95,7 @@ def _delivered_bytes(profile: LoaderProfile) -> int | None:
     return round(profile.loader.samples * sampled_bytes / sampled_samples)
 
 
-def _find_reopened_files(profile: LoaderProfile, table: FileCallTable, rows: Rows) -> ReopenedFiles | None:
+def _find_reopened_files(profile: LoaderProfile, table: FileCallTable, rows: RowArray) -> ReopenedFiles | None:
     """Return the files among these calls that were used more often than once by each worker in each epoch."""
     openings = rows[table.is_opening(rows)]
     counts = np.bincount(table.file[openings], minlength=len(table.paths))
@@ -111,7 +111,7 @@ def _find_reopened_files(profile: LoaderProfile, table: FileCallTable, rows: Row
     )
 
 
-def _select_loader_rows(profile: LoaderProfile, table: FileCallTable, logs_by_process: _LogsByProcess) -> Rows:
+def _select_loader_rows(profile: LoaderProfile, table: FileCallTable, logs_by_process: _LogsByProcess) -> RowArray:
     """Return the rows of all the calls of the loader's workers, and of those that its trainers made for it."""
     rows = [np.zeros(0, np.int64)]
     for process in {(worker.process.host, worker.process.pid) for worker in profile.recording.workers}:
@@ -124,7 +124,7 @@ def _select_loader_rows(profile: LoaderProfile, table: FileCallTable, logs_by_pr
     return np.sort(np.concatenate(rows))
 
 
-def _is_for_loader(log: IoLog, consumer: ConsumerRecording) -> Rows:
+def _is_for_loader(log: IoLog, consumer: ConsumerRecording) -> RowArray:
     """Mark a trainer's file calls that fall in the loader's calls, or on other threads in the loader's epochs."""
     calls, times = consumer.calls, log.calls["start"]
     if not len(calls):
@@ -135,15 +135,15 @@ def _is_for_loader(log: IoLog, consumer: ConsumerRecording) -> Rows:
     return np.where(on_main_thread, _is_within(times, calls["start"], calls["end"]), _is_within(times, *epochs))
 
 
-def _is_within(times: Rows, starts: Rows, ends: Rows) -> Rows:
+def _is_within(times: RowArray, starts: RowArray, ends: RowArray) -> RowArray:
     """Return for each time whether it lies in any of the intervals."""
     order = np.argsort(starts, kind="stable")
     latest = np.searchsorted(starts[order], times, "right") - 1
-    is_within: Rows = (latest >= 0) & (times <= np.maximum.accumulate(ends[order])[latest])
+    is_within: RowArray = (latest >= 0) & (times <= np.maximum.accumulate(ends[order])[latest])
     return is_within
 
 
-def _split_by_stage(profile: LoaderProfile, table: FileCallTable, rows: Rows) -> dict[_StageLabel, Rows]:
+def _split_by_stage(profile: LoaderProfile, table: FileCallTable, rows: RowArray) -> dict[_StageLabel, RowArray]:
     """Divide a loader's rows among its stages, slowest first.
 
     Few calls have a stack. Each other call goes with the nearest of those that are most like it: the same operation on
@@ -184,7 +184,7 @@ def _trusted_stacks(log: IoLog) -> dict[int, _BareStack]:
     }
 
 
-def _nearest_sampled_stage(groups: Rows, sampled: Rows, sampled_stages: Rows) -> Rows:
+def _nearest_sampled_stage(groups: RowArray, sampled: RowArray, sampled_stages: RowArray) -> RowArray:
     """Return for each call the stage of the last sampled call in its group, or else of the next, or else 0.
 
     `groups` has a number for each call. `sampled` has the positions of the calls whose stages are `sampled_stages`.
@@ -227,7 +227,7 @@ class _StackLabeller:
         return self._label_function(*stack[0])
 
     def _nearest_frame(self, file: str, line: int, function: str) -> Frame | None:
-        """Return the sampled frame closest to the line, since several classes of a file may have a method of that name."""
+        """Return the sampled frame nearest to the line. Several classes of a file may have a method of that name."""
         frames = self._frames_by_function.get((file, function), ())
         return min(frames, key=lambda frame: (abs(frame.line - line), frame.line, frame.function), default=None)
 

@@ -12,10 +12,11 @@ import numpy as np
 
 from unstall.analysis.loaders.figures import percentiles
 from unstall.analysis.result import FileCalls
-from unstall.runfile.io_log import MAPS, OPENS, OPERATIONS, READS, WRITES, IoLog
+from unstall.runfile.codes import MAPS, OPENS, OPERATIONS, READS, WRITES
+from unstall.runfile.run import IoLog
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _UNNAMED = "(a file whose name was lost)"
 # More sibling folders with one kind of file are the classes or shards of a dataset, and are shown as one.
@@ -28,7 +29,7 @@ class FileCallTable:
     """One row for each file call of the run, log after log. Its methods take selections as arrays of row numbers."""
 
     def __init__(self, logs: Sequence[IoLog]) -> None:
-        def join_column(name: str) -> Rows:
+        def join_column(name: str) -> RowArray:
             return np.concatenate([np.zeros(0, np.int8), *(log.calls[name] for log in logs)])
 
         self.logs = logs
@@ -45,13 +46,13 @@ class FileCallTable:
         for first_row, log in zip(self.log_starts.tolist(), logs, strict=False):
             self._mark_sequential_reads(first_row, log.calls)
 
-    def is_opening(self, rows: Rows | slice) -> Rows:
+    def is_opening(self, rows: RowArray | slice) -> RowArray:
         """Return for each of the calls whether it opened a file with success."""
-        opened: Rows = np.isin(self.operation[rows], OPENS) & (self.size[rows] == 0)
+        opened: RowArray = np.isin(self.operation[rows], OPENS) & (self.size[rows] == 0)
         return opened
 
-    def seconds_open(self, rows: Rows) -> float:
-        """Return the time from each opening among these calls to its process's last call on that file before the next."""
+    def seconds_open(self, rows: RowArray) -> float:
+        """Return the time from each opening in these rows to its process's last call on the file before the next."""
         log_numbers = np.searchsorted(self.log_starts, rows, "right")
         order = np.lexsort((rows, self.file[rows], log_numbers))
         rows, log_numbers = rows[order], log_numbers[order]
@@ -60,7 +61,7 @@ class FileCallTable:
         ends = np.maximum.reduceat(self.start[rows] + self.nanoseconds[rows], openings)
         return float((ends - self.start[rows[openings]]).sum(dtype=float)) / 1e9
 
-    def measure(self, rows: Rows, name: str, location: str | None = None) -> FileCalls:
+    def measure(self, rows: RowArray, name: str, location: str | None = None) -> FileCalls:
         """Return the figures of these calls, under the given name and location."""
         operations, sizes, reads = self.operation[rows], np.maximum(self.size[rows], 0), rows[self._is_read[rows]]
         counts = np.bincount(operations, minlength=len(OPERATIONS) + 1)[1:].tolist()
@@ -79,7 +80,7 @@ class FileCallTable:
             sequential_fraction=float(is_sequential.mean()) if len(is_sequential) else None,
         )
 
-    def slowest_groups(self, rows: Rows, groups: Rows, limit: int) -> Iterator[tuple[int, Rows]]:
+    def slowest_groups(self, rows: RowArray, groups: RowArray, limit: int) -> Iterator[tuple[int, RowArray]]:
         """Yield the number and the rows of the groups whose calls took longest. `groups` has a number for each row."""
         counts = np.bincount(groups)
         # One is added so that a group of calls which took no time still comes before an empty group.
@@ -89,7 +90,7 @@ class FileCallTable:
             if counts[group]:
                 yield group, rows[order[ends[group] - counts[group] : ends[group]]]
 
-    def _mark_sequential_reads(self, first_row: int, calls: Rows) -> None:
+    def _mark_sequential_reads(self, first_row: int, calls: RowArray) -> None:
         log_rows = slice(first_row, first_row + len(calls))
         files, is_read = self.file[log_rows], self._is_read[log_rows]
         # An opening counts as a read that ends at offset 0.
@@ -101,7 +102,7 @@ class FileCallTable:
         self._is_sequential[log_rows][positions] = np.where(offsets < 0, -1, offsets == expected)
 
 
-def _number_paths(logs: Sequence[IoLog], file_ids: Rows) -> tuple[list[str], Rows]:
+def _number_paths(logs: Sequence[IoLog], file_ids: RowArray) -> tuple[list[str], RowArray]:
     """Return the distinct paths of the file ids, and each id's position among them. Two spellings are one path."""
     path_by_id = {file_id: path for log in logs for file_id, path in log.paths.items()}
     distinct_ids, id_positions = np.unique(file_ids, return_inverse=True)
@@ -113,8 +114,8 @@ def _number_paths(logs: Sequence[IoLog], file_ids: Rows) -> tuple[list[str], Row
     return list(positions), path_positions[id_positions]
 
 
-def _group_into_patterns(paths: list[str]) -> tuple[list[str], Rows]:
-    """Return patterns such as `/data/train/*/*.jpg`, and each path's position among them. A lone file keeps its name."""
+def _group_into_patterns(paths: list[str]) -> tuple[list[str], RowArray]:
+    """Return patterns such as `/data/train/*/*.jpg`, and each path's position in them. A lone file keeps its name."""
     folders_and_suffixes = [
         (folder, _type_suffix(name)) for folder, _, name in (path.rpartition("/") for path in paths)
     ]

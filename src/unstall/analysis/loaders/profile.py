@@ -22,13 +22,13 @@ from unstall.analysis.system.ranks import stated_world_size
 from unstall.analysis.system.resources import Host
 from unstall.analysis.verdicts import ORDINARY_RECEIVE_SECONDS
 from unstall.libraries import find_library
-from unstall.runfile.codes import Call, Weight
-from unstall.runfile.run import Run, Source
-from unstall.runfile.snapshots import Batch, Gil, Look
+from unstall.runfile.codes import CallKind, TimeKind
+from unstall.runfile.events import BatchSnapshot, BatchSource, BatchStructure, GilCounts
+from unstall.runfile.run import Run
 
 if TYPE_CHECKING:
     from unstall.analysis.batches.batch_times import Intervals
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # If workers timed this share of the batches, they timed them all but the few that were lost when they stopped.
 _ALL_TIMED_SHARE = 0.9
@@ -76,7 +76,7 @@ class LoaderProfile:
     """The reopened files, by the name and location of the stage that opened them."""
 
     @property
-    def source(self) -> Source:
+    def source(self) -> BatchSource:
         """Return the loader's settings."""
         return self.recording.source
 
@@ -109,20 +109,20 @@ class LoaderProfile:
         if receives_itself and loader.worker_times and loader.worker_times.receive_seconds:
             ready_wait += min(loader.worker_times.receive_seconds, _MAX_RECEIVE_SECONDS)
         mid_epoch_waits = np.delete(times.wait, times.epoch_starts)
-        waited = float(mid_epoch_waits.sum()) - (self.seconds_in(Call.EXHAUSTED) if has_workers else 0)
+        waited = float(mid_epoch_waits.sum()) - (self.seconds_in(CallKind.EXHAUSTED) if has_workers else 0)
         return max(waited - ready_wait * len(mid_epoch_waits), 0)
 
     # The making of batches.
 
     @cached_property
-    def worker_batches(self) -> Rows:
+    def worker_batches(self) -> RowArray:
         """Return the rows of the batches that were timed in workers, in the order in which they began."""
         no_rows = self.recording.consumers[0].stream.work[:0]
         rows = np.concatenate([no_rows, *(worker.work for worker in self.recording.workers)])
         return rows[np.argsort(rows["start"], kind="stable")]
 
     @cached_property
-    def fetch_times(self) -> Rows:
+    def fetch_times(self) -> RowArray:
         """Return the seconds that each batch took to fetch and collate, without what `worker_startup` accounts for."""
         seconds, _ = self._fetch_times_and_first_excess
         batches, prefetched = self.loader.batches, self.source.batches_ahead * self.loader.epoch_count
@@ -136,7 +136,7 @@ class LoaderProfile:
     def worker_startup(self) -> WorkerStartup:
         """Return what starting the workers cost."""
         _, first_excess = self._fetch_times_and_first_excess
-        iter_starts, iter_ends = map(np.sort, self.recording.call_times(Call.OPENED))
+        iter_starts, iter_ends = map(np.sort, self.recording.call_times(CallKind.OPENED))
         began = np.array([worker.work["start"][0] for worker in self.recording.workers if len(worker.work)], np.int64)
         # The first indices are handed out just before `iter()` returns, so a worker may begin a little earlier.
         epochs = np.searchsorted(iter_starts, began) - 1
@@ -214,7 +214,7 @@ class LoaderProfile:
         ]
         done = elapsed = 0.0
         for table in tables:
-            rows = table[(table["kind"] == Weight.YARDSTICK) & (table["nanoseconds"] > 0)]
+            rows = table[(table["kind"] == TimeKind.YARDSTICK) & (table["nanoseconds"] > 0)]
             speeds, gaps = 1e9 / rows["nanoseconds"], np.maximum(np.diff(rows["time"]), 0)
             done += float(np.dot(speeds[1:] + speeds[:-1], gaps)) / 2
             elapsed += float(gaps.sum())
@@ -234,27 +234,27 @@ class LoaderProfile:
     # Snapshots, which the recorder takes of a few batches and of their process.
 
     @cached_property
-    def trainer_snapshots(self) -> list[list[Look]]:
+    def trainer_snapshots(self) -> list[list[BatchSnapshot]]:
         """Return the snapshots of each process that took the loader's batches."""
         return [
-            [snapshot for snapshot in consumer.stream.looks if snapshot.source in consumer.sources]
+            [snapshot for snapshot in consumer.stream.snapshots if snapshot.source in consumer.sources]
             for consumer in self.recording.consumers
         ]
 
     @cached_property
-    def producer_snapshots(self) -> list[list[Look]]:
+    def producer_snapshots(self) -> list[list[BatchSnapshot]]:
         """Return the snapshots of each process that made batches and took any: the workers, or else the trainers."""
-        by_process = [list(worker.looks) for worker in self.recording.workers] or self.trainer_snapshots
+        by_process = [list(worker.snapshots) for worker in self.recording.workers] or self.trainer_snapshots
         return [snapshots for snapshots in by_process if snapshots]
 
     @cached_property
-    def last_snapshots(self) -> list[Look]:
+    def last_snapshots(self) -> list[BatchSnapshot]:
         """Return the snapshots with the final totals: one for each producer and each time the loader was rebuilt."""
         by_source = ({snapshot.source: snapshot for snapshot in snapshots} for snapshots in self.producer_snapshots)
         return [snapshot for last in by_source for snapshot in last.values()]
 
     @cached_property
-    def trainer_snapshot_pairs(self) -> list[tuple[Look, Look]]:
+    def trainer_snapshot_pairs(self) -> list[tuple[BatchSnapshot, BatchSnapshot]]:
         """Return the pairs of successive snapshots that a trainer took within one epoch."""
         return [
             (before, after)
@@ -264,43 +264,43 @@ class LoaderProfile:
         ]
 
     @cached_property
-    def sampled_batches(self) -> list[Batch]:
+    def sampled_batches(self) -> list[BatchStructure]:
         """Return the structure of each batch that has a snapshot."""
         return [snapshot.batch for snapshots in self.producer_snapshots for snapshot in snapshots if snapshot.batch]
 
     @cached_property
-    def median_batch(self) -> Batch | None:
+    def median_batch(self) -> BatchStructure | None:
         """Return the sampled batch of median size."""
         by_size = sorted(self.sampled_batches, key=lambda batch: batch.bytes)
         return by_size[len(by_size) // 2] if by_size else None
 
     @cached_property
-    def gil(self) -> Gil:
+    def gil(self) -> GilCounts:
         """Return the counts of who held the GIL, summed over the processes that made the batches."""
-        return Gil(*map(sum, zip(*(astuple(snapshot.gil) for snapshot in self.last_snapshots), strict=True)))
+        return GilCounts(*map(sum, zip(*(astuple(snapshot.gil) for snapshot in self.last_snapshots), strict=True)))
 
-    def batches_before(self, snapshot: Look) -> int:
+    def batches_before(self, snapshot: BatchSnapshot) -> int:
         """Return how many batches a process had made before the one in its snapshot."""
         if snapshot.made is not None:
             return snapshot.made
         return int(np.searchsorted(self._arrival_times, snapshot.time, "right")) - 1
 
     @cached_property
-    def _arrival_times(self) -> Rows:
-        _, ends = self.recording.call_times(Call.BATCH)
+    def _arrival_times(self) -> RowArray:
+        _, ends = self.recording.call_times(CallKind.BATCH)
         return np.sort(ends)
 
     @cached_property
-    def _epoch_start_times(self) -> Rows:
+    def _epoch_start_times(self) -> RowArray:
         tables = [consumer.calls for consumer in self.recording.consumers]
         return np.sort(np.concatenate([calls["start"][np.diff(calls["epoch"], prepend=0) != 0] for calls in tables]))
 
     @cached_property
-    def _fetch_times_and_first_excess(self) -> tuple[Rows, float]:
-        """Return each timed batch's seconds, and what a worker's first typically took over the usual, taken off them."""
+    def _fetch_times_and_first_excess(self) -> tuple[RowArray, float]:
+        """Return each timed batch's seconds without the typical excess of a worker's first batch, and that excess."""
         work = self.worker_batches
         if not len(work):
-            starts, ends = self.recording.call_times(Call.BATCH)
+            starts, ends = self.recording.call_times(CallKind.BATCH)
             return np.maximum(ends - starts, 0) / 1e9, 0
         first_starts = []
         for worker in self.recording.workers:
@@ -309,7 +309,7 @@ class LoaderProfile:
             opens_epoch = np.diff(np.searchsorted(self._epoch_start_times, starts, "right"), prepend=-1) != 0
             first_starts.append(starts[opens_epoch] if self.source.iterable else starts[:1])
         firsts = np.searchsorted(work["start"], np.concatenate(first_starts))
-        seconds: Rows = np.maximum(work["collated"] - work["start"], 0) / 1e9
+        seconds: RowArray = np.maximum(work["collated"] - work["start"], 0) / 1e9
         usual = float(np.median(seconds))
         excess = max(float(np.sort(seconds[firsts])[(len(firsts) - 1) // 2]) - usual, 0)
         seconds[firsts] = np.maximum(seconds[firsts] - excess, np.minimum(seconds[firsts], usual))
@@ -322,7 +322,7 @@ def participation_shares(run: Run, loaders: Sequence[LoaderProfile], *, is_stead
     A job may restart with more or fewer ranks. An elastic launcher does that within one attempt, so the job's time is
     cut into phases by attempt and by size.
     """
-    phase_by_stream = {}
+    phase_by_stream: dict[str, object] = {}
     for number, attempt in enumerate(split_attempts(run)):
         size = stated_world_size(attempt.streams)
         phase_by_stream |= {stream.name: (number, stated_world_size([stream]) or size) for stream in attempt.streams}

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unstall import libraries
-from unstall.runfile.run import Frame
+from unstall.runfile.events import Frame
 
 Stack = tuple[Frame, ...]
 """The frames of a thread, outermost first."""
@@ -78,7 +78,7 @@ def find_shared_helpers(weighted_stacks: Iterable[tuple[Stack, float]]) -> froze
 
 
 def function_key(frame: Frame) -> FunctionKey:
-    """Return the key of a frame's function. A comprehension belongs to the function around it, and a label to no file."""
+    """Return the key of a frame's function. A comprehension counts as its enclosing function; a label has no file."""
     if frame.origin == "label":
         return "", frame.function
     name = frame.function
@@ -173,7 +173,7 @@ def _is_transform(frame: Frame) -> bool:
 
 
 def _library_stage_depth(stack: Stack) -> int | None:
-    """Return the depth of the last function of the library that the loader called, before that calls another library."""
+    """Return the depth of the last function of the library that the loader called, before that calls another one."""
     if is_starting_worker(stack):
         return None
     chosen: int | None = None

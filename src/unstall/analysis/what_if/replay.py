@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # A replay plays so many batches and epochs at most, which keeps it to a few milliseconds.
 MAX_BATCHES, _MAX_EPOCHS = 500, 20
@@ -22,7 +22,7 @@ _MIN_BATCHES_PER_WORKER = 12
 _CROWDING_EXPONENT = 1.04
 
 _Task = Iterator[tuple[float, float] | None]
-"""A simulated thread. It yields the seconds that it needs and the cores that it keeps busy, or None to wait for a wake."""
+"""A simulated thread. It yields the seconds that it needs and the cores that it keeps busy, or None to sleep."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,11 +34,11 @@ class Pipeline:
 
     epochs: tuple[int, ...]
     """The number of batches in each epoch."""
-    work: Rows
+    work: RowArray
     """The time to make each of a series of typical batches."""
     work_cores: float
     """How many cores that work keeps busy: under 1 if it blocks, and over 1 if it has threads."""
-    step: Rows
+    step: RowArray
     """The time of each of a series of typical steps."""
     step_on_cpu: float
     """The part of a step that needs the CPU. The rest is the accelerator's."""
@@ -276,7 +276,7 @@ class _Replay:
             yield None
 
 
-def _resize_costs(costs: Rows, count: int) -> list[float]:
+def _resize_costs(costs: RowArray, count: int) -> list[float]:
     """Return the costs repeated or cut to `count`, with their mean kept."""
     resized = np.resize(costs, count)
     scaled: list[float] = (resized * (costs.mean() / resized.mean()) if resized.any() else resized).tolist()
