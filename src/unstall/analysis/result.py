@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from unstall.runfile.emulation import Emulation
-from unstall.runfile.run import Role
+from unstall.runfile.events import Role
 
 Verdict = Literal["input-bound", "compute-bound", "inconclusive"]
 # A setting with this part of the best one's speed is as good: a larger one is not worth its memory for a gain that is

@@ -9,7 +9,7 @@ import numpy as np
 
 from unstall.analysis.system import ranks
 from unstall.analysis.system.attempts import split_attempts
-from unstall.analysis.system.devices import measure_gpus
+from unstall.analysis.system.gpus import measure_gpus
 from unstall.analysis.system.resources import growth_towards_limit
 from unstall.live.buffer import MEMORY_WINDOWS
 from unstall.live.loaders import RecentRun, measure_loaders

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from unstall.analysis.batches.grouping import LoaderRecording
-from unstall.runfile.codes import Call, Seen
-from unstall.runfile.run import Role
+from unstall.runfile.codes import CallFlag, CallKind
+from unstall.runfile.events import Role
 
 # Training data is usually shuffled and evaluation data is not. None means that the library does not tell.
 _SHUFFLE_ORDER = {True: 2, None: 1, False: 0}
@@ -33,9 +33,11 @@ def assign_roles(recordings: list[LoaderRecording]) -> dict[LoaderRecording, Rol
 
 def is_background(recording: LoaderRecording) -> bool:
     """Return whether a prefetching thread read the loader: one that builds no graph, while the main thread works."""
-    if recording.trains or 2 * recording.count_batches(Seen.OFF_MAIN) <= recording.count_batches():
+    if recording.trains or 2 * recording.count_batches(CallFlag.OFF_MAIN) <= recording.count_batches():
         return False
-    return recording.count_batches(Seen.MAIN_RAN) > _MAIN_THREAD_ACTIVE_SHARE * recording.count_batches(Seen.PROBED)
+    return recording.count_batches(CallFlag.MAIN_RAN) > _MAIN_THREAD_ACTIVE_SHARE * recording.count_batches(
+        CallFlag.PROBED
+    )
 
 
 def feed_same_steps(first: LoaderRecording, second: LoaderRecording) -> bool:
@@ -44,8 +46,8 @@ def feed_same_steps(first: LoaderRecording, second: LoaderRecording) -> bool:
     for consumer in second.consumers:
         for other in first.consumers:
             if other.stream is consumer.stream:
-                first_starts = np.sort(other.calls["start"][other.calls["kind"] == Call.BATCH])
-                second_starts = np.sort(consumer.calls["start"][consumer.calls["kind"] == Call.BATCH])
+                first_starts = np.sort(other.calls["start"][other.calls["kind"] == CallKind.BATCH])
+                second_starts = np.sort(consumer.calls["start"][consumer.calls["kind"] == CallKind.BATCH])
                 turns += int(np.count_nonzero(np.diff(np.searchsorted(first_starts, second_starts))))
     return (
         turns / max(second.count_batches(), 1) >= _TURNS_SHARE_OF_SECOND

@@ -20,8 +20,7 @@ from unstall.analysis.loaders.duplicates import estimate_duplicates, with_useful
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.stages.naming import function_key
 from unstall.analysis.verdicts import NOTABLE_SHARE, leading_first
-from unstall.analysis.what_if.device_limits import limit_outcomes_to_device, recoverable_seconds
-from unstall.analysis.what_if.predictor import to_predictions
+from unstall.analysis.what_if.predictor import limit_outcomes_to_device, recoverable_seconds, to_predictions
 
 # Diagnosing one loader on one rank takes some tenths of a second.
 MAX_LOADERS, MAX_RANKS = 8, 16

@@ -88,7 +88,7 @@ def with_useful_rates(profile: LoaderProfile, duplicates: Duplicates | None) -> 
 def _collect_fingerprints(profile: LoaderProfile, contents: _ByEpoch, keys: _ByEpoch, limit: int) -> None:
     """Add about `limit` fingerprints of one rank's samples: of their whole contents, and of their names and labels."""
     has_sampler = profile.source.iterable is False
-    by_worker = [(worker.process.worker or 0, list(worker.looks)) for worker in profile.recording.workers]
+    by_worker = [(worker.process.worker or 0, list(worker.snapshots)) for worker in profile.recording.workers]
     by_worker = by_worker or [(0, snapshots) for snapshots in profile.trainer_snapshots]
     for worker, snapshots in by_worker:
         producer = (profile.source.rank, 0 if has_sampler else worker)

@@ -14,11 +14,11 @@ from unstall.analysis.batches.batch_times import BatchTimes
 from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
 from unstall.analysis.result import DeviceTimes, Loader, Percentiles, Span, Stage, WorkerTimes
 from unstall.analysis.stages.graph import build_graph
-from unstall.runfile.codes import Call, Device, Seen
-from unstall.runfile.run import Role
+from unstall.runfile.codes import CallFlag, CallKind, DeviceMetric
+from unstall.runfile.events import Role
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # A loop that opens its loader for every step has an epoch for each, and listing them all would swamp the report.
 MAX_LISTED_EPOCHS = 10_000
@@ -98,7 +98,7 @@ def measure_span(times: BatchTimes, start: int, stop: int, extra_wait: float = 0
     )
 
 
-def percentiles(values: Rows, *, interpolate: bool = True) -> Percentiles:
+def percentiles(values: RowArray, *, interpolate: bool = True) -> Percentiles:
     """Return the percentiles of at least one value. Without `interpolate`, each is a value that really occurred."""
     levels = np.percentile(values, [50, 90, 99, 100], method="linear" if interpolate else "inverted_cdf")
     p50, p90, p99, highest = levels.tolist()
@@ -155,7 +155,7 @@ def _drop_warmups(
 def _freeing_seconds(recording: LoaderRecording) -> float | None:
     """Return the time spent freeing batches, or None if no freeing was slow enough to be recorded or could be timed."""
     tables = [table for consumer in recording.consumers for table in (consumer.calls, consumer.relayed)]
-    freeings = [table[table["kind"] == Call.FREED] for table in tables]
+    freeings = [table[table["kind"] == CallKind.FREED] for table in tables]
     return sum(float((calls["end"] - calls["start"]).sum()) for calls in freeings) / 1e9 or None
 
 
@@ -189,11 +189,11 @@ def _measure_device_times(
         return None
     has_waits = steady is not None and steady.wait_seconds is not None
     lost = _device_lost_seconds(recording, steady, warmup_batches, restart_warmups) if steady and has_waits else None
-    copies = rows[np.isin(rows["kind"], (Device.COPY, Device.PINNED_COPY))]
+    copies = rows[np.isin(rows["kind"], (DeviceMetric.COPY, DeviceMetric.PINNED_COPY))]
     step_times, step_numbers = np.unique(copies["time"], return_inverse=True)
     steps, copied_bytes = len(step_times), int(copies["bytes"].sum())
-    pinned_copy_bytes = int(copies["bytes"][copies["kind"] == Device.PINNED_COPY].sum())
-    pinned_readings = rows["bytes"][rows["kind"] == Device.PINNED]
+    pinned_copy_bytes = int(copies["bytes"][copies["kind"] == DeviceMetric.PINNED_COPY].sum())
+    pinned_readings = rows["bytes"][rows["kind"] == DeviceMetric.PINNED]
     return DeviceTimes(
         name=next((card.name for consumer in recording.consumers for card in consumer.stream.cards.values()), None),
         lost_seconds=lost,
@@ -206,8 +206,8 @@ def _measure_device_times(
     )
 
 
-def _device_rows(consumer: ConsumerRecording) -> Rows:
-    rows: Rows = consumer.stream.device[np.isin(consumer.stream.device["source"], list(consumer.sources))]
+def _device_rows(consumer: ConsumerRecording) -> RowArray:
+    rows: RowArray = consumer.stream.device[np.isin(consumer.stream.device["source"], list(consumer.sources))]
     return rows
 
 
@@ -220,13 +220,13 @@ def _device_lost_seconds(
     """
     columns = []
     for consumer in recording.consumers:
-        calls = consumer.calls[~np.isin(consumer.calls["kind"], (Call.RELEASED, Call.FREED))]
+        calls = consumer.calls[~np.isin(consumer.calls["kind"], (CallKind.RELEASED, CallKind.FREED))]
         calls = calls[np.argsort(calls["start"], kind="stable")]
         skipped = max(warmup_batches, restart_warmups.get(consumer.stream.name, 0))
-        warmup_ends = calls["end"][calls["kind"] == Call.BATCH][:skipped]
+        warmup_ends = calls["end"][calls["kind"] == CallKind.BATCH][:skipped]
         warmup_batches = max(warmup_batches - len(warmup_ends), 0)
-        is_mid_epoch = (calls["kind"] == Call.BATCH) & (np.roll(calls["kind"], 1) != Call.OPENED)
-        is_counted = (calls["start"] >= warmup_ends.max(initial=0)) & (calls["flags"] & Seen.OFF_MAIN == 0)
+        is_mid_epoch = (calls["kind"] == CallKind.BATCH) & (np.roll(calls["kind"], 1) != CallKind.OPENED)
+        is_counted = (calls["start"] >= warmup_ends.max(initial=0)) & (calls["flags"] & CallFlag.OFF_MAIN == 0)
         calls = calls[is_counted]
         lost_ns = _lost_ns_by_call(calls, _device_rows(consumer))
         columns.append((lost_ns / 1e9, (calls["end"] - calls["start"]) / 1e9, is_mid_epoch[is_counted]))
@@ -243,9 +243,9 @@ def _device_lost_seconds(
     return min(float(lost[is_timed].sum() + untimed_idle + untimed_queued), steady.seconds)
 
 
-def _lost_ns_by_call(calls: Rows, device_rows: Rows) -> Rows:
+def _lost_ns_by_call(calls: RowArray, device_rows: RowArray) -> RowArray:
     """Return the time that the GPU lost during each of the sorted calls, or NaN for a call that was not timed."""
-    losses = device_rows[device_rows["kind"] == Device.LOST]
+    losses = device_rows[device_rows["kind"] == DeviceMetric.LOST]
     positions = np.searchsorted(calls["end"], losses["time"])
     is_in_call = np.append(calls["start"], np.iinfo(np.int64).max)[positions] <= losses["time"]
     lost_ns = np.full(len(calls), np.nan)

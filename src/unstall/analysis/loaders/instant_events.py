@@ -12,14 +12,15 @@ from unstall.analysis.batches.grouping import ConsumerRecording
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Stage
 from unstall.analysis.stages import naming
-from unstall.runfile.codes import Weight
-from unstall.runfile.run import Frame, Stream
+from unstall.runfile.codes import TimeKind
+from unstall.runfile.events import Frame
+from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
     from unstall.analysis.batches.batch_times import Intervals
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
-_SAMPLED_KINDS = (Weight.CPU, Weight.BLOCKED, Weight.HELPER_CPU, Weight.HELPER_BLOCKED)
+_SAMPLED_KINDS = (TimeKind.CPU, TimeKind.BLOCKED, TimeKind.HELPER_CPU, TimeKind.HELPER_BLOCKED)
 # A full garbage collection takes at least this long once a framework is loaded, and a young one far less.
 _LONG_PAUSE_NS = 20_000_000
 # A batch is slow if it takes this many times the median, which ordinary variation does not reach.
@@ -35,7 +36,7 @@ _MIN_SHARE_OF_WORK, _MIN_SHARE_OF_WAIT = 0.3, 0.5
 class SlowBatches(NamedTuple):
     """The few batches that took workers many times the usual. Their time is one stage's, and not spread over all."""
 
-    seconds: Rows
+    seconds: RowArray
     """What each of them took."""
     usual_seconds: float
     share: float
@@ -44,14 +45,14 @@ class SlowBatches(NamedTuple):
     """The stage that was sampled most meanwhile."""
 
 
-def long_gc_pauses(stream: Stream) -> Rows:
+def long_gc_pauses(stream: Stream) -> RowArray:
     """Return the rows of the garbage collector's long pauses in one process."""
     weights = stream.weights
-    pauses: Rows = weights[(weights["kind"] == Weight.COLLECTING) & (weights["nanoseconds"] >= _LONG_PAUSE_NS)]
+    pauses: RowArray = weights[(weights["kind"] == TimeKind.COLLECTING) & (weights["nanoseconds"] >= _LONG_PAUSE_NS)]
     return pauses
 
 
-def gc_pauses_in_epochs(consumer: ConsumerRecording) -> Rows:
+def gc_pauses_in_epochs(consumer: ConsumerRecording) -> RowArray:
     """Return a trainer's long pauses that ended in one of the loader's calls, or in a step between two of them."""
     pauses, calls = long_gc_pauses(consumer.stream), consumer.calls
     if not len(calls) or not len(pauses):
@@ -59,7 +60,7 @@ def gc_pauses_in_epochs(consumer: ConsumerRecording) -> Rows:
     positions = np.searchsorted(calls["end"], pauses["time"]).clip(max=len(calls) - 1)
     next_calls = calls[positions]
     is_mid_epoch = (positions > 0) & (calls["epoch"][positions - 1] == next_calls["epoch"])
-    in_epochs: Rows = pauses[
+    in_epochs: RowArray = pauses[
         (pauses["time"] <= next_calls["end"]) & (is_mid_epoch | (pauses["time"] >= next_calls["start"]))
     ]
     return in_epochs
@@ -69,7 +70,7 @@ def count_gil_rivals(profile: LoaderProfile) -> Counter[Frame]:
     """Count how often another thread was seen at each line while it kept the GIL from the loader."""
     counts: Counter[Frame] = Counter()
     for stream in profile.recording.workers or [consumer.stream for consumer in profile.recording.consumers]:
-        stack_ids = stream.weights["stack"][stream.weights["kind"] == Weight.RIVAL].tolist()
+        stack_ids = stream.weights["stack"][stream.weights["kind"] == TimeKind.RIVAL].tolist()
         counts.update(frame for stack_id in stack_ids if (frame := _stage_frame(stream, stack_id)))
     return counts
 

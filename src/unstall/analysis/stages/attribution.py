@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis.stages.naming import FunctionKey, Stack, function_key
-from unstall.runfile.codes import Weight
+from unstall.runfile.codes import TimeKind
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 TimeByStack = dict[Stack, float]
 
@@ -54,7 +54,7 @@ class StackWeights:
         for (kind, stack_id, landing_id), nanoseconds in zip(distinct, totals, strict=True):
             if nanoseconds > 0:
                 landing = _innermost_function(stream.stacks.get(landing_id, ()))
-                times = self.tails[landing] if kind == Weight.TRACED_TAIL else self.by_kind[kind]
+                times = self.tails[landing] if kind == TimeKind.TRACED_TAIL else self.by_kind[kind]
                 times[stream.stacks.get(stack_id, ())] += nanoseconds
 
     def total(self, kind: int) -> float:
@@ -78,11 +78,11 @@ def attribute_time(weights: StackWeights, *, awaits_workers: bool) -> StackTimes
 
     If the thread `awaits_workers`, blocked time that no sample explains was spent on them, and is left out.
     """
-    cpu_total, queued_total = weights.total(Weight.TOTAL_CPU), weights.total(Weight.TOTAL_QUEUED)
-    blocked_total = max(weights.total(Weight.TOTAL_WALL) - cpu_total - queued_total, 0)
+    cpu_total, queued_total = weights.total(TimeKind.TOTAL_CPU), weights.total(TimeKind.TOTAL_QUEUED)
+    blocked_total = max(weights.total(TimeKind.TOTAL_WALL) - cpu_total - queued_total, 0)
     on_cpu = _cpu_samples(weights)
     helper_cpu, helper_blocked = _helper_thread_times(weights)
-    blocked = _add_up(weights.by_kind[Weight.BLOCKED], helper_blocked)
+    blocked = _add_up(weights.by_kind[TimeKind.BLOCKED], helper_blocked)
     sampled = sum(blocked.values()) + sum(helper_cpu.values())
 
     holding_gil: TimeByStack = {}
@@ -96,7 +96,7 @@ def attribute_time(weights: StackWeights, *, awaits_workers: bool) -> StackTimes
     where_running = on_cpu or blocked
     blocked = _scale_to(scale * sum(blocked.values()), blocked)
     # The wait for a core that follows a wake-up belongs where the thread blocks.
-    waking = min(weights.total(Weight.TOTAL_WAKING), queued_total) if blocked else 0
+    waking = min(weights.total(TimeKind.TOTAL_WAKING), queued_total) if blocked else 0
     return StackTimes(
         cpu=_add_up(_scale_to(cpu_total, on_cpu), _scale_to(scale * sum(helper_cpu.values()), helper_cpu)),
         blocked=_add_up(blocked, holding_gil, _scale_to(unexplained, where_running)),
@@ -106,10 +106,10 @@ def attribute_time(weights: StackWeights, *, awaits_workers: bool) -> StackTimes
     )
 
 
-def _capped_nanoseconds(rows: Rows) -> Rows:
+def _capped_nanoseconds(rows: RowArray) -> RowArray:
     """Return the rows' nanoseconds, with each traced block cut to a few times the median of its stack."""
-    nanoseconds: Rows = rows["nanoseconds"].astype(float)
-    traced = np.flatnonzero(rows["kind"] == Weight.TRACED_BLOCKED)
+    nanoseconds: RowArray = rows["nanoseconds"].astype(float)
+    traced = np.flatnonzero(rows["kind"] == TimeKind.TRACED_BLOCKED)
     for stack_id in np.unique(rows["stack"][traced]):
         at_stack = traced[rows["stack"][traced] == stack_id]
         lower_median = np.sort(nanoseconds[at_stack])[(len(at_stack) - 1) // 2]
@@ -142,9 +142,9 @@ def _scale_to(total: float, proportions: TimeByStack) -> TimeByStack:
 
 def _cpu_samples(weights: StackWeights) -> TimeByStack:
     """Return the CPU samples, with those that landed in a function's caller given back as the trace divides them."""
-    traced_own = _sum_by_function(weights.by_kind[Weight.TRACED_OWN])
+    traced_own = _sum_by_function(weights.by_kind[TimeKind.TRACED_OWN])
     samples: TimeByStack = defaultdict(float)
-    for stack, weight in weights.by_kind[Weight.CPU].items():
+    for stack, weight in weights.by_kind[TimeKind.CPU].items():
         landing = _innermost_function(stack)
         tails = weights.tails.get(landing, {})
         whole = traced_own[landing] + sum(tails.values())
@@ -156,22 +156,22 @@ def _cpu_samples(weights: StackWeights) -> TimeByStack:
 
 def _helper_thread_times(weights: StackWeights) -> tuple[TimeByStack, TimeByStack]:
     """Return the waits for helper threads, moved to where those threads ran and to where they were blocked."""
-    cpu, blocked = weights.total(Weight.HELPER_CPU), weights.total(Weight.HELPER_BLOCKED)
+    cpu, blocked = weights.total(TimeKind.HELPER_CPU), weights.total(TimeKind.HELPER_BLOCKED)
     if not cpu + blocked:
-        return {}, weights.by_kind[Weight.HELPER_WAIT]
-    scale = weights.total(Weight.HELPER_WAIT) / (cpu + blocked)
+        return {}, weights.by_kind[TimeKind.HELPER_WAIT]
+    scale = weights.total(TimeKind.HELPER_WAIT) / (cpu + blocked)
     return (
-        _scale_to(scale * cpu, weights.by_kind[Weight.HELPER_CPU]),
-        _scale_to(scale * blocked, weights.by_kind[Weight.HELPER_BLOCKED]),
+        _scale_to(scale * cpu, weights.by_kind[TimeKind.HELPER_CPU]),
+        _scale_to(scale * blocked, weights.by_kind[TimeKind.HELPER_BLOCKED]),
     )
 
 
 def _blocked_holding_gil(weights: StackWeights, blocked_total: float) -> TimeByStack:
     """Return the blocked time that the trace found and the sampler, which needs the GIL, did not."""
-    sampled = _sum_by_function(weights.by_kind[Weight.BLOCKED])
-    awaiting_helpers = {_innermost_function(stack) for stack in weights.by_kind[Weight.HELPER_WAIT]}
+    sampled = _sum_by_function(weights.by_kind[TimeKind.BLOCKED])
+    awaiting_helpers = {_innermost_function(stack) for stack in weights.by_kind[TimeKind.HELPER_WAIT]}
     missed = {}
-    for stack, expected in _scale_to(blocked_total, weights.by_kind[Weight.TRACED_BLOCKED]).items():
+    for stack, expected in _scale_to(blocked_total, weights.by_kind[TimeKind.TRACED_BLOCKED]).items():
         if (function := _innermost_function(stack)) not in awaiting_helpers:
             explained = min(sampled[function], expected)
             sampled[function] -= explained

@@ -14,11 +14,11 @@ import numpy as np
 
 from unstall.analysis.batches.grouping import LoaderRecording
 from unstall.analysis.result import Node
-from unstall.runfile.graph import Operation
+from unstall.runfile.events import Operation
 from unstall.runfile.run import Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _NodePath = tuple[str, ...]
 
@@ -131,7 +131,7 @@ def _merge_stream(merged: dict[_NodePath, _MergedNode], stream: Stream, operatio
         _add_rows(node, rows, elements, timed)
 
 
-def _add_rows(node: _MergedNode, rows: Rows, elements: float, timed: int) -> None:
+def _add_rows(node: _MergedNode, rows: RowArray, elements: float, timed: int) -> None:
     """Add one process's rows to a node, with the times scaled from the timed elements to all."""
     scale = elements / timed if timed else 1
     longest_ns = int(rows["most"].max(initial=0))
@@ -155,7 +155,7 @@ def _add_rows(node: _MergedNode, rows: Rows, elements: float, timed: int) -> Non
         node.min_ns = shortest_ns if node.min_ns is None else min(node.min_ns, shortest_ns)
 
 
-def _column_sum(rows: Rows, column: str) -> int:
+def _column_sum(rows: RowArray, column: str) -> int:
     return max(int(rows[column].sum()), 0)
 
 

@@ -14,12 +14,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.common import units
-from unstall.runfile.codes import UNKNOWN, Call
-from unstall.runfile.run import Card, Run, Setup, Stream
-from unstall.runfile.tasks import began, ranks_of, stopped, system_of_consumers
+from unstall.runfile.codes import UNKNOWN, CallKind
+from unstall.runfile.events import GpuCard, WorkerSetup
+from unstall.runfile.hosts import loader_ranks, start_unix_ns, stop_unix_ns, system_stream_by_consumer
+from unstall.runfile.run import Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 
 @dataclass(eq=False)
@@ -45,27 +46,27 @@ def split_attempts(run: Run) -> list[Attempt]:
     A task opens the next attempt if it starts after all others have stopped, and repeats one of their ranks or has
     another restart count. Other ranks may only seem to come later, since the clocks of their hosts need not agree.
     """
-    tasks = sorted((stream for stream in run.streams if stream.process.kind == "system"), key=began)
+    tasks = sorted((stream for stream in run.streams if stream.process.kind == "system"), key=start_unix_ns)
     if len(tasks) < 2:
         return [Attempt([stream for stream in run.streams if stream.process.kind != "worker"])]
-    consumers_by_task, task_by_consumer = defaultdict(list), system_of_consumers(run.streams)
+    consumers_by_task, task_by_consumer = defaultdict(list), system_stream_by_consumer(run.streams)
     for stream in run.streams:
         if stream.name in task_by_consumer:
             consumers_by_task[task_by_consumer[stream.name].name].append(stream)
-    attempts, last_stop = [Attempt()], began(tasks[0])
+    attempts, last_stop = [Attempt()], start_unix_ns(tasks[0])
     seen_ranks: set[int] = set()
     seen_restarts: set[str | None] = set()
     for task in tasks:
         consumers = consumers_by_task[task.name]
-        ranks, restart = ranks_of(consumers), task.task.restart if task.task else None
+        ranks, restart = loader_ranks(consumers), task.task.restart if task.task else None
         adds_other_ranks = ranks and seen_ranks and ranks.isdisjoint(seen_ranks) and restart in seen_restarts
-        if began(task) > last_stop and not adds_other_ranks:
+        if start_unix_ns(task) > last_stop and not adds_other_ranks:
             attempts.append(Attempt())
             seen_ranks, seen_restarts = set(), set()
         attempts[-1].streams += [task, *consumers]
         seen_ranks |= ranks
         seen_restarts.add(restart)
-        last_stop = max(last_stop, stopped(task))
+        last_stop = max(last_stop, stop_unix_ns(task))
     return attempts
 
 
@@ -151,7 +152,7 @@ def changed_command_note(run: Run) -> str | None:
 
 def _stopped_mid_epoch(stream: Stream) -> bool:
     kinds = stream.calls["kind"][stream.calls["epoch"] != 0]
-    return bool(np.any(kinds[-1:] != Call.EXHAUSTED))
+    return bool(np.any(kinds[-1:] != CallKind.EXHAUSTED))
 
 
 def _merge_tasks(tasks: list[Stream]) -> Stream:
@@ -166,7 +167,7 @@ def _merge_tasks(tasks: list[Stream]) -> Stream:
     cards, gpu_readings = _merge_gpus(tasks)
     return replace(
         longest,
-        setup=Setup(cores=tuple(sorted({core for cores in task_by_cores for core in cores or ()}))),
+        setup=WorkerSetup(cores=tuple(sorted({core for cores in task_by_cores for core in cores or ()}))),
         usage=_merge_usage([task.usage for task in tasks]),
         machine=machine,
         cards=cards,
@@ -174,7 +175,7 @@ def _merge_tasks(tasks: list[Stream]) -> Stream:
     )
 
 
-def _merge_usage(tables: list[Rows]) -> Rows:
+def _merge_usage(tables: list[RowArray]) -> RowArray:
     """Return a row for each reading of any task, with what the other tasks had at that time added."""
     usage = np.concatenate(tables)
     usage = usage[np.argsort(usage["time"], kind="stable")]
@@ -188,26 +189,26 @@ def _merge_usage(tables: list[Rows]) -> Rows:
     return usage
 
 
-def _sum_gauges(tables: list[Rows], column: str, times: Rows) -> Rows:
+def _sum_gauges(tables: list[RowArray], column: str, times: RowArray) -> RowArray:
     """Return the tasks' sum of a quantity at each time. It is 0 before a task's first reading and after its last."""
     known = (table[table[column] >= 0] for table in tables)
     levels = (np.interp(times, rows["time"], rows[column], 0, 0) for rows in known if len(rows))
     return np.rint(sum(levels, np.zeros(len(times))))
 
 
-def _sum_counters(tables: list[Rows], column: str, times: Rows) -> Rows:
+def _sum_counters(tables: list[RowArray], column: str, times: RowArray) -> RowArray:
     """Return what the tasks' counters had gained in all at each time, or UNKNOWN if no task could read its own."""
     known = [rows for table in tables if len(rows := table[table[column] >= 0])]
     gains = (np.interp(times, rows["time"], np.maximum.accumulate(rows[column]) - rows[column][0]) for rows in known)
     return np.rint(sum(gains, np.zeros(len(times)))) if known else np.full(len(times), UNKNOWN)
 
 
-def _merge_gpus(tasks: list[Stream]) -> tuple[dict[int, Card], Rows]:
+def _merge_gpus(tasks: list[Stream]) -> tuple[dict[int, GpuCard], RowArray]:
     """Return each of the tasks' GPUs once, and their readings.
 
     A task that sees only its own GPU calls it 0, so a GPU whose number is taken gets the next free one.
     """
-    cards: dict[int, Card] = {}
+    cards: dict[int, GpuCard] = {}
     tables, seen = [tasks[0].gpu[:0]], set()
     for task in tasks:
         for card in task.cards.values():

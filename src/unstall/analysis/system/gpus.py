@@ -8,11 +8,12 @@ import numpy as np
 
 from unstall.analysis.result import Gpu
 from unstall.analysis.system.attempts import system_streams_by_host
-from unstall.runfile.codes import Call
-from unstall.runfile.run import Card, Run, Stream
+from unstall.runfile.codes import CallKind
+from unstall.runfile.events import GpuCard
+from unstall.runfile.run import Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 
 def measure_gpus(run: Run) -> tuple[Gpu, ...]:
@@ -49,7 +50,7 @@ def unread_gpu_notes(run: Run) -> list[str]:
     return [f"{unread} They need NVIDIA's driver, and NVML: pip install 'unstall[gpu]'."]
 
 
-def _cards_in_use(run: Run, system: Stream) -> list[Card]:
+def _cards_in_use(run: Run, system: Stream) -> list[GpuCard]:
     """Return the system stream's GPUs that its host's trainers use. There are none if the program chose others."""
     on_host = (stream for stream in run.streams if stream.process.host == system.process.host)
     trainers = (stream for stream in on_host if stream.process.kind == "consumer")
@@ -60,7 +61,7 @@ def _cards_in_use(run: Run, system: Stream) -> list[Card]:
     return matched or [card for card in cards if not used_uuids or (card.uuid or "").startswith("MIG-")]
 
 
-def _mean_utilisation(readings: Rows, start: float, end: float) -> float | None:
+def _mean_utilisation(readings: RowArray, start: float, end: float) -> float | None:
     """Return a GPU's utilisation between two times, as a fraction of 1."""
     # Readings thin out as a run goes on, so each counts for the time since the one before.
     times = readings["time"]
@@ -74,7 +75,7 @@ def _mean_utilisation(readings: Rows, start: float, end: float) -> float | None:
 def _training_interval(run: Run, host: str) -> tuple[float, float]:
     """Return the times of the host's first and last batch, or all time if it had none."""
     tables = (stream.calls for stream in run.streams if stream.process.host == host)
-    arrivals = [times for calls in tables if len(times := calls["end"][calls["kind"] == Call.BATCH])]
+    arrivals = [times for calls in tables if len(times := calls["end"][calls["kind"] == CallKind.BATCH])]
     if not arrivals:
         return -np.inf, np.inf
     return min(times.min() for times in arrivals), max(times.max() for times in arrivals)

@@ -6,8 +6,8 @@ from collections.abc import Collection, Iterable, Sequence
 from itertools import groupby
 
 from unstall.analysis.system.attempts import split_attempts
+from unstall.runfile.hosts import loader_ranks
 from unstall.runfile.run import Run, Stream
-from unstall.runfile.tasks import ranks_of
 
 # A larger number in WORLD_SIZE or RANK is a mistake, and listing the ranks below it would exhaust the memory.
 MAX_RANKS = 1 << 20
@@ -70,5 +70,5 @@ def _missing_by_attempt(run: Run) -> list[tuple[int, ...]]:
     return [
         missing_ranks(seen, stated_world_size(attempt.streams))
         for attempt in split_attempts(run)
-        if (seen := ranks_of(attempt.streams))
+        if (seen := loader_ranks(attempt.streams))
     ]

@@ -13,7 +13,7 @@ from unstall.analysis.system.attempts import longest_attempt_by_host, monitored_
 from unstall.runfile.run import Manifest, Run, Stream
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # In less time than this, a program is still filling its buffers and caches.
 MIN_TREND_SECONDS = 10
@@ -53,7 +53,7 @@ class Host:
     """The bytes of /dev/shm that were free before the program began."""
     shared_peak: int | None = None
     """The most bytes of /dev/shm that were in use."""
-    usage: Rows | None = field(default=None, compare=False)
+    usage: RowArray | None = field(default=None, compare=False)
     """The readings of the program's process tree."""
 
     @property
@@ -127,7 +127,7 @@ def started_cores(system: Stream | None) -> int:
     return len(system.setup.cores or ()) if system and system.setup else 0
 
 
-def average_memory(usage: Rows) -> int | None:
+def average_memory(usage: RowArray) -> int | None:
     """Return the memory in bytes, averaged over the time from the first reading to the last."""
     readings = usage[usage["memory"] >= 0]
     gaps = np.diff(readings["time"]).astype(float)
@@ -137,7 +137,7 @@ def average_memory(usage: Rows) -> int | None:
     return int(np.dot((values[1:] + values[:-1]) / 2, gaps) / gaps.sum())
 
 
-def steady_rise(times: Rows, values: Rows, least_part: float = _STILL_GROWING_SHARE) -> Rise | None:
+def steady_rise(times: RowArray, values: RowArray, least_part: float = _STILL_GROWING_SHARE) -> Rise | None:
     """Return the rise of the values, if each later quarter of the time adds at least `least_part` of the gain."""
     if len(times) <= _TREND_PARTS or (span := int(times[-1] - times[0])) <= 0:
         return None
@@ -152,7 +152,7 @@ def steady_rise(times: Rows, values: Rows, least_part: float = _STILL_GROWING_SH
     return Rise(gain, max(int(times[starts[-1]] - times[0]), 1) / 1e9)
 
 
-def growth_towards_limit(usage: Rows, limit: int) -> float | None:
+def growth_towards_limit(usage: RowArray, limit: int) -> float | None:
     """Return memory's growth in bytes a second, if these readings are evidence enough that it will reach the limit."""
     seconds = int(usage["time"][-1] - usage["time"][0]) / 1e9 if len(usage) else 0
     if seconds < MIN_TREND_SECONDS or not (rise := steady_rise(usage["time"], usage["memory"], _STILL_AS_FAST_SHARE)):
@@ -161,7 +161,7 @@ def growth_towards_limit(usage: Rows, limit: int) -> float | None:
     return growth if growth > 0 and limit - int(usage["memory"][-1]) <= growth * TREND_HORIZON * seconds else None
 
 
-def counter_gain(counter: Rows) -> int | None:
+def counter_gain(counter: RowArray) -> int | None:
     """Return a counter's highest reading less its first. The last will not do: it falls when a process is orphaned."""
     known = counter[counter >= 0]
     return int(known.max()) - int(known[0]) if len(known) > 1 else None
@@ -206,7 +206,7 @@ def _describe_host(manifest: Manifest, ranks: int, system: Stream | None) -> Hos
     return replace(host, shared_size=size, shared_free=size - int(used[0]), shared_peak=int(used.max()))
 
 
-def _later_half_load(usage: Rows) -> float:
+def _later_half_load(usage: RowArray) -> float:
     """Return the cores that the program kept busy in the later half of the readings, which is past its imports."""
     later = usage[len(usage) // 2 :]
     elapsed = counter_gain(later["time"])

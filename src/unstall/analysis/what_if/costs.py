@@ -11,10 +11,10 @@ import numpy as np
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.stages.totals import DEFAULT_COLLATE, HAND_OFF
 from unstall.analysis.what_if.replay import MAX_BATCHES, Pipeline
-from unstall.runfile.codes import Call
+from unstall.runfile.codes import CallKind
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 # The costs of workers, which a loader without any cannot show. They were measured with torch 2.13 on the machine that
 # docs/performance.md describes.
@@ -80,7 +80,7 @@ def build_pipeline(profile: LoaderProfile) -> Pipeline | None:
         receive_delay=_GIL_WAIT_SECONDS_PER_TENSOR * tensors * gil_share**2,
         freeing=_FREEING_SECONDS_PER_BYTE * batch_bytes,
         sharing=_SHARING_SECONDS_PER_BYTE * batch_bytes,
-        opening=profile.seconds_in(Call.OPENED) / loader.epoch_count,
+        opening=profile.seconds_in(CallKind.OPENED) / loader.epoch_count,
         launch=_LAUNCH_SECONDS,
         start_up=0,
         shutdown=_SHUTDOWN_SECONDS,
@@ -90,7 +90,7 @@ def build_pipeline(profile: LoaderProfile) -> Pipeline | None:
     if workers:
         return _with_measured_workers(pipeline, profile)
     # The step itself reads a lazy batch, and workers would not take that over.
-    return replace(pipeline, serial=profile.seconds_in(Call.READ) / loader.batches)
+    return replace(pipeline, serial=profile.seconds_in(CallKind.READ) / loader.batches)
 
 
 def with_worker_count(pipeline: Pipeline, count: int) -> Pipeline:
@@ -149,18 +149,18 @@ def _with_measured_workers(pipeline: Pipeline, profile: LoaderProfile) -> Pipeli
         refill=startup.refill_seconds / workers_per_core,
         launch=startup.launch_seconds,
         start_up=startup.start_up_seconds / workers_per_core,
-        shutdown=profile.seconds_in(Call.EXHAUSTED) / shutdowns if shutdowns else _SHUTDOWN_SECONDS,
+        shutdown=profile.seconds_in(CallKind.EXHAUSTED) / shutdowns if shutdowns else _SHUTDOWN_SECONDS,
     )
 
 
-def _representative_costs(costs: Rows) -> Rows:
+def _representative_costs(costs: RowArray) -> RowArray:
     """Return as many costs as a replay takes: a few unbroken stretches from all over the run, scaled to its mean."""
     if len(costs) <= MAX_BATCHES:
         return costs
     length = MAX_BATCHES // _STRETCHES
     starts = np.linspace(0, len(costs) - length, _STRETCHES).astype(int)
     taken = np.concatenate([costs[start : start + length] for start in starts])
-    scaled: Rows = taken * (costs.mean() / taken.mean()) if taken.any() else taken + costs.mean()
+    scaled: RowArray = taken * (costs.mean() / taken.mean()) if taken.any() else taken + costs.mean()
     return scaled
 
 
@@ -168,7 +168,7 @@ def _mean_receive_seconds(profile: LoaderProfile) -> tuple[float | None, float |
     """Return the mean seconds to receive a batch from a worker that is idle by then, and from one that is busy."""
     consumer = profile.recording.consumers[0]
     calls = consumer.calls[:_MAX_RECEIVES]
-    calls = calls[(calls["kind"] == Call.BATCH) & (calls["receive"] >= 0)]
+    calls = calls[(calls["kind"] == CallKind.BATCH) & (calls["receive"] >= 0)]
     # Tickets start anew in each epoch, so a batch is received by the first call with its ticket after it was sent.
     receives_by_ticket: dict[int, list[tuple[int, int]]] = defaultdict(list)
     for ticket, end, receive_us in calls[["ticket", "end", "receive"]].tolist():

@@ -19,7 +19,7 @@ from unstall.analysis.what_if.replay import Pipeline, replay_seconds
 from unstall.libraries import find_library
 
 if TYPE_CHECKING:
-    from unstall.runfile.run import Rows
+    from unstall.runfile.run import RowArray
 
 _WORKER_COUNTS = (0, 1, 2, 4, 8)
 _LARGER_WORKER_COUNTS = (12, 16, 24, 32, 48, 64, 96, 128)
@@ -170,7 +170,7 @@ class Predictor:
             return Outcome(change, speedup, min(low, math.sqrt(speedup)), high, _STORAGE_CAVEAT)
         return Outcome(change, speedup, low, high)
 
-    def _work_with_stage(self, stage: Stage, share: float, kept: float) -> Rows:
+    def _work_with_stage(self, stage: Stage, share: float, kept: float) -> RowArray:
         """Return each batch's work if a stage with this share of the work took only the part `kept` of its time.
 
         A stage that every batch has does not shorten the rare slow batches, which may be all that the loop waits for.
@@ -181,11 +181,11 @@ class Predictor:
         usual_work = without_peaks(work, slow.share)
         share_in_peaks = min(share, slow.share) if stage == slow.stage else 0
         share_of_usual = min((share - share_in_peaks) / (1 - slow.share), 1)
-        stage_work: Rows = usual_work * share_of_usual + (work - usual_work) * share_in_peaks / slow.share
+        stage_work: RowArray = usual_work * share_of_usual + (work - usual_work) * share_in_peaks / slow.share
         return work - (1 - kept) * stage_work
 
 
-def without_peaks(work: Rows, share: float) -> Rows:
+def without_peaks(work: RowArray, share: float) -> RowArray:
     """Return the costs with the highest cut down to one level, so that the part `share` of their sum goes."""
     descending = np.sort(work)[::-1]
     levels = (np.cumsum(descending) - min(share, 1) * descending.sum()) / np.arange(1, len(descending) + 1)
