@@ -6,14 +6,20 @@ from pathlib import Path
 
 import pytest
 import yaml
+from hydra import compose as hydra_compose
+from hydra import initialize_config_dir
+from hydra.errors import HydraException
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from omegaconf import OmegaConf
 
 from unstall.common.errors import UsageError
-from unstall.emulate.config import keys, presets, writing
+from unstall.emulate.config import keys
 from unstall.emulate.config.compose import compose
+from unstall.emulate.config.keys import TYPES, field_types
+from unstall.emulate.config.presets import list_presets
 from unstall.emulate.config.workload import Column, Time, Workload
-from unstall.emulate.config.writing import masked_tree
+from unstall.emulate.config.writing import dump_yaml, mask_credentials, query_key, workload_to_tree
 
 NOW = datetime(2031, 2, 3, 4, 5, 6)
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -25,7 +31,7 @@ def composed(*overrides, **flags):
 
 
 def changed(*settings, preset="default"):
-    return composed(f"workload={preset}", *(f"++workload.{one}" for one in settings))
+    return composed(f"workload={preset}", *(f"++workload.{setting}" for setting in settings))
 
 
 def refused(function, *arguments, **flags):
@@ -65,9 +71,10 @@ def test_each_kind_of_override():
         "++hydra.job.chdir=False",
         "++hydra.output_subdir=dlio_config",
     )
-    one = result.workload
-    assert (one.train.epochs, one.train.seed, one.reader.batch_size, one.evaluation.eval_time) == (2, 6, 1, Time())
-    assert (one.dataset.record_dims, one.dataset.hdf5.max_shape, one.dataset.format) == ((4, 7), (None, 5), "npz")
+    train, dataset = result.workload.train, result.workload.dataset
+    assert (train.epochs, train.seed, result.workload.reader.batch_size) == (2, 6, 1)
+    assert result.workload.evaluation.eval_time == Time()
+    assert (dataset.record_dims, dataset.hdf5.max_shape, dataset.format) == ((4, 7), (None, 5), "npz")
     assert (result.name, result.query, result.run_dir) == ("default", "dataset.format", None)
     assert (result.output_subdir, len(result.overrides), result.notes) == ("dlio_config", 8, ())
 
@@ -116,16 +123,16 @@ def test_a_misspelt_key_gets_the_nearest(wrong, right):
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ("reader.batch_size=many", "whole number, not 'many'"),
+        ("reader.batch_size=many", "whole number from 1 to 1,000,000,000,000, not 'many'"),
         ("reader.batch_size=1.5", "whole number"),
         ("reader.batch_size=true", "whole number"),
         ("reader.batch_size=null", "not empty"),
-        ("reader.batch_size=0", "at least 1"),
-        ("reader.read_threads=1000000", "at most 4,096"),
+        ("reader.batch_size=0", "from 1 to"),
+        ("reader.read_threads=1000000", "from 0 to 4,096, not 1000000"),
         ("reader=3", "map of keys"),
-        ("dataset.record_length=-4", "at least 1"),
-        ("dataset.record_length_bytes=nan", "a number, not nan"),
-        ("dataset.num_files_train=inf", "at most"),
+        ("dataset.record_length=-4", "a number from 1 to"),
+        ("dataset.record_length_bytes=nan", "not nan"),
+        ("dataset.num_files_train=inf", "to 10,000,000,000, not inf"),
         ("dataset.record_dims=4", "a list"),
         ("dataset.record_dims=[9999999,9999999]", "too large"),
         ("dataset.format=hdf5_opt", "Did you mean hdf5?"),
@@ -133,8 +140,8 @@ def test_a_misspelt_key_gets_the_nearest(wrong, right):
         ("dataset.file_prefix=../x", "plain name"),
         ("dataset.data_folder=", "is empty"),
         ("workflow.debug=maybe", "true or false"),
-        ("metric.au=90", "at most 1"),
-        ("train.computation_time=-1", "at least 0"),
+        ("metric.au=90", "from 0 to 1, not 90"),
+        ("train.computation_time=-1", "from 0 to 1,000,000, not -1"),
         ("train.computation_time={type:gauss,mean:1}", "The choices are: normal"),
         ("train.computation_time={type:gamma,shape:1}", "needs scale"),
         ("train.computation_time={type:uniform,min:2,max:1}", "above its max"),
@@ -181,20 +188,20 @@ def test_old_names_are_honoured_and_lose_to_an_override(from_file):
         "reader.batch_size=4",
         "model.num_layers=${workload.model.model_size}",
     )
-    result = from_file(old, *(f"++workload.{one}" for one in overrides))
+    result = from_file(old, *(f"++workload.{setting}" for setting in overrides))
     model, dataset, reader = result.workload.model, result.workload.dataset, result.workload.reader
     assert (model.name, model.model_size_bytes, model.num_layers, model.parallelism.tensor) == ("bert", 7, 7, 2)
     assert (dataset.record_length_bytes, dataset.record_length_bytes_stdev) == (9, 2)
     assert (reader.batch_size, reader.file_shuffle) == (4, "off")
     assert result.notes == ("workload.workflow.debug has no effect here.",)
-    assert from_file(writing.dump(result.tree)).workload == result.workload
+    assert from_file(dump_yaml(result.tree)).workload == result.workload
     assert from_file(old + "reader: {batch_size: 8}").workload.reader.batch_size == 3
     assert "another name" in refused(from_file, "dataset: {record_length: 5, record_length_bytes: 6}")
 
 
 def test_times():
     def time(*settings):
-        return changed(*(f"train.computation_time{one}" for one in settings)).workload.train.computation_time
+        return changed(*(f"train.computation_time{setting}" for setting in settings)).workload.train.computation_time
 
     assert time("_stdev=0.1") == time(".stdev=0.1") == time("={mean:1,stdev:0.1}") == Time(mean=1, stdev=0.1)
     assert time("={mean:3}", "={type:uniform,min:1,max:2}") == Time(type="uniform", min=1, max=2)
@@ -211,25 +218,72 @@ def test_text_stays_text_and_numbers_are_read_as_hydra_does(from_file):
 def test_interpolations(monkeypatch):
     monkeypatch.setenv("BATCH", "6")
     monkeypatch.delenv("ABSENT", raising=False)
-    one = changed(
+    workload = changed(
         "reader.batch_size=${oc.env:BATCH}",
         "reader.batch_size_eval=${.batch_size}",
         "dataset.record_dims=${oc.decode:'[2,${oc.env:BATCH}]'}",
         "dataset.data_folder=${oc.env:ABSENT,/d/${workload.model.name}}/${now:%m-%d}",
         r"dataset.file_prefix='\${x}'",
     ).workload
-    assert (one.reader.batch_size, one.reader.batch_size_eval, one.dataset.record_dims) == (6, 6, (2, 6))
-    assert (one.dataset.data_folder, one.dataset.file_prefix) == ("/d/default/02-03", "${x}")
+    assert (workload.reader.batch_size, workload.reader.batch_size_eval, workload.dataset.record_dims) == (6, 6, (2, 6))
+    assert (workload.dataset.data_folder, workload.dataset.file_prefix) == ("/d/default/02-03", "${x}")
     assert "ABSENT is not set" in refused(changed, "model.name=${oc.env:ABSENT}")
     assert "${workload.train.epochs}?" in refused(changed, "model.name=${workload.train.epoch}")
+
+
+HYDRA_WORKLOAD = """
+model: {name: net}
+dataset: {format: npz, record_dims: [4, 5], num_files_train: 8}
+train: {epochs: 2, computation_time: {mean: 0.5, stdev: 0.1}}
+reader: {batch_size: 3}
+"""
+
+
+@pytest.mark.parametrize(
+    "overrides",
+    [
+        "workload.train.epochs=7 workload.train.epochs=8",
+        "workload.train.seed=1",
+        "+workload.train.seed=1",
+        "+workload.train.epochs=1",
+        "++workload.train.epochs=1 ++workload.checkpoint.fsync=true",
+        "~workload.reader.batch_size",
+        "~workload.reader.batch_size=3",
+        "~workload.reader.batch_size=4",
+        "~workload.train.seed",
+        "~workload.train +workload.train.epochs=5",
+        "workload.train.computation_time={mean:2}",
+        "workload.train.computation_time=3",
+        "workload.dataset.record_dims=[6]",
+        "workload.dataset.record_dims.1=9",
+        "workload.dataset.record_dims.2=9",
+        "++workload.reader.batch_size_eval=${.batch_size}",
+        "++workload.reader.batch_size=${..dataset.num_files_train}",
+        "++workload.reader.transformed_record_dims=${workload.dataset.record_dims}",
+        "++workload.dataset.data_folder=d/${workload.model.name}-${workload.train.epochs}",
+        "++workload.dataset.data_folder='${oc.env:NOT_SET_ANYWHERE,d/${workload.dataset.format}}'",
+        "++workload.dataset.data_folder=${oc.env:NOT_SET_ANYWHERE}",
+        "++workload.reader.batch_size='${workload.dataset.record_dims[1]}'",
+        "++workload.reader.batch_size=${workload.train.absent}",
+    ],
+)
+def test_overrides_give_the_configuration_that_hydra_gives(tmp_path, overrides):
+    (tmp_path / "workload").mkdir()
+    (tmp_path / "workload/mine.yaml").write_text(HYDRA_WORKLOAD)
+    (tmp_path / "config.yaml").write_text("defaults: [_self_, workload: mine]")
+    try:
+        with initialize_config_dir(str(tmp_path), version_base="1.3"):
+            expected = OmegaConf.to_container(hydra_compose("config", overrides.split()), resolve=True)
+    except (HydraException, ValueError):
+        assert refused(composed, *overrides.split(), config_path=tmp_path).startswith("Override")
+    else:
+        assert composed(*overrides.split(), config_path=tmp_path).tree == expected
 
 
 @pytest.mark.parametrize(
     "saved",
     [
         SMALL.encode("utf-8-sig"),
-        SMALL.encode("utf-16"),
-        SMALL.encode("utf-16-be"),
         SMALL.replace("\n", "\r\n"),
         SMALL.replace("\n", "\r"),
         SMALL.replace("  ", "\t"),
@@ -238,12 +292,12 @@ def test_interpolations(monkeypatch):
         f"---\n{SMALL}...\n",
         SMALL.replace("  batch_size: 3", "  <<: {batch_size: &n 3, batch_size_eval: *n}\n  batch_size_eval: 1"),
     ],
-    ids=range(10),
+    ids=range(8),
 )
 def test_yaml_as_people_save_it_reads_the_same(from_file, saved):
-    one = from_file(saved).workload
-    assert (one.model.name, one.dataset.hdf5.chunk_dims, one.reader.batch_size) == ("café", (1, 2), 3)
-    assert one == from_file(SMALL).workload
+    workload = from_file(saved).workload
+    assert (workload.model.name, workload.dataset.hdf5.chunk_dims, workload.reader.batch_size) == ("café", (1, 2), 3)
+    assert workload == from_file(SMALL).workload
 
 
 def levels(line, count):
@@ -266,7 +320,13 @@ FAULTS = {
     "no finished &anchor": "a: &a [*a]",
     "with its aliases expanded": levels("aN: &aN [*aM, *aM, *aM, *aM, *aM, *aM]", 15),
     "with its interpolations expanded": levels("aN: ${.aM}${.aM}${.aM}" + "x" * 999, 25),
-    "levels deep": "a: " + "${" * 500 + "}" * 500,
+    "Save it as UTF-8": SMALL.encode("utf-16"),
+    "a value may have 32": "a: " + "${" * 500 + "}" * 500,
+    "65,536 characters in all": "a: ${.b}" + "x" * 70_000,
+    "levels deep": "".join(f"a{n}: ${{.a{n + 1}}}\n" for n in range(500)),
+    "malformed or not closed": "a: x${.b",
+    "a map cannot be interpolated": "a: x${.b}\nb: {c: 1}",
+    "${oc.select:a} is not supported": "a: ${oc.select:a}",
     "cycle: workload.a -> workload.b -> workload.a": "a: ${.b}\nb: x${.a}",
 }
 
@@ -281,8 +341,8 @@ def test_a_faulty_file_is_refused(from_file, cause):
 def test_a_user_s_file_hides_a_preset_and_can_build_on_it(tmp_path):
     (tmp_path / "workload").mkdir()
     (tmp_path / "workload/dlrm.yaml").write_text("defaults: [dlrm, _self_]\ntrain: {epochs: 9}")
-    one = composed("workload=dlrm", config_dirs=[tmp_path]).workload
-    assert (one.train.epochs, one.dataset.format) == (9, "indexed_binary")
+    workload = composed("workload=dlrm", config_dirs=[tmp_path]).workload
+    assert (workload.train.epochs, workload.dataset.format) == (9, "indexed_binary")
     assert composed("workload=dlrm").workload.train.epochs == 1
     assert "not a folder" in refused(composed, config_dirs=[tmp_path / "absent"])
 
@@ -297,7 +357,7 @@ def test_a_root_configuration(tmp_path):
     assert (result.workload.train.epochs, result.workload.train.seed) == (1, 4)
     assert composed("hydra.run.dir=x", "workload=unet3d", config_path=tmp_path).run_dir == Path("x")
     assert composed(config_dirs=[tmp_path]).name == "default"
-    (tmp_path / "saved.yaml").write_text(writing.dump(result.tree))
+    (tmp_path / "saved.yaml").write_text(dump_yaml(result.tree))
     assert composed(config_path=tmp_path, config_name="saved").workload == result.workload
     assert "no root configuration" in refused(composed, config_path=tmp_path, config_name="absent")
 
@@ -306,13 +366,13 @@ def test_credentials_reach_the_workload_and_nothing_else(from_file):
     result = changed("storage.storage_options={access_key_id:0123,secret_access_key:hush}")
     options = result.workload.storage.storage_options
     assert (options.access_key_id, options.secret_access_key) == ("0123", "hush")
-    assert from_file(writing.dump(result.tree)).workload == changed().workload
+    assert from_file(dump_yaml(result.tree)).workload == changed().workload
     section = "storage:\n  storage_options:\n    secret_access_key"
     shown = [
         repr(result),
-        writing.dump(writing.tree_of(result.workload, with_defaults=True)),
-        writing.query(result.workload, "storage"),
-        writing.query(result.workload, "storage.storage_options.secret_access_key"),
+        dump_yaml(workload_to_tree(result.workload, with_defaults=True)),
+        query_key(result.workload, "storage"),
+        query_key(result.workload, "storage.storage_options.secret_access_key"),
         refused(changed, "storage.storage_options.secret_acess_key=hush"),
         refused(changed, "storage.storage_options.secret_access_key=hush,hush"),
         *(refused(from_file, section + rest) for rest in (" hush", ": 'hush", ": *hush", ":hush: 1", ": ${hush}")),
@@ -322,11 +382,11 @@ def test_credentials_reach_the_workload_and_nothing_else(from_file):
 
 
 def test_query():
-    one = changed("train.computation_time_stdev=0.5").workload
+    workload = changed("train.computation_time_stdev=0.5").workload
     asked = ("dataset.format", "dataset.record_length", "data_reader.odirect", "train.computation_time_stdev", "a.b")
-    assert [writing.query(one, key) for key in asked] == ["npz", 4096, False, 0.5, None]
-    assert writing.query(one, "evaluation.eval_time") == 0.5
-    assert writing.query(one, "dataset.files") is None
+    assert [query_key(workload, key) for key in asked] == ["npz", 4096, False, 0.5, None]
+    assert query_key(workload, "evaluation.eval_time") == 0.5
+    assert query_key(workload, "dataset.files") is None
 
 
 @pytest.mark.parametrize("with_defaults", [False, True])
@@ -337,9 +397,9 @@ def test_a_workload_is_written_and_read_back(from_file, with_defaults):
         r"dataset.data_folder='a\\\${b}: #c'",
     ).workload
     assert rich.dataset.parquet.columns == (Column(name="1e3", size=2), Column(name="off", read=False))
-    for one in (rich, Workload(), changed(preset="llama3_1t").workload, changed(preset="resnet50_h100").workload):
-        assert from_file(writing.dump(writing.tree_of(one, with_defaults=with_defaults))).workload == one
-    assert yaml.safe_load(writing.dump(changed().tree)) == changed().tree
+    for workload in (rich, Workload(), changed(preset="llama3_1t").workload, changed(preset="resnet50_h100").workload):
+        assert from_file(dump_yaml(workload_to_tree(workload, with_defaults=with_defaults))).workload == workload
+    assert yaml.safe_load(dump_yaml(changed().tree)) == changed().tree
 
 
 @seeded
@@ -347,7 +407,7 @@ def test_a_workload_is_written_and_read_back(from_file, with_defaults):
     st.lists(
         st.tuples(
             st.sampled_from(["", "+", "++", "++", "~"]),
-            st.sampled_from(sorted({*keys.KINDS, *keys.SECTIONS, *keys.ALIASES})),
+            st.sampled_from(sorted({*TYPES, *keys.SECTIONS, *keys.ALIASES})),
             st.sampled_from(["", "", "", ".0", ".mean"]),
             st.sampled_from(
                 ["2", "-1", "1e999", "x", "", "null", "true", "[2]", "[[]]", "{}", "{a:1}", "${workload}", "${}"]
@@ -362,11 +422,11 @@ def test_any_value_for_any_key_is_taken_or_refused_with_its_place(parts):
     except UsageError as error:
         assert re.match("Override|Preset", str(error))
     else:
-        assert yaml.safe_load(writing.dump(result.tree)) == masked_tree(result.tree)
+        assert yaml.safe_load(dump_yaml(result.tree)) == mask_credentials(result.tree)
 
 
 def test_every_preset_resolves_and_has_its_data_made_by_its_datagen():
-    results = {name: changed(preset=name) for name, _ in presets.listed()}
+    results = {name: changed(preset=name) for name, _ in list_presets()}
     assert [name for name, result in results.items() if result.notes] == []
     for name in ("unet3d_h100", "resnet50_a100", "cosmoflow_h100", "retinanet_mi355", "flux_b200", "dlrm_b200"):
         made = results[name.partition("_")[0] + "_datagen"].workload
@@ -383,5 +443,5 @@ def test_every_preset_resolves_and_has_its_data_made_by_its_datagen():
 def test_every_key_and_preset_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "workloads.md").read_text(encoding="utf-8")
     named = {word for code in re.findall(r"`([\w.]+)`", page) for word in code.split(".")}
-    parts = {part for key in (*keys.KINDS, *keys.ALIASES) for part in key.split(".")}
-    assert {*parts, *keys.fields_of(Time), *keys.fields_of(Column), *dict(presets.listed())} - named == set()
+    parts = {part for key in (*TYPES, *keys.ALIASES) for part in key.split(".")}
+    assert {*parts, *field_types(Time), *field_types(Column), *dict(list_presets())} - named == set()

@@ -3,12 +3,14 @@
 import math
 
 import pytest
+from hydra.core.override_parser.overrides_parser import OverridesParser
+from hydra.errors import HydraException
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unstall.common.errors import UsageError
-from unstall.common.masking.text import mask_command
-from unstall.emulate.config.overrides import parse
+from unstall.emulate.config.overrides import parse_override
+from unstall.runfile import masking
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 NAMES = st.text("abXY_", min_size=1, max_size=4)
@@ -22,21 +24,21 @@ TOKENS = [*"01_.e-+a ,[]{}:\\\"'$/=()~\n", "${", "true", "k:"]
 
 
 def value(text):
-    return parse(f"++a.b={text}").value.plain()
+    return parse_override(f"++a.b={text}").value.plain()
 
 
-def written(one, space):
-    if isinstance(one, dict):
-        return "{" + ",".join(f"{space}{key}{space}:{space}{written(item, space)}" for key, item in one.items()) + "}"
-    if isinstance(one, list):
-        return "[" + ",".join(space + written(item, space) + space for item in one) + "]"
-    if isinstance(one, str):
-        return '"' + '\\"'.join(part + "\\" * (len(part) - len(part.rstrip("\\"))) for part in one.split('"')) + '"'
-    return "null" if one is None else repr(one)
+def written(data, space):
+    if isinstance(data, dict):
+        return "{" + ",".join(f"{space}{key}{space}:{space}{written(item, space)}" for key, item in data.items()) + "}"
+    if isinstance(data, list):
+        return "[" + ",".join(space + written(item, space) + space for item in data) + "]"
+    if isinstance(data, str):
+        return '"' + '\\"'.join(part + "\\" * (len(part) - len(part.rstrip("\\"))) for part in data.split('"')) + '"'
+    return "null" if data is None else repr(data)
 
 
 @pytest.mark.parametrize(
-    ("text", "expected"),
+    ("text", "data"),
     [
         ("1_000", 1000),
         ("-7", -7),
@@ -59,17 +61,17 @@ def written(one, space):
         ("{mean:0.1, url: http://h:9}", {"mean": 0.1, "url": "http://h:9"}),
     ],
 )
-def test_values_are_read_as_hydra_reads_them(text, expected):
-    assert repr(value(text)) == repr(expected)
+def test_values_are_read_as_hydra_reads_them(text, data):
+    assert repr(value(text)) == repr(data)
 
 
 @seeded
 @given(
     st.sampled_from(["", "+", "++", "~"]), st.lists(NAMES, min_size=1, max_size=4), VALUES, st.sampled_from(["", " "])
 )
-def test_what_is_written_is_read_back(prefix, key, one, space):
-    override = parse(f"{prefix}{'.'.join(key)}={written(one, space)}")
-    assert (override.prefix, override.key, repr(override.value.plain())) == (prefix, tuple(key), repr(one))
+def test_what_is_written_is_read_back(prefix, key, data, space):
+    override = parse_override(f"{prefix}{'.'.join(key)}={written(data, space)}")
+    assert (override.prefix, override.key, repr(override.value.plain())) == (prefix, tuple(key), repr(data))
 
 
 @seeded
@@ -80,9 +82,23 @@ def test_escaped_text_needs_no_quotes(text):
 
 @settings(seeded, max_examples=150)
 @given(st.lists(st.sampled_from(TOKENS), max_size=10).map("".join))
+def test_whatever_hydra_takes_as_one_value_is_read_alike(text):
+    try:
+        override = OverridesParser.create().parse_override(f"++a.b={text}")
+    except HydraException:
+        return
+    if override.is_sweep_override() or text.lstrip().startswith("~/"):
+        with pytest.raises(UsageError):
+            value(text)
+    else:
+        assert repr(value(text)) == repr(override.value())
+
+
+@settings(seeded, max_examples=150)
+@given(st.lists(st.sampled_from(TOKENS), max_size=10).map("".join))
 def test_any_value_is_read_or_refused_with_its_place(text):
     try:
-        assert parse(f"++a.b={text}").key == ("a", "b")
+        assert parse_override(f"++a.b={text}").key == ("a", "b")
     except UsageError as error:
         assert str(error).startswith("Override ++a.b: ")
 
@@ -107,11 +123,11 @@ def test_any_value_is_read_or_refused_with_its_place(text):
 )
 def test_a_malformed_override_is_refused(argument, cause):
     with pytest.raises(UsageError, match=cause):
-        parse(argument)
+        parse_override(argument)
 
 
 def masked(override):
-    return mask_command([override], lenient=True)[0]
+    return masking.command([override], lenient=True)[0]
 
 
 @seeded

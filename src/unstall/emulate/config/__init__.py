@@ -1,1 +1,1 @@
-"""From a workload file and Hydra-style overrides to a checked `Workload`."""
+"""Turn a workload file and Hydra-style overrides into a checked `Workload`. `compose.compose` is the way in."""

@@ -1,9 +1,17 @@
-"""An emulated workload. The fields are the keys of a workload file, with DLIO's names and defaults."""
+"""An emulated workload. The fields are the keys of a workload file, with DLIO's names and defaults.
+
+Each field's type states the values that a file may give it. The upper limits lie far above real use.
+"""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Annotated, Literal
+
+from msgspec import Meta
+
+MAX_SAMPLE_BYTES = 1 << 40
+MAX_SECONDS = 10**6
 
 Split = Literal["train", "valid"]
 Shuffle = Literal["off", "seed", "random"]
@@ -12,36 +20,54 @@ Format = Literal[
     "parquet",
 ]  # fmt: skip
 Datatype = Literal["int8", "uint8", "fp16", "bf16", "fp32", "fp64"]
+ElementType = Literal[
+    "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "bool"
+]
+
+Count = Annotated[int, Meta(ge=0, le=10**12)]
+PositiveCount = Annotated[int, Meta(ge=1, le=10**12)]
+CountOrUnset = Annotated[int, Meta(ge=-1, le=10**12)]
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+Fraction = Annotated[float, Meta(ge=0, le=1)]
+Threads = Annotated[int, Meta(ge=0, le=4096)]
+Seed = Annotated[int, Meta(ge=0, le=2**32 - 1)]
+ModelSize = Annotated[int, Meta(ge=1, le=10**8)]
+TensorBytes = Annotated[int, Meta(ge=0, le=1 << 50)]
+BufferBytes = Annotated[int, Meta(ge=0, le=MAX_SAMPLE_BYTES)]
+Dimension = Annotated[int, Meta(ge=1, le=MAX_SAMPLE_BYTES)]
+FileCount = Annotated[int, Meta(ge=0, le=10**10)]
+FolderCount = Annotated[int, Meta(ge=0, le=10**7)]
+CheckpointCount = Annotated[int, Meta(ge=-1, le=10**6)]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Time:
-    """Seconds, drawn afresh for each use. A normal one without `stdev` is constant."""
+    """A distribution of seconds, drawn afresh for each use. A normal one without `stdev` is a constant."""
 
     type: Literal["normal", "uniform", "gamma", "exponential", "poisson"] = "normal"
-    mean: float = 0
-    stdev: float = 0
-    min: float = 0
-    max: float = 0
-    shape: float = 0
-    scale: float = 0
-    lam: float = 0
+    mean: Seconds = 0
+    stdev: Seconds = 0
+    min: Seconds = 0
+    max: Seconds = 0
+    shape: Annotated[float, Meta(ge=0, le=10**12)] = 0
+    scale: Seconds = 0
+    lam: Seconds = 0
 
     @property
     def expected(self) -> float:
-        """The mean of the distribution."""
+        """Return the mean of the distribution."""
         means = {"normal": self.mean, "uniform": (self.min + self.max) / 2, "gamma": self.shape * self.scale}
         return {**means, "exponential": self.scale, "poisson": self.lam}[self.type]
 
     @property
     def is_zero(self) -> bool:
-        """Whether every draw is."""
+        """Return whether every draw is zero."""
         return not self.expected and not self.stdev
 
 
 @dataclass(frozen=True, kw_only=True)
 class Workflow:
-    """The phases."""
+    """The phases that the emulation runs."""
 
     generate_data: bool = False
     train: bool = True
@@ -54,33 +80,33 @@ class Workflow:
 class Parallelism:
     """How a model is spread over the ranks."""
 
-    tensor: int = 1
-    pipeline: int = 1
-    data: int = -1
-    zero_stage: int = 0
+    tensor: ModelSize = 1
+    pipeline: ModelSize = 1
+    data: CountOrUnset = -1
+    zero_stage: Annotated[int, Meta(ge=0, le=3)] = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Transformer:
     """The sizes that a transformer's tensors follow from."""
 
-    vocab_size: int = 32000
-    hidden_size: int = 2048
-    ffn_hidden_size: int = 8192
-    num_attention_heads: int = 32
-    num_kv_heads: int = 8
+    vocab_size: ModelSize = 32000
+    hidden_size: ModelSize = 2048
+    ffn_hidden_size: ModelSize = 8192
+    num_attention_heads: ModelSize = 32
+    num_kv_heads: ModelSize = 8
 
 
 @dataclass(frozen=True, kw_only=True)
 class Model:
-    """What is checkpointed."""
+    """The model whose checkpoints are written and read."""
 
     name: str = "default"
     type: str | None = None
-    model_size_bytes: int = 10240
-    num_layers: int = -1
-    layer_parameters: tuple[int, ...] = ()
-    optimization_groups: tuple[int, ...] = ()
+    model_size_bytes: TensorBytes = 10240
+    num_layers: Annotated[int, Meta(ge=-1, le=100_000)] = -1
+    layer_parameters: tuple[TensorBytes, ...] = ()
+    optimization_groups: tuple[TensorBytes, ...] = ()
     model_datatype: Datatype = "fp16"
     optimizer_datatype: Datatype = "fp32"
     parallelism: Parallelism = Parallelism()
@@ -91,9 +117,9 @@ class Model:
 class Hdf5:
     """The layout of HDF5 files."""
 
-    chunk_dims: tuple[int, ...] = ()
-    max_shape: tuple[int | None, ...] = ()
-    num_dset_per_record: int = 1
+    chunk_dims: tuple[Dimension, ...] = ()
+    max_shape: tuple[Dimension | None, ...] = ()
+    num_dset_per_record: ModelSize = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -101,8 +127,8 @@ class Column:
     """One column of a Parquet file."""
 
     name: str
-    dtype: str = "float32"
-    size: int = 1
+    dtype: Literal[ElementType, "list", "string", "binary"] = "float32"
+    size: Dimension = 1
     read: bool = True
 
 
@@ -111,46 +137,46 @@ class Parquet:
     """The layout of Parquet files."""
 
     columns: tuple[Column, ...] = ()
-    row_group_size: int = 1024
-    generation_batch_size: int = 0
+    row_group_size: PositiveCount = 1024
+    generation_batch_size: Count = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
-    """The files. `seed` and `compressibility` are unstall's own."""
+    """The generated files and their contents. `seed` and `compressibility` are unstall's own."""
 
     data_folder: str = "./data/"
     file_prefix: str = "img"
     format: Format = "tfrecord"
-    num_files_train: int = 8
-    num_files_eval: int = 0
-    num_samples_per_file: int = 1
-    num_subfolders_train: int = 0
-    num_subfolders_eval: int = 0
-    record_length_bytes: float = 65536
-    record_length_bytes_stdev: float = 0
-    record_length_bytes_resize: int = 0
-    record_dims: tuple[int, ...] = ()
-    record_element_type: str = "uint8"
+    num_files_train: FileCount = 8
+    num_files_eval: FileCount = 0
+    num_samples_per_file: PositiveCount = 1
+    num_subfolders_train: FolderCount = 0
+    num_subfolders_eval: FolderCount = 0
+    record_length_bytes: Annotated[float, Meta(ge=1, le=MAX_SAMPLE_BYTES)] = 65536
+    record_length_bytes_stdev: Annotated[float, Meta(ge=0, le=MAX_SAMPLE_BYTES)] = 0
+    record_length_bytes_resize: BufferBytes = 0
+    record_dims: tuple[Dimension, ...] = ()
+    record_element_type: ElementType = "uint8"
     compression: Literal["none", "gzip", "lzf", "bz2", "zip", "xz"] = "none"
-    compression_level: int = 4
+    compression_level: Annotated[int, Meta(ge=0, le=9)] = 4
     hdf5: Hdf5 = Hdf5()
     enable_chunking: bool = False
-    chunk_size: int = 0
+    chunk_size: BufferBytes = 0
     parquet: Parquet = Parquet()
     keep_files: bool = True
     skip_listing: bool = False
-    listing_validation_interval: int = 1000
-    seed: int = 10
-    compressibility: float = 0
+    listing_validation_interval: Count = 1000
+    seed: Seed = 10
+    compressibility: Fraction = 0
     """The part of the generated content that is zeros."""
 
     def files(self, split: Split) -> int:
-        """How many the split has."""
+        """Return the number of files in the split."""
         return self.num_files_train if split == "train" else self.num_files_eval
 
     def subfolders(self, split: Split) -> int:
-        """As given."""
+        """Return the number of subfolders that the split's files are spread over; 0 means none."""
         return self.num_subfolders_train if split == "train" else self.num_subfolders_eval
 
 
@@ -161,14 +187,14 @@ class Reader:
     data_loader: Literal["tensorflow", "pytorch", "builtin", "synthetic", "dali", "native_dali", "custom"] = (
         "tensorflow"
     )
-    batch_size: int = 1
-    batch_size_eval: int = 1
-    read_threads: int = 1
-    write_threads: int = 1
-    prefetch_size: int = 2
-    computation_threads: int = 1
-    transfer_size: int | None = None
-    shuffle_size: int = 1024
+    batch_size: PositiveCount = 1
+    batch_size_eval: PositiveCount = 1
+    read_threads: Threads = 1
+    write_threads: Threads = 1
+    prefetch_size: Count = 2
+    computation_threads: Threads = 1
+    transfer_size: BufferBytes | None = None
+    shuffle_size: Count = 1024
     file_shuffle: Shuffle = "off"
     sample_shuffle: Shuffle = "off"
     read_type: Literal["on_demand", "memory"] = "on_demand"
@@ -178,11 +204,11 @@ class Reader:
     odirect: bool = False
     multiprocessing_context: Literal["fork", "spawn", "forkserver"] = "fork"
     pin_memory: bool = True
-    transformed_record_dims: tuple[int, ...] = ()
-    transformed_record_element_type: str = "uint8"
+    transformed_record_dims: tuple[Dimension, ...] = ()
+    transformed_record_element_type: ElementType = "uint8"
 
     def batch(self, split: Split) -> int:
-        """The samples of one step on one rank."""
+        """Return the number of samples in one step on one rank."""
         return self.batch_size if split == "train" else self.batch_size_eval
 
 
@@ -190,12 +216,12 @@ class Reader:
 class Train:
     """The training loop. `computation_cores` is unstall's own."""
 
-    epochs: int = 1
-    total_training_steps: int = -1
+    epochs: Annotated[int, Meta(ge=1, le=10**6)] = 1
+    total_training_steps: CountOrUnset = -1
     computation_time: Time = Time()
-    computation_cores: float = 0
+    computation_cores: Annotated[float, Meta(ge=0, le=4096)] = 0
     """The host's cores that a step keeps busy, on average."""
-    seed: int = 123
+    seed: Seed = 123
     seed_change_epoch: bool = True
 
 
@@ -204,8 +230,8 @@ class Evaluation:
     """The passes over the evaluation files."""
 
     eval_time: Time = Time()
-    eval_after_epoch: int = 1
-    epochs_between_evals: int = 1
+    eval_after_epoch: Count = 1
+    epochs_between_evals: PositiveCount = 1
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -213,12 +239,12 @@ class Checkpoint:
     """When and how the model is saved and loaded."""
 
     checkpoint_folder: str = "./checkpoints/"
-    checkpoint_after_epoch: int = 1
-    epochs_between_checkpoints: int = 1
-    steps_between_checkpoints: int = -1
-    num_checkpoints_write: int = -1
-    num_checkpoints_read: int = -1
-    time_between_checkpoints: float = -1
+    checkpoint_after_epoch: Count = 1
+    epochs_between_checkpoints: PositiveCount = 1
+    steps_between_checkpoints: CountOrUnset = -1
+    num_checkpoints_write: CheckpointCount = -1
+    num_checkpoints_read: CheckpointCount = -1
+    time_between_checkpoints: Annotated[float, Meta(ge=-1, le=MAX_SECONDS)] = -1
     fsync: bool = False
     rank_sync: bool = False
     recovery_rank_shift: bool = False
@@ -228,14 +254,14 @@ class Checkpoint:
 
 @dataclass(frozen=True, kw_only=True)
 class StorageOptions:
-    """For an object store."""
+    """The address, credentials and options of an object store."""
 
     access_key_id: str | None = None
     secret_access_key: str | None = None
     endpoint_url: str | None = None
     region: str = "us-east-1"
     s3_force_path_style: bool = False
-    s3_max_attempts: int = 5
+    s3_max_attempts: ModelSize = 5
     columns: tuple[str, ...] = ()
     """The Parquet columns to read."""
 
@@ -247,15 +273,15 @@ class Storage:
     storage_type: Literal["local_fs", "parallel_fs", "s3", "aistore"] = "local_fs"
     storage_root: str = "./"
     storage_options: StorageOptions = StorageOptions()
-    post_generation_settle_seconds: float = 0
+    post_generation_settle_seconds: Seconds = 0
 
 
 @dataclass(frozen=True, kw_only=True)
 class Excluded:
-    """The steps of a block that no figure counts."""
+    """The steps at each end of a pass that no figure counts."""
 
-    exclude_start_steps: int = 1
-    exclude_end_steps: int = 0
+    exclude_start_steps: Count = 1
+    exclude_end_steps: Count = 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -271,7 +297,7 @@ class Output:
 class Target:
     """The least accelerator utilisation that passes."""
 
-    au: float = 0.9
+    au: Fraction = 0.9
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -284,7 +310,7 @@ class Profiling:
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
-    """All of it, with defaults and old names resolved."""
+    """A whole workload, with its defaults filled in and older key names resolved."""
 
     model: Model = Model()
     framework: Literal["tensorflow", "pytorch"] = "tensorflow"
@@ -301,23 +327,23 @@ class Workload:
 
     @property
     def only_checkpoints(self) -> bool:
-        """Whether checkpoints are written and read with no training between them."""
+        """Return whether checkpoints are written and read with no training between them."""
         return self.workflow.checkpoint and not self.workflow.train
 
     @property
     def read_splits(self) -> tuple[Split, ...]:
-        """Those that the run reads."""
+        """Return the splits that the run reads."""
         return () if not self.workflow.train else ("train", "valid") if self.workflow.evaluation else ("train",)
 
     def step_time(self, split: Split) -> Time:
-        """What the accelerator takes for a batch."""
+        """Return the time that the accelerator takes for one batch of the split."""
         return self.train.computation_time if split == "train" else self.evaluation.eval_time
 
     def steps(self, split: Split, ranks: int) -> int:
-        """Those that the files give in one pass, on every rank."""
+        """Return the number of steps that each rank can take in one pass over the split's files."""
         return self.dataset.files(split) * self.dataset.num_samples_per_file // self.reader.batch(split) // ranks
 
     def planned_steps(self, split: Split, ranks: int) -> int:
-        """The same, with the limit on training steps."""
+        """Return the number of steps in one pass, with `total_training_steps` taking precedence for training."""
         limit = self.train.total_training_steps
         return limit if split == "train" and limit > 0 else self.steps(split, ranks)

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from unstall.common.errors import UsageError
-from unstall.emulate.config import editing, loading, values
-from unstall.emulate.config.interpolating import Resolver
-from unstall.emulate.config.nodes import Node, refusal
+from unstall.emulate.config.editing import find_node
+from unstall.emulate.config.interpolation import Resolver
+from unstall.emulate.config.nodes import Node, config_error
+from unstall.emulate.config.validation import read_value
+from unstall.emulate.config.yaml_file import read_yaml
 
 _CONFIG, _USUAL_FOLDER = "config.yaml", ".hydra"
 
@@ -39,22 +41,22 @@ def read(folder: Path, hydra_folder: str | None, fallbacks: Mapping[str, object]
             f"No subfolder of {folder} holds a {_CONFIG}. Name the folder of the saved configuration with "
             "--hydra-folder, or give --batch-size and --name instead."
         )
-    root = loading.load(path) if path else Node({"workload": Node({}, "")}, "")
+    root = read_yaml(path) if path else Node({"workload": Node({}, "")}, "")
     workload = root.child("workload")
     if workload is None or not isinstance(workload.value, dict):
-        raise refusal(str(path), "it has no `workload:` section. Name the run's own folder with --hydra-folder.")
+        raise config_error(str(path), "it has no `workload:` section. Name the run's own folder with --hydra-folder.")
 
     def setting(key: str, kind: type, flag: str = "") -> Any:
         parts = tuple(key.split("."))
-        node = editing.find(workload, parts)
+        node = find_node(workload, parts)
         if node is None or node.value is None:
             given = fallbacks.get(flag)
             node = Node(given, f"--{flag.replace('_', '-')}") if given not in (None, "") else None
         elif kind is not str:  # a name stays as written, or it could bring the reader's environment into the report
-            node = Resolver(root, datetime.now()).resolved(node, ("workload", *parts))
-        return None if node is None else values.read(node, kind, key, [])
+            node = Resolver(root, datetime.now()).resolve(node, ("workload", *parts))
+        return None if node is None else read_value(node, kind, key, [])
 
-    has_shape = editing.find(workload, ("dataset", "record_dims")) is not None
+    has_shape = find_node(workload, ("dataset", "record_dims")) is not None
     found = {
         "name": setting("model.name", str, "name"),
         "batch_size": setting("reader.batch_size", int, "batch_size"),

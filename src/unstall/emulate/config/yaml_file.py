@@ -1,9 +1,7 @@
-"""Read a YAML file into nodes. It goes by the parser's events, so that a limit stops it before the harm is done."""
+"""Read a YAML file into nodes. The parser's events are read one by one, so a limit stops a huge file early."""
 
 from __future__ import annotations
 
-import io
-import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,79 +9,91 @@ from typing import Any
 
 import yaml
 
-from unstall.emulate.config.keys import shown_name
-from unstall.emulate.config.nodes import MAX_DEPTH, MAX_NUMBER_LENGTH, Budget, Node, refusal
-from unstall.emulate.config.overrides import scalar_of
+from unstall.emulate.config.keys import printable_key
+from unstall.emulate.config.nodes import (
+    MAX_DEPTH,
+    MAX_NUMBER_CHARACTERS,
+    ExpansionLimit,
+    Node,
+    config_error,
+    parse_scalar,
+)
 
 MAX_BYTES = 1 << 20
 
-_PARSER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _TAG = "tag:yaml.org,2002:"
 _TYPED = {_TAG + name for name in ("bool", "int", "float", "null")}
 _KNOWN_TAGS = {None, "!", *_TYPED, *(_TAG + name for name in ("str", "map", "seq"))}
 _LAYOUT = re.compile(r"^[ \t\xa0]*(?:-[ \t\xa0]+)?(?:\w+:[ \t\xa0]+)?", re.MULTILINE)
 _INDENT = re.compile(r"^( +)\w", re.MULTILINE)
-_WIDEST_TAB = 8
+_WIDEST_TAB_COLUMNS = 8
 
 
-def load(path: Path) -> Node:
-    """A map. Raises UsageError."""
-    text = _text_of(path)
+def read_yaml(path: Path) -> Node:
+    """Read a file that holds one YAML map. Raises UsageError."""
+    text = _read_text(path)
     try:
-        documents = _Reader(text, str(path)).documents()
+        documents = _NodeBuilder(text, str(path)).documents()
     except yaml.YAMLError as error:
         # The error's own text quotes the line, which could hold a secret.
         mark = getattr(error, "problem_mark", None)
         cause = getattr(error, "problem", None) or "it has control characters"
         place = f"{path}, line {mark.line + 1}" if mark else str(path)
-        raise refusal(place, f"not valid YAML: {cause}. Check the indentation, colons and quotes.") from None
+        raise config_error(place, f"not valid YAML: {cause}. Check the indentation, colons and quotes.") from None
     if len(documents) > 1:
-        raise refusal(documents[1].place, "a second YAML document starts here. Keep one workload in a file.")
+        raise config_error(documents[1].place, "a second YAML document starts here. Keep one workload in a file.")
     if not documents or not isinstance(documents[0].value, dict):
-        found = "empty" if not documents else "not a map of keys"
-        raise refusal(str(path), f"the file is {found}. A workload has sections such as `dataset:` and `reader:`.")
+        content = "empty" if not documents else "not a map of keys"
+        raise config_error(
+            str(path), f"the file is {content}. A workload has sections such as `dataset:` and `reader:`."
+        )
     return documents[0]
 
 
-def _text_of(path: Path) -> str:
+def _read_text(path: Path) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise refusal(
+            raise config_error(
                 str(path), f"the file is too large for a workload (over {MAX_BYTES:,} bytes). Check the path."
             )
-        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
+        text = data.decode("utf-8-sig")
     except OSError as error:
-        raise refusal(str(path), f"cannot be read: {error.strerror}. Check the path.") from None
+        raise config_error(str(path), f"cannot be read: {error.strerror}. Check the path.") from None
     except UnicodeError:
-        raise refusal(str(path), "the file is not UTF-8 or UTF-16 text. Save it as UTF-8.") from None
+        raise config_error(str(path), "the file is not UTF-8 text. Save it as UTF-8.") from None
     # YAML lays out with spaces alone; editors put tabs there, and web pages no-break spaces. A tab is one level.
-    level = min([*map(len, _INDENT.findall(text)), _WIDEST_TAB])
+    level = min([*map(len, _INDENT.findall(text)), _WIDEST_TAB_COLUMNS])
     return _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " ").expandtabs(level), text)
 
 
-class _Reader:
+class _NodeBuilder:
+    """Builds nodes from YAML events, with aliases and merge keys expanded."""
+
     def __init__(self, text: str, name: str) -> None:
-        self._events: Iterator[Any] = yaml.parse(text, _PARSER)
+        self._events: Iterator[Any] = yaml.parse(text, YAML_LOADER)
         self._name = name
         self._anchors: dict[str, Node] = {}
-        self._budget = Budget("aliases")
+        self._limit = ExpansionLimit("aliases")
         self._scalars: Any = yaml.SafeLoader("")
 
     def documents(self) -> list[Node]:
-        found = (self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent))
-        return [node for node in found if node.value is not None]
+        nodes = (self._node(event, 0) for event in self._events if isinstance(event, yaml.NodeEvent))
+        return [node for node in nodes if node.value is not None]
 
     def _node(self, event: Any, depth: int) -> Node:
         place = f"{self._name}, line {event.start_mark.line + 1}"
         if isinstance(event, yaml.AliasEvent):
             if event.anchor not in self._anchors:
-                raise refusal(place, "this *alias has no finished &anchor above it. Quote the value if it is text.")
+                raise config_error(
+                    place, "this *alias has no finished &anchor above it. Quote the value if it is text."
+                )
             return self._copy(self._anchors[event.anchor], place, depth)
         self._count(place, depth, getattr(event, "value", ""))
         if event.tag not in _KNOWN_TAGS:
-            raise refusal(place, "YAML !tags are not supported. Remove the tag, or quote the value if it is text.")
+            raise config_error(place, "YAML !tags are not supported. Remove the tag, or quote the value if it is text.")
         if isinstance(event, yaml.ScalarEvent):
             node = self._scalar(event, place)
         elif isinstance(event, yaml.SequenceStartEvent):
@@ -103,27 +113,29 @@ class _Reader:
         children = self._children(depth)
         for key in children:
             if not key.is_scalar:
-                raise refusal(key.place, f"a key must be a name, not {key.shown()}. Check the colons and braces.")
+                raise config_error(
+                    key.place, f"a key must be a name, not {key.describe()}. Check the colons and braces."
+                )
             if key.text in entries:
                 first = entries[key.text].place.rpartition(", ")[2]
-                raise refusal(key.place, f"duplicate key {shown_name(key.text)}, also on {first}. Remove one.")
+                raise config_error(key.place, f"duplicate key {printable_key(key.text)}, also on {first}. Remove one.")
             value = next(children)
             entries[key.text] = Node(value.value, key.place, value.spelling)
         if merged := entries.pop("<<", None):
             for source in merged.value if isinstance(merged.value, list) else [merged]:
                 if not isinstance(source.value, dict):
-                    raise refusal(merged.place, "<< merges maps only. Give it the alias of a map.")
+                    raise config_error(merged.place, "<< merges maps only. Give it the alias of a map.")
                 for name, value in source.value.items():
                     entries.setdefault(name, value)
         return entries
 
     def _scalar(self, event: Any, place: str) -> Node:
         text = event.value
-        if not (event.implicit[0] or event.tag in _TYPED) or len(text) > MAX_NUMBER_LENGTH:
+        if not (event.implicit[0] or event.tag in _TYPED) or len(text) > MAX_NUMBER_CHARACTERS:
             return Node(text, place)
         tag = self._scalars.resolve(yaml.ScalarNode, text, (True, False))
         if tag not in _TYPED:
-            return scalar_of(text, place)  # Hydra reads 1e-3 as a number, though YAML 1.1 does not
+            return parse_scalar(text, place)  # Hydra reads 1e-3 as a number, though YAML 1.1 does not
         try:
             return Node(self._scalars.construct_object(yaml.ScalarNode(tag, text)), place, text)
         except ValueError:  # such as 0x_
@@ -139,6 +151,6 @@ class _Reader:
         return Node(value, node.place, node.spelling)
 
     def _count(self, place: str, depth: int, text: str) -> None:
-        self._budget.spend(place, len(text))
+        self._limit.count_value(place, len(text))
         if depth > MAX_DEPTH:
-            raise refusal(place, f"nested more than {MAX_DEPTH} deep, which no workload is. Check the file.")
+            raise config_error(place, f"nested more than {MAX_DEPTH} deep, which no workload is. Check the file.")

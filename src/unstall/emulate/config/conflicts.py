@@ -7,26 +7,25 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from unstall.emulate.config import keys
-from unstall.emulate.config.nodes import refusal
-from unstall.emulate.config.values import MAX_SAMPLE_BYTES
-from unstall.emulate.config.workload import Dataset, Workload
+from unstall.emulate.config.nodes import config_error
+from unstall.emulate.config.workload import MAX_SAMPLE_BYTES, Dataset, Workload
 
-_MAX_DIMENSIONS = 30
+_MAX_DIMENSIONS = 30  # NumPy 1 and HDF5 allow 32, and a file adds the samples' own
 
 _Conflict = tuple[str, str]
 """The keys involved, with spaces between them, and the message."""
 
 
-def check(workload: Workload, places: Mapping[str, str], fallback: str) -> None:
-    """`places` says where keys were set. Raises UsageError."""
-    conflicts = (*_names(workload), *_reading(workload), *_shapes(workload), *_columns(workload))
-    for involved, message in (*conflicts, *_checkpoints(workload, places)):
+def check_conflicts(workload: Workload, places: Mapping[str, str], fallback: str) -> None:
+    """Raise UsageError at the first conflict, naming the `places` of its keys, or `fallback` if none was set."""
+    conflicts = (*_check_names(workload), *_check_reader(workload), *_check_shapes(workload), *_check_columns(workload))
+    for involved, message in (*conflicts, *_check_checkpoints(workload, places)):
         where = dict.fromkeys(places[key] for key in involved.split() if key in places)
-        raise refusal("; ".join(where) or fallback, message)
+        raise config_error("; ".join(where) or fallback, message)
 
 
-def notes(workload: Workload) -> Iterator[str]:
-    """About phases that will not run."""
+def describe_idle_phases(workload: Workload) -> Iterator[str]:
+    """Yield a note for each phase that is asked for but will not run."""
     workflow = workload.workflow
     if not (workflow.train or workflow.generate_data or workflow.checkpoint):
         yield "workload.workflow has generate_data, train and checkpoint all off, so there is nothing to run."
@@ -34,7 +33,7 @@ def notes(workload: Workload) -> Iterator[str]:
         yield "workload.workflow.evaluation has no effect while train is off."
 
 
-def _names(workload: Workload) -> Iterator[_Conflict]:
+def _check_names(workload: Workload) -> Iterator[_Conflict]:
     dataset = workload.dataset
     parts = {"model.name": workload.model.name, "output.log_file": workload.output.log_file}
     for key, name in {**parts, "dataset.file_prefix": f"{dataset.file_prefix}_"}.items():
@@ -46,7 +45,7 @@ def _names(workload: Workload) -> Iterator[_Conflict]:
             yield key, f"workload.{key} is empty, perhaps from an unset shell variable. Name a folder."
 
 
-def _reading(workload: Workload) -> Iterator[_Conflict]:
+def _check_reader(workload: Workload) -> Iterator[_Conflict]:
     if not workload.workflow.train:
         return
     loader, framework, format_ = workload.reader.data_loader, workload.framework, workload.dataset.format
@@ -68,7 +67,7 @@ def _reading(workload: Workload) -> Iterator[_Conflict]:
         yield "reader.odirect storage.storage_type", f"odirect needs a file system, not {store}. Turn it off."
 
 
-def _shapes(workload: Workload) -> Iterator[_Conflict]:
+def _check_shapes(workload: Workload) -> Iterator[_Conflict]:
     dataset, dims = workload.dataset, workload.dataset.record_dims
     shapes = {"dataset.record_dims": dims, "reader.transformed_record_dims": workload.reader.transformed_record_dims}
     for key, shape in shapes.items():
@@ -88,10 +87,10 @@ def _shapes(workload: Workload) -> Iterator[_Conflict]:
             f"({dims[0]}). Change one of them.",
         )
     if dataset.format in ("jpeg", "png"):
-        yield from _image(dataset)
+        yield from _check_image(dataset)
 
 
-def _image(dataset: Dataset) -> Iterator[_Conflict]:
+def _check_image(dataset: Dataset) -> Iterator[_Conflict]:
     start = f"a {dataset.format} sample is an 8-bit greyscale image"
     if len(dataset.record_dims) > 2:
         yield "dataset.format dataset.record_dims", f"{start}. Give record_dims two dimensions, or use npy."
@@ -99,7 +98,7 @@ def _image(dataset: Dataset) -> Iterator[_Conflict]:
         yield "dataset.format dataset.record_element_type", f"{start}. Set record_element_type to uint8, or use npy."
 
 
-def _columns(workload: Workload) -> Iterator[_Conflict]:
+def _check_columns(workload: Workload) -> Iterator[_Conflict]:
     columns, chosen = workload.dataset.parquet.columns, workload.storage.storage_options.columns
     names = Counter(column.name for column in columns)
     if twice := [name for name, count in names.items() if count > 1]:
@@ -109,11 +108,11 @@ def _columns(workload: Workload) -> Iterator[_Conflict]:
     if workload.dataset.format == "parquet" and workload.workflow.generate_data:
         names = names or Counter(["data"])  # someone else's files may have any
     if names and (absent := [name for name in chosen if name not in names]):
-        advice = keys.suggestion(absent[0], names)
+        advice = keys.list_choices(absent[0], names)
         yield "storage.storage_options.columns", f"dataset.parquet.columns has no column {absent[0]!r}. {advice}"
 
 
-def _checkpoints(workload: Workload, places: Mapping[str, str]) -> Iterator[_Conflict]:
+def _check_checkpoints(workload: Workload, places: Mapping[str, str]) -> Iterator[_Conflict]:
     checkpoint = workload.checkpoint
     if 0 < checkpoint.num_checkpoints_write < checkpoint.num_checkpoints_read:
         yield (
