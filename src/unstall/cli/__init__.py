@@ -8,20 +8,23 @@ from typing import Any
 import click
 
 from unstall.cli import screen
-from unstall.cli.bench import bench, tune
-from unstall.cli.compare import check, compare, history
+from unstall.cli.bench import bench
+from unstall.cli.check import check
+from unstall.cli.compare import compare
 from unstall.cli.demo import demo
 from unstall.cli.emulate import emulate
+from unstall.cli.history import history
 from unstall.cli.report import report
 from unstall.cli.run import run
 from unstall.cli.screen import print_error
 from unstall.cli.top import top
+from unstall.cli.tune import tune
 from unstall.common.errors import UnstallError
 from unstall.common.version import VERSION
 
 
 class _Commands(click.Group):
-    """Lists them in the order in which they are needed, and masks the arguments that click's errors repeat."""
+    """A group that lists its commands in the order of use, and masks the arguments that click's errors repeat."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(self.commands)

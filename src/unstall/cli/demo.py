@@ -8,21 +8,20 @@ from typing import TYPE_CHECKING
 
 import click
 
-from unstall.cli import screen
-from unstall.cli.flags import output_options
+from unstall.cli import flags, screen
 
 if TYPE_CHECKING:
     from unstall.analysis.result import Report
 
 
 @click.command(short_help="Profile a slow training script, and then its fix.")
-@output_options
+@flags.folder
 def demo(output: Path | None, force: bool) -> None:
     """Profile a slow training script, fix it, and show the predicted gain beside the measured one."""
     from unstall.api.runs import load
     from unstall.demo import scenario
 
-    with scenario.prepared(output, force=force, progress=lambda line: screen.write(line, sys.stderr)) as prepared:
+    with scenario.prepare_demo(output, force=force, progress=lambda line: screen.write(line, sys.stderr)) as prepared:
         slow = load(prepared.run(fixed=False))
         screen.write("", sys.stdout)
         screen.show(slow, sys.stdout)
@@ -30,11 +29,11 @@ def demo(output: Path | None, force: bool) -> None:
         fixed = load(prepared.run(fixed=True))
         screen.write("", sys.stdout)
         screen.show(fixed, sys.stdout)
-        screen.write(f"\n{_gain(slow, fixed)}", sys.stdout)
+        screen.write(f"\n{_describe_gain(slow, fixed)}", sys.stdout)
         screen.write(f"The script and both runs are in {prepared.folder}. Next: unstall run your_script.py", sys.stderr)
 
 
-def _gain(slow: Report, fixed: Report) -> str:
+def _describe_gain(slow: Report, fixed: Report) -> str:
     from unstall.common import units
     from unstall.report.advice import describe_change
 

@@ -1,4 +1,4 @@
-"""Refuse an argument of the wrong kind by its name, before any work is done. It needs the standard library only."""
+"""Check the arguments of the public functions, so that a wrong one is refused by name before any work is done."""
 
 from __future__ import annotations
 
@@ -11,28 +11,28 @@ from typing import Any
 from unstall.common.errors import UsageError
 
 
-def wrong(name: str, wanted: str, value: object) -> UsageError:
-    """The error to raise."""
+def argument_error(name: str, wanted: str, value: object) -> UsageError:
+    """Return the error for an argument `name` whose value is not what is `wanted`."""
     return UsageError(f"{name} must be {wanted}, not {reprlib.repr(value)}.")
 
 
-def path(name: str, value: object) -> Path:
-    """Raises UsageError."""
+def check_path(name: str, value: object) -> Path:
+    """Return the argument `name` as a path, or raise UsageError."""
     text = os.fspath(value) if isinstance(value, (str, os.PathLike)) else None
     if not isinstance(text, str) or "\0" in text:
-        raise wrong(name, "a path", value)
+        raise argument_error(name, "a path", value)
     return Path(text)
 
 
-def mapping(name: str, value: object, example: str) -> Mapping[str, Any]:
-    """An empty one for None. Raises UsageError."""
+def check_mapping(name: str, value: object, example: str) -> Mapping[str, Any]:
+    """Return the argument `name` as a mapping with text keys, which is empty for None, or raise UsageError."""
     if value is None:
         return {}
     if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
-        raise wrong(name, f"a mapping of names to values, as in {example}", value)
+        raise argument_error(name, f"a mapping of names to values, as in {example}", value)
     return value
 
 
-def tags(value: object) -> Mapping[str, object]:
-    """Raises UsageError."""
-    return mapping("tags", value, '{"disk": "ssd"}')
+def check_tags(value: object) -> Mapping[str, object]:
+    """Return the argument `tags` as a mapping, or raise UsageError."""
+    return check_mapping("tags", value, '{"disk": "ssd"}')

@@ -8,8 +8,8 @@ from typing import Any
 from unstall.common.errors import UnstallError
 
 
-def need(module: str, extra: str, purpose: str) -> Any:
-    """The module. Raises UnstallError with the command that installs it."""
+def import_extra(module: str, extra: str, purpose: str) -> Any:
+    """Import a module. If it is missing, raise UnstallError with the command that installs its extra."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

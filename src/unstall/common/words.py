@@ -7,11 +7,11 @@ from collections.abc import Iterable
 
 
 def printable(text: str) -> str:
-    """With a `?` for each character that could break a line or command a terminal."""
+    """Replace each character that could break a line or command a terminal with `?`."""
     return text if text.isprintable() else "".join(c if c.isprintable() else "?" for c in text)
 
 
 def did_you_mean(word: str, known: Iterable[str]) -> str:
-    """The question, or nothing if none is near."""
+    """Return a question that suggests the known word nearest to `word`, or an empty string if none is near."""
     near = difflib.get_close_matches(word, list(known), n=1)
     return f"Did you mean {near[0]}?" if near else ""

@@ -50,7 +50,7 @@ class Demo:
 
 
 @contextlib.contextmanager
-def prepared(folder: Path | None, *, force: bool, progress: Callable[[str], None]) -> Iterator[Demo]:
+def prepare_demo(folder: Path | None, *, force: bool, progress: Callable[[str], None]) -> Iterator[Demo]:
     """Put the script in `folder`, where the user can read the lines that the report names, and make the photos."""
     if missing := [name for name, module in (("torch", "torch"), ("Pillow", "PIL")) if find_spec(module) is None]:
         raise UnstallError(
@@ -76,7 +76,7 @@ def prepared(folder: Path | None, *, force: bool, progress: Callable[[str], None
 
 
 def _make_photos(folder: Path) -> None:
-    """A red, green or blue disc on a mottled ground; the file's name starts with the colour's number."""
+    """Write photos of a red, green or blue disc on a mottled ground. A name starts with the colour's number."""
     from PIL import Image, ImageDraw
 
     random = np.random.default_rng(0)

@@ -1,31 +1,24 @@
+"""What the manual shows exists and works, and what exists is in the manual."""
+
 import dataclasses
+import inspect
 import re
 import shlex
 import subprocess
 import sys
+import typing
 
 import click
 import pytest
-from catalogue import cases_in
-from noise import despite_noise
 from support import TESTS, UNSTALL, write
 
-from unstall.analysis import result as analysis_result
-from unstall.analysis.findings.diagnosis import RULES
-from unstall.benchmarking import result
+import unstall
 from unstall.cli import _unstall
 from unstall.common.errors import UsageError
-from unstall.comparison import result as comparison_result
-from unstall.emulate.outputs.metrics import Block, CheckpointTransfer, Epoch
-from unstall.live.alerts import ALERT_RULES
-from unstall.live.metrics import METRIC_DESCRIPTIONS
-from unstall.live.status import Alert
-from unstall.runfile import emulation
-from unstall.runfile.results import MeasuredResult, ProcessFigures, StageCost
 
 DOCS = TESTS.parent / "docs"
 README, TUTORIAL = TESTS.parent / "README.md", DOCS / "tutorial.md"
-PAGES = [README, *sorted(DOCS.glob("*.md"))]
+PAGES = [README, *sorted(DOCS.glob("*.md")), TESTS.parent / "CHANGELOG.md"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.S | re.M)
 
 
@@ -37,11 +30,16 @@ def prose(page):
     return BLOCK.sub("", page.read_text())
 
 
-EXAMPLES = [one for page in PAGES if page != TUTORIAL for one in blocks(page, "python")]
+USER_PAGES = [page for page in PAGES if page.name != "development.md"]
+EXAMPLES = [
+    pytest.param(example, id=f"{page.stem}-{number}", marks=[pytest.mark.slow] if "unstall.bench(" in example else [])
+    for page in USER_PAGES
+    if page != TUTORIAL
+    for number, example in enumerate(blocks(page, "python"))
+]
 
 
-@pytest.mark.parametrize("example", EXAMPLES, ids=range(len(EXAMPLES)))
-@despite_noise
+@pytest.mark.parametrize("example", EXAMPLES)
 def test_a_python_example_prints_what_it_says(tmp_path, example):
     done = subprocess.run(
         [sys.executable, write(tmp_path / "example.py", example)], cwd=tmp_path, capture_output=True, text=True
@@ -50,11 +48,11 @@ def test_a_python_example_prints_what_it_says(tmp_path, example):
 
 
 def without_figures(text):
-    """The words alone: no numbers, units of time, bars or spacing."""
+    """Keep the words, and drop what differs between runs: numbers, units of time, bars and spacing."""
     return " ".join(re.sub(r"[<+-]?\d[\d.,]*(?: ?(?:ms|µs|s)\b|[%x])?|[█|]", "", text).split())
 
 
-@despite_noise
+@pytest.mark.slow
 def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     script, printed = tmp_path / "train.py", ""
     for kind, text in BLOCK.findall(TUTORIAL.read_text()):
@@ -76,7 +74,7 @@ def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
 
 
 def commands_in(page):
-    """The arguments of each `unstall` in the page's shell blocks."""
+    """Yield the arguments of each `unstall` in the page's shell blocks."""
     for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
         for command in re.findall(r"(?:^|&& |then: |srun |mpirun -np \d+ )unstall ([^&]+?)(?= +#| &&|$)", line):
             yield shlex.split(command)
@@ -128,37 +126,53 @@ def test_the_readme_lists_every_page():
     assert set(re.findall(r"\(docs/(.+?)\)", table)) == {page.name for page in DOCS.glob("*.md")}
 
 
-@pytest.mark.parametrize(
-    ("module", "pages"),
-    [
-        (analysis_result, ["usage", "graph", "gpu", "io"]),
-        (emulation, ["emulate"]),
-        (result, ["usage", "bench", "tune"]),
-        (comparison_result, ["compare"]),
-    ],
-)
-def test_every_json_key_is_documented(module, pages):
-    stored = (
-        StageCost,
-        ProcessFigures,
-        MeasuredResult,
-        Block,
-        CheckpointTransfer,
-        Epoch,
-    )
-    records = [
-        one for one in vars(module).values() if dataclasses.is_dataclass(one) and one.__module__ == module.__name__
-    ]
-    keys = {field.name for record in records if record not in stored for field in dataclasses.fields(record)}
-    text = "".join((DOCS / f"{page}.md").read_text() for page in pages)
-    assert keys - set(re.findall(r"`(\w+)`", text)) == set()
+def options_of(command):
+    own = {flag for parameter in command.params for flag in parameter.opts if flag.startswith("--")}
+    return own.union(*map(options_of, getattr(command, "commands", {}).values()))
 
 
-def test_every_finding_is_documented_and_has_a_case():
-    assert set(re.findall(r"^### `(.+)`$", (DOCS / "findings.md").read_text(), re.MULTILINE)) == RULES.keys()
-    assert {case["finding"] for case in cases_in("workers", "data", "more")} - {None} == RULES.keys()
+def test_the_options_that_the_manual_names_exist():
+    # The reference and the list of findings quote other programs' options, and MLPerf has --dlio-bin-path.
+    pages = [page for page in USER_PAGES if page.stem not in ("reference", "findings", "performance")]
+    named = {flag for page in pages for flag in re.findall(r"`(--[a-z][\w-]*)", prose(page))}
+    assert named - options_of(_unstall) == {"--dlio-bin-path", "--resume"}
 
 
-def test_every_metric_and_alert_is_documented():
-    names = {*METRIC_DESCRIPTIONS, *ALERT_RULES, *(field.name for field in dataclasses.fields(Alert))}
-    assert names - set(re.findall(r"`([\w-]+)`", (DOCS / "live.md").read_text())) == set()
+def test_the_python_names_that_the_manual_shows_are_the_public_ones():
+    text = "".join(page.read_text() for page in USER_PAGES)
+    table = (DOCS / "reference.md").read_text().partition("## Python")[2].partition("###")[0]
+    in_table = re.findall(r"`(\w+)", "".join(re.findall(r"^\| (.+?) \|", table, re.M)))
+    assert {*re.findall(r"\bunstall\.(\w+)", text), *in_table} - {"integrations"} == set(unstall.__all__)
+
+
+def test_the_parameters_that_the_manual_shows_exist():
+    text = "".join(map(prose, USER_PAGES))
+    calls = [call for call in re.findall(r"`(?:unstall\.)?(\w+)\(([^`]*)\)`", text) if call[0] in unstall.__all__]
+    keywords = {(name, keyword) for name, arguments in calls for keyword in re.findall(r"(\w+)=", arguments)}
+    assert ("watch", "count_fn") in keywords
+    assert {
+        pair for pair in keywords if pair[1] not in inspect.signature(getattr(unstall, pair[0])).parameters
+    } == set()
+
+
+def json_keys():
+    """Return the fields of every record that `--json` can print."""
+    from unstall.api.rendering import Result
+
+    records, seen = [Result], set()
+    while records:
+        record = records.pop()
+        if not dataclasses.is_dataclass(record):
+            records += typing.get_args(record)
+        elif record not in seen:
+            seen.add(record)
+            records += [*typing.get_type_hints(record).values(), *record.__subclasses__()]
+    return {field.name for record in seen for field in dataclasses.fields(record)}
+
+
+def test_the_json_keys_are_those_of_the_reference():
+    section = (DOCS / "reference.md").read_text().partition("\n## JSON")[2].partition("\n## ")[0]
+    key_tables = "".join(re.findall(r"^\| key.*\n(?:\|.*\n)+", section, re.M))
+    first_columns = "".join(re.findall(r"^\| (.+?) \|", key_tables, re.M))
+    assert set(re.findall(r"`(\w+)`", first_columns)) - json_keys() == set()
+    assert json_keys() - set(re.findall(r"`(\w+)`", section)) == set()

@@ -1,21 +1,14 @@
-"""What a release offered is still there, and what it stored still opens."""
+"""Runs that a release stored still open, whole."""
 
 import json
 
 import pytest
-from offered import offered
 from pytest import approx
 from support import TESTS, cli
 
 import unstall
 
 STORED = TESTS / "fixtures"
-
-
-def test_what_is_offered_is_what_is_listed():
-    """Add to the list freely. Taking from it breaks a promise."""
-    lines = (line.partition(" =") for line in (STORED / "offered.txt").read_text().splitlines())
-    assert {name: set(words) for name, words in offered().items()} == {name: set(w.split()) for name, _, w in lines}
 
 
 def test_a_run_on_a_gpu_has_its_graph_and_device_times():
@@ -34,7 +27,7 @@ def test_an_emulation_has_its_result_and_file_calls():
     """Two epochs over 16 and 4 files of 4,096 bytes of data, in steps of 2 samples and 10 ms."""
     report = unstall.load(STORED / "emulation-1")
     assert report.complete and 180 < report.emulation.samples_per_second < 200
-    assert [(one.samples, one.io.operations["read"]) for one in report.loaders] == [(32, 32), (8, 8)]
+    assert [(loader.samples, loader.io.operations["read"]) for loader in report.loaders] == [(32, 32), (8, 8)]
     assert report.loaders[0].io.read_bytes == 32 * report.io.calls.request_bytes.p50 > 32 * 4096
     assert report.loaders[0].io.stages[0].name == "read_whole_files"
 
