@@ -14,6 +14,7 @@ from support import TESTS, UNSTALL, write
 
 import unstall
 from unstall.cli import _unstall
+from unstall.cli.postprocess import postprocess
 from unstall.common.errors import UsageError
 
 DOCS = TESTS.parent / "docs"
@@ -135,13 +136,13 @@ def test_the_options_that_the_manual_names_exist():
     # The reference and the list of findings quote other programs' options, and MLPerf has --dlio-bin-path.
     pages = [page for page in USER_PAGES if page.stem not in ("reference", "findings", "performance")]
     named = {flag for page in pages for flag in re.findall(r"`(--[a-z][\w-]*)", prose(page))}
-    assert named - options_of(_unstall) == {"--dlio-bin-path", "--resume"}
+    assert named - options_of(_unstall) - options_of(postprocess) == {"--dlio-bin-path", "--resume"}
 
 
 def test_the_python_names_that_the_manual_shows_are_the_public_ones():
     text = "".join(page.read_text() for page in USER_PAGES)
     table = (DOCS / "reference.md").read_text().partition("## Python")[2].partition("###")[0]
-    in_table = re.findall(r"`(\w+)", "".join(re.findall(r"^\| (.+?) \|", table, re.M)))
+    in_table = re.findall(r"`(\w+)", " ".join(re.findall(r"^\| (`.+?) \|", table, re.M)))
     assert {*re.findall(r"\bunstall\.(\w+)", text), *in_table} - {"integrations"} == set(unstall.__all__)
 
 
@@ -150,9 +151,8 @@ def test_the_parameters_that_the_manual_shows_exist():
     calls = [call for call in re.findall(r"`(?:unstall\.)?(\w+)\(([^`]*)\)`", text) if call[0] in unstall.__all__]
     keywords = {(name, keyword) for name, arguments in calls for keyword in re.findall(r"(\w+)=", arguments)}
     assert ("watch", "count_fn") in keywords
-    assert {
-        pair for pair in keywords if pair[1] not in inspect.signature(getattr(unstall, pair[0])).parameters
-    } == set()
+    for name, keyword in keywords:
+        assert keyword in inspect.signature(getattr(unstall, name)).parameters, name
 
 
 def json_keys():

@@ -73,7 +73,7 @@ def _find_saved_config(folder: Path, hydra_folder: str | None) -> Path | None:
     if os.path.isfile(path):
         return path
     if hydra_folder:
-        raise UsageError(f"{path} is missing. Correct --hydra-folder, or leave it out to have the folder candidates.")
+        raise UsageError(f"{path} is missing. Correct --hydra-folder, or leave it out to have the folder found.")
     candidates = sorted(candidate for candidate in folder.glob(f"*/{_CONFIG}") if os.path.isfile(candidate))
     if len(candidates) > 1:
         choices = ", ".join(candidate.parent.name for candidate in candidates[:5])
