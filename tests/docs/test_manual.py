@@ -14,7 +14,7 @@ from support import TESTS, UNSTALL, write
 
 import unstall
 from unstall.cli import _unstall
-from unstall.cli.postprocess import postprocess
+from unstall.cli.emulate import postprocess
 from unstall.common.errors import UsageError
 
 DOCS = TESTS.parent / "docs"

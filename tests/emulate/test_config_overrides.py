@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from unstall.common.errors import UsageError
+from unstall.common.masking.text import mask_command
 from unstall.emulate.config.overrides import parse_override
-from unstall.runfile import masking
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=50)
 NAMES = st.text("abXY_", min_size=1, max_size=4)
@@ -127,7 +127,7 @@ def test_a_malformed_override_is_refused(argument, cause):
 
 
 def masked(override):
-    return masking.command([override], lenient=True)[0]
+    return mask_command([override], lenient=True)[0]
 
 
 @seeded

@@ -12,8 +12,9 @@ from dataclasses import replace
 import pytest
 
 from unstall.common.errors import UnstallError
-from unstall.emulate.config import editing, loading
+from unstall.emulate.config.editing import find_node
 from unstall.emulate.config.workload import Dataset, Reader, Workload
+from unstall.emulate.config.yaml_file import read_yaml
 from unstall.emulate.data import formats, generation, marker, writers
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.storage.base import LocalStore
@@ -81,7 +82,7 @@ def test_names_are_those_of_dlio(tmp_path):
     assert made.keys() > {*train, "valid/a%s_1_of_2.tfrecord", "index/train/a%s_07_of_10.tfrecord.idx"}
     assert len(made) == 25
     assert reports[-1] == (12, 12, written) and written == sum(map(len, made.values())) - len(made[marker.NAME])
-    files = pickle.loads(pickle.dumps(editing.find(workload, "train")))
+    files = pickle.loads(pickle.dumps(find_node(workload, "train")))
     assert list(files) == [f"{tmp_path}/100%d/{name}" for name in train]
     assert (files[-1], files[1:3], files.warning) == (list(files)[9], list(files)[1:3], None)
 
@@ -131,7 +132,7 @@ def test_a_writing_process_that_is_told_to_stop_leaves_the_data_unfinished(tmp_p
     )
     with pytest.raises(UnstallError, match="told to stop"):
         generate(workload_in(tmp_path))
-    assert not loading.load(LocalStore(str(tmp_path))).finished
+    assert not read_yaml(LocalStore(str(tmp_path))).finished
 
 
 def test_one_ranks_failure_ends_all_and_the_data_is_refused(tmp_path, monkeypatch):
@@ -139,7 +140,7 @@ def test_one_ranks_failure_ends_all_and_the_data_is_refused(tmp_path, monkeypatc
     errors = [str(one.exception()) for one in on_ranks(2, lambda ranks: generate(workload_in(tmp_path), ranks))]
     assert all(error.startswith("Rank 1") and "img_05_of_10" in error for error in errors)
     with pytest.raises(UnstallError, match=r"did not finish.*generate_data=true"):
-        editing.find(workload_in(tmp_path), "train")
+        find_node(workload_in(tmp_path), "train")
 
 
 def test_an_interrupt_stops_a_large_file_and_leaves_none_of_it(tmp_path, monkeypatch):
@@ -203,7 +204,7 @@ def test_a_file_written_over_ours_is_no_longer_ours(tmp_path):
     larger = workload_in(tmp_path, record_length_bytes=900)
     with pytest.raises(UnstallError, match=r"img_00_of_10\.npz was changed"):
         generate(larger)
-    assert "replaced or copied" in editing.find(larger, "train").warning
+    assert "replaced or copied" in find_node(larger, "train").warning
     generation.remove(workload_in(tmp_path))
     assert contents(tmp_path) == {"train/img_00_of_10.npz": b"theirs"}
 
@@ -252,7 +253,7 @@ def test_too_little_disk_is_refused_but_replaced_files_count_as_free(tmp_path, m
 def test_data_that_is_not_the_workloads_is_refused(tmp_path, keys, message):
     generate(workload_in(tmp_path))
     with pytest.raises(UnstallError, match=message):
-        editing.find(workload_in(tmp_path, **keys), "train")
+        find_node(workload_in(tmp_path, **keys), "train")
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"finished": true}', "[" * 100_000])
@@ -264,7 +265,7 @@ def test_a_damaged_marker_is_named(tmp_path, text):
 
 def test_part_of_a_larger_dataset_is_used_with_a_warning(tmp_path):
     generate(workload_in(tmp_path))
-    files = editing.find(workload_in(tmp_path, num_files_train=2, record_length_bytes=400.7), "train")
+    files = find_node(workload_in(tmp_path, num_files_train=2, record_length_bytes=400.7), "train")
     assert [os.path.basename(path) for path in files] == ["img_00_of_10.npz", "img_01_of_10.npz"]
     assert "has 10 npz files; only 2 are used" in files.warning
 
@@ -272,21 +273,21 @@ def test_part_of_a_larger_dataset_is_used_with_a_warning(tmp_path):
 def test_any_names_are_found_and_sorted_by_base_name(tmp_path):
     plant(tmp_path, "train/dog/é.JPEG", "train/dog/a.jpeg", "train/cat/b.jpeg", "train/cat/._b.jpeg", "train/cat/c.txt")
     workload = workload_in(tmp_path, format="jpeg", num_files_train=3, num_subfolders_train=2)
-    files = pickle.loads(pickle.dumps(editing.find(workload, "train")))
+    files = pickle.loads(pickle.dumps(find_node(workload, "train")))
     assert list(files) == [f"{tmp_path}/train/{name}" for name in ("dog/a.jpeg", "cat/b.jpeg", "dog/é.JPEG")]
     with pytest.raises(UnstallError, match=r"has 2 subfolders.*Set it to 2"):
-        editing.find(workload_in(tmp_path, format="jpeg"), "train")
+        find_node(workload_in(tmp_path, format="jpeg"), "train")
     with pytest.raises(UnstallError, match=r"valid has 0 jpeg files.*generate_data=true"):
-        editing.find(workload, "valid")
+        find_node(workload, "valid")
 
 
 def test_skip_listing_checks_some_names_and_keeps_none(tmp_path):
     workload = workload_in(tmp_path, num_files_train=10**6, skip_listing=True, listing_validation_interval=400_000)
     plant(tmp_path, *(f"train/img_{number:07}_of_1000000.npz" for number in (0, 800_000, 999_999)))
     with pytest.raises(UnstallError, match=r"img_0400000_of_1000000\.npz is missing"):
-        editing.find(workload, "train")
+        find_node(workload, "train")
     plant(tmp_path, "train/img_0400000_of_1000000.npz")
-    files = editing.find(workload, "train")
+    files = find_node(workload, "train")
     assert len(files) == 10**6 and files[123].endswith("img_0000123_of_1000000.npz")
     assert len(pickle.dumps(files)) < 1000
 
@@ -294,7 +295,7 @@ def test_skip_listing_checks_some_names_and_keeps_none(tmp_path):
 def test_a_bucket_is_resumed_and_replaced_like_a_folder(s3):
     workload = replace(workload_in("folder", num_files_train=3, num_files_eval=0, num_subfolders_train=2), storage=s3)
     total = generate(workload)
-    files = editing.find(workload, "train")
+    files = find_node(workload, "train")
     files.store.remove(files[1])
     assert (generate(workload), generate(workload)) == (total / 3, 0)
     generate(replace(workload_in("folder", num_files_train=1, num_files_eval=0), storage=s3))

@@ -22,7 +22,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from PIL import Image
 
 from unstall.common.errors import UnstallError, UsageError
-from unstall.emulate.config import editing
+from unstall.emulate.config.editing import find_node
 from unstall.emulate.config.workload import (
     Column,
     Dataset,
@@ -54,7 +54,7 @@ def workload_in(folder, format, **keys):
 def generated(folder, format, storage=None, **keys):
     workload = replace(workload_in(folder, format, **keys), storage=storage or Storage())
     generation.generate(workload, Ranks(), lambda *_: None, print)
-    return workload, editing.find(workload, "train")
+    return workload, find_node(workload, "train")
 
 
 def reading_with(workload, **keys):
@@ -161,7 +161,7 @@ def test_compressibility_is_the_part_that_is_zeros(tmp_path):
 
 def test_shapes_with_a_spread_are_those_of_dlio(tmp_path):
     workload, files = generated(tmp_path, "npz", num_files_eval=1, record_length_bytes_stdev=3000)
-    archives = [np.load(path) for path in (*files, *editing.find(workload, "valid"))]
+    archives = [np.load(path) for path in (*files, *find_node(workload, "valid"))]
     assert [one["x"].shape for one in archives] == [(119, 110, 3), (76, 99, 3), (109, 89, 3)]
     assert (archives[0]["y"].tolist(), archives[0]["y"].dtype) == ([0, 0, 0], np.int64)
 
@@ -261,7 +261,7 @@ def test_files_from_elsewhere_are_read(tmp_path, format, plant):
     (tmp_path / "train").mkdir()
     plant(tmp_path / "train" / f"theirs.{format}")
     workload = workload_in(tmp_path, format, num_files_train=1)
-    files = editing.find(workload, "train")
+    files = find_node(workload, "train")
     assert decoded(workload, files) == PLANTED.reshape(3, 4).tolist()
     assert read(workload, files, range(3), decode=False) == read(workload, files, range(3))
     more = replace(workload, dataset=replace(workload.dataset, num_samples_per_file=5))

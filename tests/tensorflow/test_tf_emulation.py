@@ -10,7 +10,7 @@ from unstall.emulate.loaders.share import Share, loader_for
 
 import unstall
 from unstall.common.errors import UnstallError
-from unstall.emulate.config import editing
+from unstall.emulate.config.editing import find_node
 from unstall.emulate.config.workload import Dataset, Reader, Workload
 from unstall.emulate.data import generation
 from unstall.emulate.ranks import Ranks
@@ -20,7 +20,7 @@ def generated(folder, format, files, **reader):
     dataset = Dataset(data_folder=str(folder), format=format, num_files_train=files, num_samples_per_file=6)
     workload = Workload(dataset=replace(dataset, record_length_bytes=400), reader=Reader(batch_size=2, **reader))
     generation.generate(workload, Ranks(), lambda *_: None, print)
-    return workload, editing.find(workload, "train")
+    return workload, find_node(workload, "train")
 
 
 def epoch(workload, files, rank=0, ranks=1):

@@ -20,7 +20,7 @@ from unstall.benchmarking.trials.factories import plain_settings, resolve_functi
 from unstall.benchmarking.trials.job import FunctionOrName
 from unstall.capture import session as capture_session
 from unstall.capture.launcher import claim, manifest, preload
-from unstall.common import arguments as checks
+from unstall.common.arguments import check_mapping, check_path, check_tags
 from unstall.common.errors import UnstallError, UsageError
 from unstall.comparison.gate import is_conclusive
 from unstall.report import breakdown
@@ -89,9 +89,9 @@ def bench(
         environment=preload.variables() if io else {},
         timeout=timeout,
     )
-    jobs = plan.plan_jobs(factories, checks.mapping("sweep", sweep, '{"num_workers": [0, 2]}'), data, template)
+    jobs = plan.plan_jobs(factories, check_mapping("sweep", sweep, '{"num_workers": [0, 2]}'), data, template)
     if csv is not None:
-        checks.path("csv", csv)
+        check_path("csv", csv)
         breakdown.append_rows(csv, [])  # refuses an unusable file before the work is done
     with _open_session(folder, force, scenario, tags) as session:
         try:
@@ -125,7 +125,7 @@ def tune(
     if run is None:
         step = TrainingStep(plan.require_number("step-time", step_time, 0, _MAX_STEP_SECONDS), cpu_share=0.0)
     else:
-        step = measure_recorded_step(checks.path("run", run))
+        step = measure_recorded_step(check_path("run", run))
     limits = TrialLimits(
         epochs=plan.MAX_EPOCHS, total_time=trial_time, step_time=step.seconds, step_on_cpu=step.cpu_share
     )
@@ -163,7 +163,7 @@ def _measure_memory(name: str, factory: plan.FactoryOrLoader, **options: Any) ->
 
 
 def _check_arguments(arguments: object) -> Mapping[str, Any]:
-    return checks.mapping("arguments", arguments, '{"batch_size": 64}')
+    return check_mapping("arguments", arguments, '{"batch_size": 64}')
 
 
 @contextlib.contextmanager
@@ -175,9 +175,9 @@ def _open_session(
         raise UsageError('The file starts a benchmark as it is imported. Put that under `if __name__ == "__main__":`.')
     program = Path(sys.argv[0] if sys.argv else "")
     command = [program.parent.name if program.name == "__main__.py" else program.name, *sys.argv[1:]]
-    labels = {str(key): str(value) for key, value in plain_settings(checks.tags(tags)).items()}
+    labels = {str(key): str(value) for key, value in plain_settings(check_tags(tags)).items()}
     trial_manifest = manifest.describe(command, (), None if scenario is None else str(scenario), labels)
-    path = None if folder is None else checks.path("folder", folder)
+    path = None if folder is None else check_path("folder", folder)
     benchmark_manifest = replace(trial_manifest, kind="benchmark")
     with claim.claimed(path, benchmark_manifest, force=force, force_name="--force, or force=True") as claimed:
         yield BenchSession(trial_manifest, claimed.folder)

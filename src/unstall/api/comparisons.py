@@ -10,7 +10,7 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from unstall.benchmarking.plan import require_number
-from unstall.common import arguments
+from unstall.common.arguments import argument_error, check_path, check_tags
 from unstall.common.errors import UsageError
 from unstall.common.masking.text import mask_tags, mask_title, mask_value
 from unstall.common.masking.words import MASK
@@ -41,7 +41,7 @@ def compare(
     if not runs:
         raise UsageError("Nothing to compare. Give a benchmark, several runs, or records.")
     if not isinstance(by, str | None):
-        raise arguments.wrong("by", "the name of one tag or setting", by)
+        raise argument_error("by", "the name of one tag or setting", by)
     wanted_tags = _parse_tags(tags)
     noise = None if noise is None else _require_fraction("noise", noise)
     tag_columns = [*wanted_tags, by] if by else list(wanted_tags)
@@ -93,7 +93,7 @@ class History:
     """A folder of results over time. It stands for that folder wherever a path is taken."""
 
     def __init__(self, folder: str | os.PathLike[str]) -> None:
-        self.path = arguments.path("folder", folder)
+        self.path = check_path("folder", folder)
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -119,7 +119,7 @@ class History:
 
 def _parse_tags(tags: Tags) -> dict[str, str]:
     """Mask the tags as stored ones are masked. One that is masked whole is refused, since it would match any value."""
-    typed = arguments.tags(tags)
+    typed = check_tags(tags)
     for key, value in typed.items():
         if str(value) != MASK and mask_value(key, str(value), lenient=True) == MASK:
             raise selection.masked_value_error(mask_title(key))
@@ -152,7 +152,7 @@ def _parse_metric(metric: object) -> Metric:
             return Metric(metric)
         return Metric(parts["name"], parts["unit"] or "", "higher" if parts["better"] == "higher" else "lower")
     if not isinstance(metric, Metric) or not isinstance(metric.name, str) or not isinstance(metric.unit, str):
-        raise arguments.wrong("metric", 'a name as in "top1:higher", a Metric, or a list of those', metric)
+        raise argument_error("metric", 'a name as in "top1:higher", a Metric, or a list of those', metric)
     if metric.better not in (None, "higher", "lower"):
         raise UsageError(f"better must be 'higher' or 'lower', not {metric.better!r}.")
     return metric

@@ -9,7 +9,7 @@ import msgspec
 from unstall.analysis.result import Report
 from unstall.benchmarking.pages import benchmark_document, memory_document
 from unstall.benchmarking.result import Benchmark, MemoryAdvice
-from unstall.common import arguments
+from unstall.common.arguments import argument_error
 from unstall.common.errors import UsageError
 from unstall.comparison.pages import check_document, comparison_document, trends_document
 from unstall.comparison.result import Check, Comparison, Trends
@@ -41,7 +41,7 @@ def render(result: Result | HasReport, format: Format = "text") -> str:
     if isinstance(result, HasReport):
         result = result.report()
     if not isinstance(result, Result):
-        raise arguments.wrong("result", "what load, bench, tune, compare, check or History.trends returns", result)
+        raise argument_error("result", "what load, bench, tune, compare, check or History.trends returns", result)
     return render_as(result, format)
 
 

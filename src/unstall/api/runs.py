@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from unstall.capture.sampler.stacks import StageLabel
-from unstall.common import arguments
+from unstall.common.arguments import check_path
 from unstall.common.masking.text import mask_label
 
 if TYPE_CHECKING:
@@ -26,7 +26,7 @@ def load(folder: str | os.PathLike[str]) -> Report:
     from unstall.report.run_pages import Origin
     from unstall.runfile import benchmark_folder, reader
 
-    path = arguments.path("folder", folder)
+    path = check_path("folder", folder)
     if benchmark_folder.is_benchmark(path):
         return load_benchmark(path)
     run = reader.read_run(path)
@@ -73,7 +73,7 @@ def record(folder: str | os.PathLike[str] | None = None, *, force: bool = False)
     """
     from unstall.capture.recording import recorded
 
-    with recorded(None if folder is None else arguments.path("folder", folder), force=force) as path:
+    with recorded(None if folder is None else check_path("folder", folder), force=force) as path:
         yield Recording(path)
 
 

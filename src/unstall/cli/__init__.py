@@ -8,17 +8,14 @@ from typing import Any
 import click
 
 from unstall.cli import screen
-from unstall.cli.bench import bench
-from unstall.cli.check import check
-from unstall.cli.compare import compare
+from unstall.cli.bench import bench, tune
+from unstall.cli.compare import check, compare, history
 from unstall.cli.demo import demo
 from unstall.cli.emulate import emulate
-from unstall.cli.history import history
 from unstall.cli.report import report
 from unstall.cli.run import run
 from unstall.cli.screen import print_error
 from unstall.cli.top import top
-from unstall.cli.tune import tune
 from unstall.common.errors import UnstallError
 from unstall.common.version import VERSION
 

@@ -8,14 +8,15 @@ from typing import TYPE_CHECKING
 
 import click
 
-from unstall.cli import flags, screen
+from unstall.cli import screen
+from unstall.cli.flags import output_options
 
 if TYPE_CHECKING:
     from unstall.analysis.result import Report
 
 
 @click.command(short_help="Profile a slow training script, and then its fix.")
-@flags.folder
+@output_options
 def demo(output: Path | None, force: bool) -> None:
     """Profile a slow training script, fix it, and show the predicted gain beside the measured one."""
     from unstall.api.runs import load

@@ -158,19 +158,19 @@ def _choose_mode(options: _Options) -> str | None:
 
 
 def _list_workloads() -> None:
-    from unstall.emulate.config import presets
+    from unstall.emulate.config.presets import list_presets
     from unstall.report.document import Document, Table
 
-    screen.show(Document([Table(("workload", "what it is"), presets.listed(), left=(0, 1))]), sys.stdout)
+    screen.show(Document([Table(("workload", "what it is"), list_presets(), left=(0, 1))]), sys.stdout)
 
 
 def _write_workload_from_run(run_folder: Path, output: Path | None, *, force: bool) -> None:
-    from unstall.emulate.config import writing
+    from unstall.emulate.config.writing import dump_yaml, workload_to_tree
     from unstall.emulate.workload_from_run import derive_workload
     from unstall.runfile import reader
 
     workload, remarks = derive_workload(reader.read_run(run_folder))
-    text = "".join(f"# {remark}\n" for remark in remarks) + writing.dump(writing.tree_of(workload, with_defaults=False))
+    text = "".join(f"# {remark}\n" for remark in remarks) + dump_yaml(workload_to_tree(workload, with_defaults=False))
     if output is None:
         screen.write(text.rstrip(), sys.stdout)
         return
@@ -185,7 +185,8 @@ def _use_workload(ranks: Ranks, options: _Options) -> None:
     """Compose the workload on rank 0, and then print it, search with it or run it."""
     from datetime import datetime
 
-    from unstall.emulate.config import compose, writing
+    from unstall.emulate.config import compose
+    from unstall.emulate.config.writing import dump_yaml, query_key
 
     def say(text: str, stream: TextIO = sys.stdout) -> None:
         if ranks.rank == 0:
@@ -203,9 +204,9 @@ def _use_workload(ranks: Ranks, options: _Options) -> None:
     )
     composed = replace(composed, run_dir=options.output or composed.run_dir)
     if composed.query is not None:
-        say(str(writing.query(composed.workload, composed.query)))
+        say(str(query_key(composed.workload, composed.query)))
     elif options.cfg:
-        say(writing.dump(composed.tree))
+        say(dump_yaml(composed.tree))
     elif options.dry_run:
         from unstall.emulate.preflight import describe_dry_run
 

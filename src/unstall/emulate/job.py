@@ -16,7 +16,7 @@ from unstall.common import units
 from unstall.common.errors import UnstallError
 from unstall.emulate import preflight
 from unstall.emulate.checkpoints import layout as checkpoint_layout
-from unstall.emulate.config.compose import Composed
+from unstall.emulate.config.compose import ComposedWorkload
 from unstall.emulate.config.workload import Split, Workload
 from unstall.emulate.data import generation
 from unstall.emulate.data.listing import FileList, find_files
@@ -40,7 +40,9 @@ _PROGRESS_GAP_GROWTH = 1.5
 _MAX_PROGRESS_SECONDS = 30
 
 
-def run_workload(composed: Composed, ranks: Ranks, command: Sequence[str], now: datetime, *, force: bool) -> Path:
+def run_workload(
+    composed: ComposedWorkload, ranks: Ranks, command: Sequence[str], now: datetime, *, force: bool
+) -> Path:
     """Run all phases of the workload, and return the folder of the results."""
     workload, workflow = composed.workload, composed.workload.workflow
     preflight.check_workload(workload, ranks)

@@ -13,9 +13,9 @@ from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate import schedule
 from unstall.emulate.checkpoints import layout as checkpoint_layout
 from unstall.emulate.checkpoints.checkpointer import check_checkpoints
-from unstall.emulate.config import writing
-from unstall.emulate.config.compose import Composed
+from unstall.emulate.config.compose import ComposedWorkload
 from unstall.emulate.config.workload import Workload
+from unstall.emulate.config.writing import dump_yaml, workload_to_tree
 from unstall.emulate.data import generation, layout, reading
 from unstall.emulate.outputs import iostat
 from unstall.emulate.ranks import Ranks
@@ -103,7 +103,7 @@ def host_warnings(workload: Workload, ranks: Ranks) -> list[str]:
     return [warning for warning in first_of_each_kind if warning]
 
 
-def describe_dry_run(composed: Composed, ranks: int | None) -> str:
+def describe_dry_run(composed: ComposedWorkload, ranks: int | None) -> str:
     """Return the whole workload as YAML, with its needs as comments. `ranks` defaults to the fewest possible."""
     workload = composed.workload
     layout.check_dataset(workload.dataset)
@@ -112,7 +112,7 @@ def describe_dry_run(composed: Composed, ranks: int | None) -> str:
     lines += [f"Cannot run here: {problem}" for problem in _find_unavailable(workload)]
     lines += [f"Note: {note}" for note in (*composed.notes, *workload_warnings(workload, ranks))]
     comments = "\n".join("# " + words.printable(line) for line in lines)
-    return f"{writing.dump(writing.tree_of(workload, with_defaults=True))}\n{comments}"
+    return f"{dump_yaml(workload_to_tree(workload, with_defaults=True))}\n{comments}"
 
 
 def _reads_files(workload: Workload) -> bool:

@@ -15,8 +15,8 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.synchronize import Barrier
 from typing import Any, TypeVar, cast
 
-from unstall.common import extras
 from unstall.common.errors import UnstallError
+from unstall.common.extras import import_extra
 
 T = TypeVar("T")
 
@@ -116,7 +116,7 @@ def join_job() -> Ranks:
     if launched == 1 or (launched is None and "PMIX_RANK" not in os.environ):
         return Ranks()
     try:
-        world = extras.need("mpi4py.MPI", "mpi", "A job with several ranks").COMM_WORLD
+        world = import_extra("mpi4py.MPI", "mpi", "A job with several ranks").COMM_WORLD
     except RuntimeError as error:
         cause = str(error).partition("\n")[0]
         raise UnstallError(f"mpi4py cannot start: {cause}. Load your MPI module, or: pip install mpich") from error

@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from unstall.common import extras
 from unstall.common.errors import UnstallError, UsageError
+from unstall.common.extras import import_extra
 from unstall.live.alerts import ALERT_RULES
 from unstall.live.outputs import Output
 from unstall.live.status import Alert, LoaderStatus, Status
@@ -120,7 +120,7 @@ class PrometheusEndpoint(Output):
         if parts is None or int(parts["port"]) > _MAX_PORT:
             raise UsageError(f"--prometheus {address} is no port. Write it as 9464, or with a host as 0.0.0.0:9464.")
         host, port = parts["ipv6"] or parts["host"] or _LOOPBACK, int(parts["port"])
-        self._client = extras.need("prometheus_client", "prometheus", "--prometheus")
+        self._client = import_extra("prometheus_client", "prometheus", "--prometheus")
         self._metrics: list[Metric] = []
         registry = self._client.CollectorRegistry()
         registry.register(self)
@@ -159,7 +159,7 @@ class TensorBoardWriter(Output):
     name = "writing for TensorBoard"
 
     def __init__(self, folder: Path) -> None:
-        library = extras.need("tensorboardX", "tensorboard", "--tensorboard")
+        library = import_extra("tensorboardX", "tensorboard", "--tensorboard")
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # The path is absolute so that no name is taken for a URL, and the suffix keeps two monitors' files apart.

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from datetime import datetime
 from typing import Any
 
+from unstall.common.masking.allow_list import is_secret
 from unstall.emulate.config import keys
 from unstall.emulate.config.editing import find_node
 from unstall.emulate.config.nodes import ExpansionLimit, Key, Node, build_node, config_error, shorten
 from unstall.emulate.config.overrides import parse_value
-from unstall.runfile.allow_list import is_secret
 
 # OmegaConf's parser is recursive and slow, so these limits are checked before it runs.
 _MAX_INTERPOLATIONS_IN_TEXT = 32

@@ -7,8 +7,8 @@ import re
 from dataclasses import dataclass
 
 from unstall.common.errors import UsageError
+from unstall.common.masking.text import mask_title
 from unstall.emulate.config.nodes import MAX_DEPTH, Key, Node, config_error, parse_scalar, shorten
-from unstall.runfile import masking
 
 _MAX_CHARACTERS = 65_536  # half of what Linux allows in one argument
 _SHOWN_KEY_CHARACTERS = 200
@@ -46,7 +46,7 @@ def parse_override(argument: str) -> Override:
         raise UsageError(f"An override has over {_MAX_CHARACTERS:,} characters. Put its value in a workload file.")
     head = _PREFIX_AND_KEY.match(argument)
     if not head or not (head["equals"] or head["prefix"] == "~"):
-        shown = shorten(masking.title(argument).partition("=")[0].partition(" ")[0])
+        shown = shorten(mask_title(argument).partition("=")[0].partition(" ")[0])
         raise UsageError(f"{shown!r} is not an override. Write workload=NAME or ++workload.SECTION.KEY=VALUE.")
     prefix, key = "++" if head["prefix"] == "--" else head["prefix"], tuple(re.split(r"[./]", head["key"]))
     place = f"Override {head['prefix']}{head['key'][:_SHOWN_KEY_CHARACTERS]}"

@@ -10,10 +10,11 @@ import msgspec
 from msgspec import inspect
 
 from unstall.common.errors import UsageError
+from unstall.common.masking import allow_list
+from unstall.common.masking.words import MASK
 from unstall.emulate.config import keys
 from unstall.emulate.config.nodes import Key, Node, config_error, parse_scalar
 from unstall.emulate.config.workload import MAX_SECONDS, Column, Shuffle, Time, Workload
-from unstall.runfile import allow_list, masking
 
 DISTRIBUTION_PARAMETERS = {
     "normal": ("mean", "stdev"),
@@ -123,7 +124,7 @@ def _read_setting(node: Node, name: str, settings: Settings) -> None:
         )
     if name in keys.WITHOUT_EFFECT:
         settings.notes.append(f"workload.{name} has no effect here.")
-    if allow_list.is_secret(name) and value == masking.MASK:
+    if allow_list.is_secret(name) and value == MASK:
         settings.notes.append(f"workload.{name} is masked, as in a saved configuration, so it counts as not set.")
     else:
         settings.values[name] = value

@@ -7,12 +7,13 @@ from typing import Any
 
 import yaml
 
+from unstall.common.masking import allow_list
+from unstall.common.masking.words import MASK, mask_urls
 from unstall.emulate.config import keys
 from unstall.emulate.config.interpolation import escape_interpolations
 from unstall.emulate.config.nodes import parse_scalar
 from unstall.emulate.config.validation import DISTRIBUTION_PARAMETERS
 from unstall.emulate.config.workload import Time, Workload
-from unstall.runfile import allow_list, masking
 
 _NO_FOLDING = 1 << 30
 
@@ -41,8 +42,8 @@ def mask_credentials(tree: Any, name: str = "") -> Any:
     if isinstance(tree, list | tuple):
         return [mask_credentials(value, name) for value in tree]
     if tree is not None and allow_list.is_secret(name):
-        return masking.MASK
-    return masking.urls(tree) if isinstance(tree, str) else tree
+        return MASK
+    return mask_urls(tree) if isinstance(tree, str) else tree
 
 
 def workload_to_tree(workload: Workload, *, with_defaults: bool) -> dict[str, Any]:

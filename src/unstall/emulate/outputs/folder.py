@@ -16,8 +16,8 @@ from unstall.capture.launcher import claim, manifest
 from unstall.common.errors import RunFileError, UsageError
 from unstall.common.masking.text import mask_command
 from unstall.common.version import VERSION
-from unstall.emulate.config import writing
-from unstall.emulate.config.compose import Composed
+from unstall.emulate.config.compose import ComposedWorkload
+from unstall.emulate.config.writing import dump_yaml
 from unstall.emulate.outputs import files, postprocess
 from unstall.runfile import layout, ownership
 from unstall.runfile.folder import create_dated_folder, write_atomically
@@ -40,7 +40,7 @@ _RESULT_START = b"|".join(
 
 
 def create_output_folder(
-    composed: Composed, command: Sequence[str], now: datetime, stack: contextlib.ExitStack, *, force: bool
+    composed: ComposedWorkload, command: Sequence[str], now: datetime, stack: contextlib.ExitStack, *, force: bool
 ) -> Path:
     """Claim the folder for the results until `stack` closes, save the configuration, and return the folder.
 
@@ -102,7 +102,7 @@ def _find_earlier_results(folder: Path, config_folder: Path, log_name: str) -> l
     return results + reports if was_emulation else []
 
 
-def _save_configuration(composed: Composed, run_dir: Path, config_folder: Path) -> None:
+def _save_configuration(composed: ComposedWorkload, run_dir: Path, config_folder: Path) -> None:
     """Write the three files that Hydra would. The signed one comes first, since it marks the others as unstall's."""
     overrides = list(mask_command(composed.overrides, lenient=True))
     hydra = {
@@ -112,9 +112,9 @@ def _save_configuration(composed: Composed, run_dir: Path, config_folder: Path) 
         "runtime": {"output_dir": str(run_dir.absolute()), "choices": {"workload": composed.name}},
     }
     texts = {
-        _HYDRA: f"{_SIGNATURE} {VERSION}.\n{writing.dump({'hydra': hydra})}",
+        _HYDRA: f"{_SIGNATURE} {VERSION}.\n{dump_yaml({'hydra': hydra})}",
         _OVERRIDES: yaml.safe_dump(overrides, allow_unicode=True, width=math.inf),
-        _CONFIG: writing.dump(composed.tree),
+        _CONFIG: dump_yaml(composed.tree),
     }
     config_folder.mkdir(parents=True, exist_ok=True)
     for name, text in texts.items():

@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from unstall.common import extras
 from unstall.common.errors import UsageError
+from unstall.common.extras import import_extra
 from unstall.emulate.config.workload import Column, Workload
 from unstall.emulate.data import layout
 from unstall.emulate.data.access import Stream
@@ -112,7 +112,7 @@ class ParquetFile(OpenFile):
 
 @cache
 def _import_arrow(submodule: str = "") -> Any:
-    return extras.need("pyarrow" + submodule, "formats", "A Parquet dataset")
+    return import_extra("pyarrow" + submodule, "formats", "A Parquet dataset")
 
 
 def _generate_column(column: Column, rows: int, content: RandomContent) -> Any:

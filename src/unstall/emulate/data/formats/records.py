@@ -14,7 +14,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from unstall.common import extras
+from unstall.common.extras import import_extra
 from unstall.emulate.data import layout
 from unstall.emulate.data.access import LocalHandle
 from unstall.emulate.data.formats.base import PIECE_BYTES, NewFile, OpenFile, SampleIndex
@@ -184,7 +184,7 @@ def _sample_bytes(file: NewFile) -> int:
 
 @cache
 def _import_crc32c() -> Any:
-    return extras.need("google_crc32c", "formats", "A TFRecord dataset").extend
+    return import_extra("google_crc32c", "formats", "A TFRecord dataset").extend
 
 
 def _mask_crc(crc: int) -> int:

@@ -21,7 +21,7 @@ import numpy as np
 from numpy.lib import format as npy
 from numpy.typing import NDArray
 
-from unstall.common import extras
+from unstall.common.extras import import_extra
 from unstall.emulate.data import layout
 from unstall.emulate.data.access import Handle
 from unstall.emulate.data.formats.base import PIECE_BYTES, TRUNCATED, NewFile, OpenFile, ReadContext
@@ -227,7 +227,7 @@ def decode_png(data: memoryview) -> NDArray[Any]:
 
 @cache
 def _import_pillow(module: str) -> Any:
-    return extras.need(f"PIL.{module}", "formats", "An image dataset")
+    return import_extra(f"PIL.{module}", "formats", "An image dataset")
 
 
 # CSV. Each line is one sample.
