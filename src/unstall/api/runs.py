@@ -8,8 +8,8 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from unstall.capture.sampler.stacks import StageLabel
-from unstall.common.arguments import check_path
+from unstall.capture.sampler.labels import Labelled
+from unstall.common import arguments
 from unstall.common.masking.text import mask_label
 
 if TYPE_CHECKING:
@@ -19,16 +19,19 @@ T = TypeVar("T")
 
 
 def load(folder: str | os.PathLike[str]) -> Report:
-    """The report on a run or benchmark: finished, cut off or still growing. Raises UnstallError if it is unreadable."""
+    """Return the report on a run or a benchmark, which may be finished, cut off or still growing.
+
+    Raise UnstallError if the folder cannot be read.
+    """
     from unstall.analysis.summary import analyse
     from unstall.api import rendering
-    from unstall.benchmarking.summary import load_benchmark
+    from unstall.benchmarking import loading
     from unstall.report.run_pages import Origin
-    from unstall.runfile import benchmark_folder, reader
+    from unstall.runfile import documents, reader
 
-    path = check_path("folder", folder)
-    if benchmark_folder.is_benchmark(path):
-        return load_benchmark(path)
+    path = arguments.path("folder", folder)
+    if documents.is_benchmark(path):
+        return loading.load(path)
     run = reader.read_run(path)
     report = analyse(run)
     # The run itself may be large and most reports are never drawn, so the page reads it again.
@@ -38,7 +41,7 @@ def load(folder: str | os.PathLike[str]) -> Report:
 
 
 class Recording:
-    """What `record` yields. Once the block has ended, printing it shows the report's screen."""
+    """The run that `record` is writing. Once the block has ended, printing it shows the report's screen."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -61,7 +64,7 @@ class Recording:
         return render_for_notebook(self)
 
     def report(self) -> Report:
-        """The report on what has been recorded."""
+        """Return the report on what has been recorded so far."""
         return load(self.path)
 
 
@@ -71,9 +74,9 @@ def record(folder: str | os.PathLike[str] | None = None, *, force: bool = False)
 
     Without `folder`, the run goes to a new one under ./unstall-runs. An existing run is replaced only with `force`.
     """
-    from unstall.capture.recording import recorded
+    from unstall.capture.launcher.recording import record_new_run
 
-    with recorded(None if folder is None else check_path("folder", folder), force=force) as path:
+    with record_new_run(None if folder is None else arguments.path("folder", folder), force=force) as path:
         yield Recording(path)
 
 
@@ -112,7 +115,7 @@ def watch(
 
     `count_fn` returns the number of samples in a batch, for batches whose structure does not tell.
     """
-    from unstall.capture.sources import watched
+    from unstall.capture import watching
 
     if not any(hasattr(type(iterable), method) for method in ("__iter__", "__getitem__", "__aiter__")):
         hint = " Call it first, or name it with `unstall run --source`." if callable(iterable) else ""
@@ -121,11 +124,11 @@ def watch(
         raise ValueError(f"role must be 'train' or 'eval', not {role!r}.")
     if count_fn is not None and not callable(count_fn):
         raise TypeError("count_fn must be a function that takes a batch and returns its number of samples.")
-    return watched.watch(iterable, None if name is None else mask_label(str(name)), role, count_fn)
+    return watching.watch(iterable, None if name is None else mask_label(str(name)), role, count_fn)
 
 
-def stage(name: str) -> StageLabel:
+def stage(name: str) -> Labelled:
     """Name a part of the input pipeline, as a `with` block or a decorator. The report shows it as one stage."""
     if not isinstance(name, str) or not name:
         raise TypeError('stage() needs a name, as in `with unstall.stage("decode"):` or `@unstall.stage("decode")`.')
-    return StageLabel(name, depth=1)
+    return Labelled(name, depth=1)

@@ -1,8 +1,9 @@
-"""`unstall run`."""
+"""The command `unstall run`, which profiles an unedited program."""
 
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import re
 import shlex
@@ -15,33 +16,32 @@ from typing import Any
 
 import click
 
-from unstall.cli import flags, screen
-from unstall.cli.flags import output_options
-from unstall.cli.live import LiveOptions, live_options
+from unstall.cli import flags, live, screen
 from unstall.cli.screen import announce_folder
 from unstall.common.errors import RunFileError, UnstallError, UsageError
 
-_FUNCTION = re.compile(r"([^:\n]+:)?[^\W\d]\w*(\.[^\W\d]\w*)*")
+_OUT_OF_SPACE = (errno.EFBIG, errno.ENOSPC, errno.EDQUOT)
+_FUNCTION_NAME = re.compile(r"([^:\n]+:)?[^\W\d]\w*(\.[^\W\d]\w*)*")
 
 
 class _RunCommand(click.Command):
     """Stops parsing where the program begins, so that its arguments reach it untouched, `--` included."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        at = 0
-        with_values = {name for one in self.params if not getattr(one, "is_flag", False) for name in one.opts}
-        while at < len(args) and args[at].startswith("-") and args[at] != "--" and not args[at].startswith("-m"):
-            at += 2 if args[at] in with_values else 1
-        ctx.meta["program"] = args[at:]
-        return super().parse_args(ctx, args[:at])
+        takes_value = {name for param in self.params if not getattr(param, "is_flag", False) for name in param.opts}
+        start = 0
+        while start < len(args) and args[start].startswith("-") and args[start] != "--" and args[start][:2] != "-m":
+            start += 2 if args[start] in takes_value else 1
+        ctx.meta["program"] = args[start:]
+        return super().parse_args(ctx, args[:start])
 
 
 @click.command(cls=_RunCommand, options_metavar="[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
-@output_options
+@flags.folder
 @click.option("--source", "sources", metavar="FUNC", multiple=True, help="Treat this function as a loader.")
 @flags.io
-@click.option("--live", "shows", is_flag=True, help="Show throughput, wait, stages and memory as they change.")
-@live_options
+@click.option("--live", "shows_live", is_flag=True, help="Show throughput, wait, stages and memory as they change.")
+@live.options
 @click.pass_context
 def run(
     ctx: click.Context,
@@ -50,8 +50,8 @@ def run(
     sources: tuple[str, ...],
     force: bool,
     io: bool,
-    shows: bool,
-    **given: Any,
+    shows_live: bool,
+    **live_flags: Any,
 ) -> None:
     """Profile an unedited program, and report on stderr.
 
@@ -61,36 +61,45 @@ def run(
     unstall run --source get_batch -m package.train
     unstall run -- torchrun --nproc-per-node 2 train.py
     """
-    from unstall.capture.launcher import claim, launch, manifest, preload, signals
-    from unstall.cli.live import monitor_process
+    from unstall.capture.launcher import launch, signals
+    from unstall.capture.launcher.claim import claim_folder
+    from unstall.capture.launcher.manifest import build_manifest
+    from unstall.capture.native.preload import preload_variables
+    from unstall.live import process
 
-    signals.die_of_interrupts()
-    _stand_in_for_closed_streams()
-    words = ctx.meta["program"]
-    command = _command(words)
+    signals.exit_by_sigint_on_ctrl_c()
+    # The stand-ins for closed streams are not inherited, so the program still finds them closed.
+    launch.reserve_standard_descriptors()
+    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
+    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
+
+    typed = ctx.meta["program"]
+    command = _build_command(typed)
     for source in sources:
-        if not _FUNCTION.fullmatch(source):
+        if not _FUNCTION_NAME.fullmatch(source):
             raise UsageError(f"--source {source} is not a function's name. Write it as f, Class.f or module:f.")
-    shown = words[1:] if words[0] == "--" else ["python", *words]
-    options, variables, follow, held = LiveOptions(**given), {}, None, None
+    stored_command = typed[1:] if typed[0] == "--" else ["python", *typed]
+    live_options, variables, follow, claim = live.Options(**live_flags), {}, None, None
     with contextlib.ExitStack() as stack:
-        with _optional_in_a_job("File calls are not recorded."):
-            variables = preload.variables() if io else {}
-        if shows or options.are_given:
-            with _optional_in_a_job("The program runs without the live options."):
-                follow = stack.enter_context(monitor_process(options, shows=shows))
-        with _optional_in_a_job("The program runs without being recorded."):
-            described = manifest.describe(shown, sources, io=bool(variables))
-            held = stack.enter_context(claim.claimed(output, described, force=force, shared=True))
-        if held is None:
+        with _warn_instead_of_failing("File calls are not recorded."):
+            variables = preload_variables() if io else {}
+        if shows_live or live_options.are_given:
+            with _warn_instead_of_failing("The program runs without the live options."):
+                follow = stack.enter_context(process.beside(live_options, shows=shows_live))
+        with _warn_instead_of_failing("The program runs without being recorded."):
+            manifest = build_manifest(stored_command, sources, io=bool(variables))
+            claim = stack.enter_context(claim_folder(output, manifest, force=force, shared=True))
+        if claim is None:
             stack.close()
-            launch.become(command)
+            launch.exec_unrecorded(command)
         if follow is not None:
-            follow(held.folder)
-        status = launch.launch(command, held.folder, sources, variables=variables, stands_in=True, task=held.task)
-        held.succeeded = status == 0
+            follow(claim.folder)
+        status = launch.run_program(
+            command, claim.folder, sources, variables=variables, as_wrapper=True, task=claim.task
+        )
+        claim.succeeded = status == 0
     try:
-        _summarise(held.folder)
+        _print_report(claim.folder)
     except OSError:  # nobody reads stderr any more
         pass
     except Exception:  # noqa: BLE001 - a bug of ours is shown, but must not change the program's exit status
@@ -99,56 +108,51 @@ def run(
         signals.exit_like(status)
 
 
-def _stand_in_for_closed_streams() -> None:
-    """Our own files must not get their numbers. The stand-ins are not inherited, so the program finds them closed."""
-    from unstall.capture.launcher import descriptors
-
-    descriptors.fill_standard()
-    sys.stdout = sys.stdout or os.fdopen(1, "w", closefd=False)
-    sys.stderr = sys.stderr or os.fdopen(2, "w", closefd=False)
-
-
 @contextlib.contextmanager
-def _optional_in_a_job(consequence: str) -> Iterator[None]:
-    """A scheduled job starts even if the block fails, as when another of its tasks has taken a port.
+def _warn_instead_of_failing(consequence: str) -> Iterator[None]:
+    """Turn the block's failure into a warning if this is a scheduled job, or if the cause is a lack of disk space.
 
-    So does any program if the block fails for lack of room.
+    In both cases the program must start anyway, as when another task of the job has taken a port.
     """
-    from unstall.capture.launcher import claim, jobs, launch
+    from unstall.capture.launcher import claim, jobs
 
     try:
         yield
-    except (UnstallError, SystemExit) as error:  # the live monitor has given its reason before it exits
-        if jobs.current() is None and not launch.lacks_room(error):
+    except (UnstallError, SystemExit) as error:  # the live monitor prints its reason before it exits
+        is_out_of_space = isinstance(error.__cause__, OSError) and error.__cause__.errno in _OUT_OF_SPACE
+        if jobs.current_job() is None and not is_out_of_space:
             raise
-        claim.say(f"warning: {error} {consequence}" if isinstance(error, UnstallError) else f"warning: {consequence}")
+        cause = f"{error} " if isinstance(error, UnstallError) else ""
+        claim.print_notice(f"warning: {cause}{consequence}")
 
 
-def _command(words: list[str]) -> list[str]:
-    if words in ([], ["--"], ["-m"]):
+def _build_command(typed: list[str]) -> list[str]:
+    """Return the command to execute for what the user typed after the options. Raise UsageError if it cannot run."""
+    if typed in ([], ["--"], ["-m"]):
         raise UsageError("Nothing to run. Give a script, -m MODULE or -- COMMAND, as in: unstall run train.py")
-    first = words[0]
+    first, *rest = typed
     if first == "--":
-        if shutil.which(words[1]) is None:
-            hint = "Leave out the -- to run a script." if os.path.isfile(words[1]) else "Check its name and PATH."
-            raise UsageError(f"{words[1]} is not a command that can be run. {hint}")
-        return words[1:]
+        executable = rest[0]
+        if shutil.which(executable) is None:
+            hint = "Leave out the -- to run a script." if os.path.isfile(executable) else "Check its name and PATH."
+            raise UsageError(f"{executable} is not a command that can be run. {hint}")
+        return rest
     if not first.startswith("-m") and not os.path.exists(first):
-        hint = (
-            f"To run a command, write: unstall run -- {shlex.join(words)}" if shutil.which(first) else "Check the path."
+        as_command = f"To run a command, write: unstall run -- {shlex.join(typed)}"
+        raise UsageError(
+            f"The script {first} does not exist. {as_command if shutil.which(first) else 'Check the path.'}"
         )
-        raise UsageError(f"The script {first} does not exist. {hint}")
     if first.endswith((".sh", ".bash", ".ipynb")):
         hint = "Use unstall.record() in it." if first.endswith(".ipynb") else f"Write: unstall run -- bash {first}"
         raise UsageError(f"{first} is not a Python script. {hint}")
-    return [sys.executable, *words]
+    return [sys.executable, *typed]
 
 
-def _summarise(folder: Path) -> None:
+def _print_report(folder: Path) -> None:
     from unstall.api.runs import load
     from unstall.capture.launcher import liveness
 
-    if liveness.recorder_of(folder):
+    if liveness.find_active_recorder(folder):
         screen.write(f"unstall: the job is still recording into {folder}. Its last task prints the report.", sys.stderr)
         return
     try:

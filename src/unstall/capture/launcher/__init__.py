@@ -1,1 +1,1 @@
-"""The parts of capture that run outside the measured processes: the launcher and the resource monitor."""
+"""Start and end a recording: claim a folder, run the program, and watch its processes from outside."""

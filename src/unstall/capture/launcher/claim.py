@@ -1,6 +1,7 @@
-"""Find the folder for a new recording, and hold it for as long as that goes on. Every command that records starts here.
+"""Find the folder for a new recording, and hold it while the recording lasts. Every command that records starts here.
 
-Outside a job, a folder that cannot be had is an error. In a job it is not, since nobody is there to try again.
+Outside a scheduled job, a folder that is not free is an error. In a job nobody is there to try again, so the run goes
+to another folder.
 """
 
 from __future__ import annotations
@@ -13,49 +14,56 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from unstall.capture.launcher import jobs, liveness, membership
-from unstall.capture.launcher.membership import Member
+from unstall.capture.launcher import jobs, liveness
+from unstall.capture.launcher.jobs import JobMember
 from unstall.common.errors import RunFileError, UsageError
-from unstall.runfile import folder as folders
 from unstall.runfile import layout, ownership
-from unstall.runfile.folder import create_dated_folder, lock_folder, renew_lock, unwritable_folder_error
-from unstall.runfile.ownership import find_manifest, foreign_file_error, list_run_files, list_trial_folders
+from unstall.runfile.folder import (
+    DEFAULT_PARENT,
+    create_dated_folder,
+    lock_folder,
+    renew_lock,
+    unwritable_folder_error,
+    write_manifest,
+)
 from unstall.runfile.run import Manifest
 
-_used_here: set[Path] = set()
-"""The folders that this process has recorded into. Its second recording is no restart."""
+_folders_used_by_this_process: set[Path] = set()
+"""A second recording by one process is a new run, and must not be taken for a restart of the job."""
 
 
 @dataclass
-class Claim:
-    """A folder that has its manifest, and that `--force` will not clear."""
+class FolderClaim:
+    """A run folder that has its manifest, and that `--force` will not clear while the claim lasts."""
 
     folder: Path
-    """Absolute."""
+    """The absolute path."""
     task: str = ""
-    """In a job, its `Task` as JSON, for the system stream."""
+    """In a job, the `JobTask` for the system stream, as JSON."""
     succeeded: bool = True
-    """For the holder to clear if the program has failed without raising an exception here."""
+    """The holder clears this if the program failed without raising an exception in this process."""
 
 
 @dataclass(frozen=True)
 class _Request:
     manifest: Manifest
+    folder: Path | None
+    """The folder that the user chose, if any."""
     force: bool
     force_name: str
-    results: Callable[[Path], list[Path]]
-    member: Member | None
-    is_named: bool
-    """Whether the user chose the folder."""
+    list_results: Callable[[Path], list[Path]]
+    member: JobMember | None
     may_restart: bool = True
-    """False if it cannot be told which of the job's runs a restart would go on with."""
+    """False if it cannot be told which of the job's runs a restart would continue."""
+    refusals: list[str] = field(default_factory=list)
+    """The reasons why earlier folders would not do, for the user."""
 
 
 @contextlib.contextmanager
-def claimed(
+def claim_folder(
     folder: Path | None,
     manifest: Manifest,
     *,
@@ -63,163 +71,172 @@ def claimed(
     force_name: str = "--force",
     shared: bool = False,
     results: Callable[[Path], list[Path]] = lambda _: [],
-) -> Iterator[Claim]:
-    """Start a run in `folder`, or in a new one under ./unstall-runs. Raises UnstallError if there is no place for it.
+) -> Iterator[FolderClaim]:
+    """Start a run in `folder`, or in a new one under ./unstall-runs. Raise UnstallError if there is no place for it.
 
-    If it is `shared`, the tasks and restarts of one job get the same run. `results` lists a command's further files
-    in a folder, which go with the run there, and raises UsageError if a file of the user's is in their way.
+    With `shared`, the tasks and restarts of one job get the same run. `results` lists the command's further files in a
+    folder, which are replaced with its run, and raises UsageError if a file of the user's is in their way.
     """
-    job = jobs.current(launchers=shared)
-    member = Member(job, manifest.command, shares=shared) if job else None
-    request = _Request(manifest, force, force_name, results, member, is_named=folder is not None)
-    place, marker = _enter_in_job(folder, request, member) if member else _enter_alone(folder, request)
+    job = jobs.current_job(launchers=shared)
+    member = JobMember(job, manifest.command, shares_run=shared) if job else None
+    request = _Request(manifest, folder, force, force_name, results, member)
+    marker = _enter_in_job(request, member) if member else _enter_outside_job(request)
     task = json.dumps(asdict(member.task)) if member and shared else ""
-    claim, pid = Claim(place.absolute(), task), os.getpid()
-    _used_here.add(claim.folder)
+    claim, pid = FolderClaim(marker.parent.absolute(), task), os.getpid()
+    _folders_used_by_this_process.add(claim.folder)
     try:
         yield claim
         if member and claim.succeeded and pid == os.getpid():
-            member.finish(claim.folder)
+            member.mark_finished(claim.folder)
     finally:
         if pid == os.getpid():  # a forked child may leave the block too
             with contextlib.suppress(OSError):
-                (claim.folder / marker).unlink(missing_ok=True)
+                (claim.folder / marker.name).unlink(missing_ok=True)
                 if not os.path.lexists(claim.folder / layout.MANIFEST):  # a program may empty its output folder
-                    folders.write_manifest(claim.folder, manifest)
+                    write_manifest(claim.folder, manifest)
 
 
-def say(text: str) -> None:
-    """Write a line on stderr, if there is one."""
+def print_notice(text: str) -> None:
+    """Write one line on stderr. Do nothing if that is closed or broken."""
     if sys.stderr is not None:
         with contextlib.suppress(OSError, ValueError):
             sys.stderr.write(f"unstall: {text}\n")
             sys.stderr.flush()
 
 
-def _enter_alone(folder: Path | None, request: _Request) -> tuple[Path, str]:
+def _enter_outside_job(request: _Request) -> Path:
+    """Enter the requested folder or a new one, and return the open marker in it."""
+    folder = request.folder
     try:
         folder = folder or create_dated_folder()
-        return folder, _enter(folder, request, may_replace=request.force)
+        return _enter(folder, request, may_replace=request.force)
     except OSError as error:
-        raise unwritable_folder_error(folder or Path(folders.DEFAULT_PARENT), error) from error
+        raise unwritable_folder_error(folder or Path(DEFAULT_PARENT), error) from error
 
 
-def _enter_in_job(folder: Path | None, request: _Request, member: Member) -> tuple[Path, str]:
-    """The folder that was asked for or one beside it; else one under ./unstall-runs; else a temporary one."""
-    label = member.job.label
-    default = Path(folders.DEFAULT_PARENT, label if label == "job" else f"job-{label}")
-    refusals: list[str] = []
-    for stem in [*_stems_beside(folder, label), default, None]:
+def _enter_in_job(request: _Request, member: JobMember) -> Path:
+    """Enter the requested folder, one beside it, one under ./unstall-runs or a temporary one. Return the marker."""
+    label, requested = member.job.label, request.folder
+    default = Path(DEFAULT_PARENT, label if label == "job" else f"job-{label}")
+    for fallback in [*_fallbacks_beside(requested, label), default, None]:
         try:
-            stem = stem or Path(tempfile.mkdtemp(prefix="unstall-"), default.name)
-            place, marker = _enter_first_free(folder, stem, request, member, refusals)
+            fallback = fallback or Path(tempfile.mkdtemp(prefix="unstall-"), default.name)
+            marker = _enter_first_free(fallback, request, member)
         except OSError:
             continue
-        if place != folder and (folder or refusals):
-            cause = refusals[0] if refusals else f"{folder} was not free when the job began"
-            say(f"{cause}, so this job records into {place}.")
-        return place, marker
-    raise RunFileError(f"No folder can take the run: {refusals[0]}.")
+        if marker.parent != requested and (requested or request.refusals):
+            cause = request.refusals[0] if request.refusals else f"{requested} was not free when the job began"
+            print_notice(f"{cause}, so this job records into {marker.parent}.")
+        return marker
+    raise RunFileError(f"No folder can take the run: {request.refusals[0]}.")
 
 
-def _stems_beside(folder: Path | None, label: str) -> list[Path]:
+def _fallbacks_beside(folder: Path | None, label: str) -> list[Path]:
+    """Return the path `FOLDER-LABEL`, or nothing if no run belongs beside the folder, as beside /dev/null."""
     if folder is None or (os.path.exists(folder) and not os.path.isdir(folder) and not os.path.isfile(folder)):
-        return []  # nothing belongs beside a device, such as /dev/null
+        return []
     named = Path(os.path.realpath(folder)) if folder.name in ("", "..") else folder
     return [named.with_name(f"{named.name}-{label}")] if named.name else []
 
 
-def _enter_first_free(
-    asked: Path | None, stem: Path, request: _Request, member: Member, refusals: list[str]
-) -> tuple[Path, str]:
-    """Try the job's own run, `asked`, and then `stem`, `stem-2` and so on. Raises OSError if those cannot be made.
+def _enter_first_free(fallback: Path, request: _Request, member: JobMember) -> Path:
+    """Try the job's own run, the requested folder, and then `fallback`, `fallback-2` and so on. Return the marker.
 
-    `refusals` gains what the user should be told of the folders that would not do.
+    Raise OSError if the fallback folders cannot be written.
     """
-    first = [asked] if asked else []
-    known = list(dict.fromkeys(first + _numbered(stem)))
-    if member.hides_values and sum(map(member.has_run_in, known)) > 1:
+    requested = [request.folder] if request.folder else []
+    existing = list(dict.fromkeys(requested + _list_numbered_folders(fallback)))
+    if member.has_hidden_values and sum(map(member.ran_command_in, existing)) > 1:
         request = replace(request, may_restart=False)
-    # A job goes on where it began, even if the folder that it asked for has become free since.
-    own = sorted((place for place in known if _joins(place, request)), key=member.has_run_in)[-1:]
-    places = itertools.chain(own, first, [stem], (Path(f"{stem}-{number}") for number in itertools.count(2)))
+    # A job continues where it began, even if the folder that it asked for has become free since.
+    own = sorted((folder for folder in existing if _joins_run(folder, request)), key=member.ran_command_in)[-1:]
+    numbered = (Path(f"{fallback}-{number}") for number in itertools.count(2))
+    candidates = itertools.chain(own, requested, [fallback], numbered)
     while True:
-        place = next(places)
+        folder = next(candidates)
         try:
-            return place, _enter(place, request, may_replace=request.force and place == asked)
+            return _enter(folder, request, may_replace=request.force and folder == request.folder)
         except UsageError as error:
-            refusals += [str(error).rpartition(". ")[0]] if place == asked else []  # without its advice
+            if folder == request.folder:
+                cause, _, _advice = str(error).rpartition(". ")
+                request.refusals.append(cause)
         except OSError as error:
-            refusals.append(f"{place} cannot be written ({error.strerror})")
-            if place not in own + first:
+            request.refusals.append(f"{folder} cannot be written ({error.strerror})")
+            if folder not in own + requested:
                 raise
 
 
-def _numbered(stem: Path) -> list[Path]:
-    """Those of `stem`, `stem-2` and so on that exist, in order."""
+def _list_numbered_folders(base: Path) -> list[Path]:
+    """Return those of `base`, `base-2` and so on that exist, in order."""
     try:
-        names = os.listdir(stem.parent)
+        names = os.listdir(base.parent)
     except OSError:
         return []
-    pattern = re.compile(re.escape(stem.name) + "(-[0-9]+)?")
-    return [stem.parent / name for name in sorted(filter(pattern.fullmatch, names), key=lambda name: (len(name), name))]
+    pattern = re.compile(re.escape(base.name) + "(-[0-9]+)?")
+    return [base.parent / name for name in sorted(filter(pattern.fullmatch, names), key=lambda name: (len(name), name))]
 
 
-def _joins(folder: Path, request: _Request) -> bool:
-    member = request.member
-    if member is None or not member.shares or not find_manifest(folder):
-        return False
-    if not request.may_restart:
-        return member.is_in_step(folder)
-    if member.continues(folder):
-        return True
-    retries = request.is_named and not request.force
-    return folder.absolute() not in _used_here and member.resumes(folder, retries=retries)
-
-
-def _enter(folder: Path, request: _Request, *, may_replace: bool) -> str:
-    """Join the folder's run, or start one. Returns the name of the marker that says that it is being recorded."""
+def _enter(folder: Path, request: _Request, *, may_replace: bool) -> Path:
+    """Join the folder's run or start one, and return the marker which says that it is being recorded."""
     member = request.member
     if os.path.lexists(folder) and not os.path.isdir(folder):
         raise UsageError(f"{folder} is a file, and a run needs a folder. Choose another name.")
     folder.mkdir(parents=True, exist_ok=True)
-    # The many tasks of a large job need not queue for a lock once the first has started the run.
-    is_expected = member is not None and member.continues(folder) and _joins(folder, request)
+    # The many tasks of a large job need not queue for the lock once the first has started the run.
+    is_expected = member is not None and member.continues_run_in(folder) and _joins_run(folder, request)
     with contextlib.nullcontext() if is_expected else lock_folder(folder):
-        if not (is_expected or _joins(folder, request) or _is_twin(folder, request)):
-            _make_room(folder, request, may_replace)
-            folders.write_manifest(folder, request.manifest)
+        if not (is_expected or _joins_run(folder, request) or _is_unnumbered_task(folder, request)):
+            _clear_folder(folder, request, may_replace=may_replace)
+            write_manifest(folder, request.manifest)
         if member is not None:
-            member.enter(folder)
-        return liveness.mark(folder).name
+            member.mark_entered(folder)
+        return liveness.create_open_marker(folder)
 
 
-def _is_twin(folder: Path, request: _Request) -> bool:
-    """Whether the job runs the same command there right now: so this is another task, though no variable says so."""
+def _joins_run(folder: Path, request: _Request) -> bool:
+    """Return whether the folder holds a run of this job to which this task adds its streams."""
     member = request.member
-    if member is None or not member.shares or not request.may_restart or folder.absolute() in _used_here:
+    if member is None or not member.shares_run or not ownership.find_manifest(folder):
         return False
-    return member.resumes(folder, retries=True) and liveness.recorder_of(folder) is not None
+    if not request.may_restart:
+        return member.has_peers_in(folder)
+    if member.continues_run_in(folder):
+        return True
+    allow_retry = request.folder is not None and not request.force
+    return not _was_used_here(folder) and member.repeats_run_in(folder, allow_retry=allow_retry)
 
 
-def _make_room(folder: Path, request: _Request, may_replace: bool) -> None:
-    member, files = request.member, list_run_files(folder)
-    if files and (recorder := liveness.recorder_of(folder)):
+def _is_unnumbered_task(folder: Path, request: _Request) -> bool:
+    """Return whether the job is running this command there right now, so that this is another of its tasks."""
+    member = request.member
+    if member is None or not member.shares_run or not request.may_restart or _was_used_here(folder):
+        return False
+    return member.repeats_run_in(folder, allow_retry=True) and liveness.find_active_recorder(folder) is not None
+
+
+def _was_used_here(folder: Path) -> bool:
+    return folder.absolute() in _folders_used_by_this_process
+
+
+def _clear_folder(folder: Path, request: _Request, *, may_replace: bool) -> None:
+    """Delete the folder's old run and nothing else. Raise UsageError, before deleting anything, if it must stay."""
+    files = ownership.list_run_files(folder)
+    if files and (recorder := liveness.find_active_recorder(folder)):
         raise UsageError(f"{folder} is still being recorded by {recorder}. Wait for its end, or choose another folder.")
-    files = [*request.results(folder), *files]
+    files = [*request.list_results(folder), *files]
     if request.manifest.kind == "benchmark":
-        trials = filter(None, map(find_manifest, list_trial_folders(folder)))
-        for path in {folder / layout.FINISHED, *trials}.difference(files):
+        trial_manifests = filter(None, map(ownership.find_manifest, ownership.list_trial_folders(folder)))
+        for path in {folder / layout.FINISHED, *trial_manifests}.difference(files):
             if os.path.lexists(path):
-                raise foreign_file_error(path)
+                raise ownership.foreign_file_error(path)
     if not all(map(ownership.is_blank, files)):
-        if member and (member.is_in_array_with(folder) or member.is_in_restart(folder) or member.is_in_step(folder)):
+        if request.member and request.member.would_replace_own_job(folder):
             raise UsageError(f"{folder} holds the run of another part of this job. Choose another folder.")
         if not may_replace:
             raise UsageError(
                 f"{folder} already holds a run. Choose another folder, or replace it with {request.force_name}."
             )
-    for path in [*membership.markers(folder), *liveness.markers(folder), *files]:
+    for path in [*jobs.list_job_markers(folder), *liveness.list_open_markers(folder), *files]:
         renew_lock(folder)
         path.unlink(missing_ok=True)
         if path.parent != folder:

@@ -1,4 +1,8 @@
-"""Tell whether a run is still being recorded, by a process on this host or on another."""
+"""Show that a recording is going on, and find out whether one is, on this host or on another.
+
+An open marker in the run folder shows it to other commands. A lease, which is a temporary folder, shows it to the
+recorded processes themselves: `session.Session` says how they use it.
+"""
 
 from __future__ import annotations
 
@@ -8,66 +12,71 @@ import os
 import re
 import tempfile
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 from zlib import crc32
 
-from unstall.capture.launcher import limits
+from unstall.capture.launcher.resources.machine import read_system_file
+from unstall.capture.session import WARNING_TOKEN
 from unstall.runfile import layout
 from unstall.runfile.writer import find_local_streams, host_name
 
 if TYPE_CHECKING:
     import psutil
 
-# A recording writes every few seconds, and a network file system may show a time of change that is a minute old.
+# A recording writes every few seconds, but a network file system may show a modification time that is a minute old.
 SILENT_SECONDS = 60
-_PREFIX = ".unstall-open-"
-_MARKER = re.compile(re.escape(_PREFIX) + r"([A-Za-z0-9._]*)-([0-9a-f]{8})-([0-9]{1,9})-([0-9]+)-[0-9a-f]{8}")
+_MARKER_PREFIX = ".unstall-open-"
+_MARKER = re.compile(
+    re.escape(_MARKER_PREFIX)
+    + r"(?P<host>[A-Za-z0-9._]*)-(?P<namespace>[0-9a-f]{8})-(?P<pid>[0-9]{1,9})-(?P<created>[0-9]+)-[0-9a-f]{8}"
+)
 
 
-def mark(folder: Path) -> Path:
-    """Make the file that says that this process records there. The caller removes it at the end."""
+def create_open_marker(folder: Path) -> Path:
+    """Create the file which says that this process records into the folder. The caller removes it at the end."""
     now = math.ceil(time.time())
-    path = folder / f"{_PREFIX}{host_name()}-{_pid_space()}-{os.getpid()}-{now}-{os.urandom(4).hex()}"
+    path = folder / f"{_MARKER_PREFIX}{host_name()}-{_pid_namespace()}-{os.getpid()}-{now}-{os.urandom(4).hex()}"
     path.touch(exist_ok=False)
     return path
 
 
-def markers(folder: Path) -> list[Path]:
-    """Those of the recordings that have not ended in order: they go on, or were killed."""
-    return [path for path in folder.glob(_PREFIX + "*") if _MARKER.fullmatch(path.name)]
+def list_open_markers(folder: Path) -> list[Path]:
+    """Return the markers of the recordings that are still going on, or were killed."""
+    return [path for path in folder.glob(_MARKER_PREFIX + "*") if _MARKER.fullmatch(path.name)]
 
 
-def recorder_of(folder: Path) -> str | None:
-    """Words for something that still records there; None if nothing does."""
-    found = [match for path in markers(folder) if (match := _MARKER.fullmatch(path.name))]
-    here = (host_name(), _pid_space())
-    local = [(int(match[3]), int(match[4])) for match in found if (match[1], match[2]) == here]
-    for pid, marked in local:
-        if (process := _running(pid)) and process.create_time() <= marked:
-            return f"process {pid}"
-    # A program may outlive an `unstall run` that was killed, or have emptied its output folder.
-    if (local or not (folder / layout.MANIFEST).exists()) and (trainers := writers(folder, "consumer")):
-        return f"process {trainers[0].pid}"
-    for host in sorted({match[1] for match in found if (match[1], match[2]) != here}):
-        if _has_written_lately(folder, host):
+def find_active_recorder(folder: Path) -> str | None:
+    """Describe a process that still records into the folder, or return None if there is none."""
+    markers = [match for path in list_open_markers(folder) if (match := _MARKER.fullmatch(path.name))]
+    here = (host_name(), _pid_namespace())
+    local = [marker for marker in markers if marker.group("host", "namespace") == here]
+    for marker in local:
+        if (process := _find_running(int(marker["pid"]))) and process.create_time() <= int(marker["created"]):
+            return f"process {process.pid}"
+    # A program may outlive an `unstall run` that was killed, or may have emptied its output folder.
+    if (local or not (folder / layout.MANIFEST).exists()) and (consumers := find_running_writers(folder, "consumer")):
+        return f"process {consumers[0].pid}"
+    for host in sorted({marker["host"] for marker in markers if marker not in local}):
+        if _has_written_recently(folder, host):
             return f"a process on {host}, which wrote there in the last {SILENT_SECONDS} s"
     return None
 
 
-def writers(folder: Path, kind: str) -> list[psutil.Process]:
-    """The running processes of this host that have written a stream of this kind there."""
-    found = {}
+def find_running_writers(folder: Path, kind: str) -> list[psutil.Process]:
+    """Return the running processes of this host that have written a stream of this kind into the folder."""
+    writers = {}
     for name, pid in find_local_streams(str(folder), kind).items():
         with contextlib.suppress(OSError):
-            # A process that began after the last write only has the id of the writer, as after a restart.
-            if (process := _running(pid)) and process.create_time() <= os.path.getmtime(folder / name):
-                found[pid] = process
-    return list(found.values())
+            # A process that began after the last write has merely reused the writer's pid, as after a restart.
+            if (process := _find_running(pid)) and process.create_time() <= os.path.getmtime(folder / name):
+                writers[pid] = process
+    return list(writers.values())
 
 
-def _running(pid: int) -> psutil.Process | None:
-    import psutil  # not before it is needed, since `unstall.record` brings this module into the user's process
+def _find_running(pid: int) -> psutil.Process | None:
+    import psutil  # not at the top, since `unstall.record` brings this module into the user's process
 
     try:
         process = psutil.Process(pid)
@@ -76,11 +85,11 @@ def _running(pid: int) -> psutil.Process | None:
         return None
 
 
-def _has_written_lately(folder: Path, host: str) -> bool:
+def _has_written_recently(folder: Path, host: str) -> bool:
     now = time.time()
     with contextlib.suppress(OSError), tempfile.TemporaryFile(dir=folder, prefix=".unstall-") as file:
         now = os.fstat(file.fileno()).st_mtime  # the file system's clock may differ from ours
-    for pattern in (f"{_PREFIX}{host}-*", f"*-{host}-*{layout.STREAM_SUFFIX}", f"{layout.TRIALS}/*/*-{host}-*"):
+    for pattern in (f"{_MARKER_PREFIX}{host}-*", f"*-{host}-*{layout.STREAM_SUFFIX}", f"{layout.TRIALS}/*/*-{host}-*"):
         for path in folder.glob(pattern):
             with contextlib.suppress(OSError):
                 if now - path.stat().st_mtime < SILENT_SECONDS:
@@ -88,9 +97,38 @@ def _has_written_lately(folder: Path, host: str) -> bool:
     return False
 
 
-def _pid_space() -> str:
-    """The same for processes that see each other's ids: those of one container, since one boot."""
-    space = limits.read(Path("/proc/sys/kernel/random/boot_id"))
+def _pid_namespace() -> str:
+    """Return a digest that is equal for processes which see each other's pids: those of one container and boot."""
+    identity = read_system_file(Path("/proc/sys/kernel/random/boot_id"))
     with contextlib.suppress(OSError):
-        space += os.readlink("/proc/self/ns/pid")
-    return f"{crc32(space.encode()):08x}"
+        identity += os.readlink("/proc/self/ns/pid")
+    return f"{crc32(identity.encode()):08x}"
+
+
+@contextlib.contextmanager
+def hold_lease() -> Iterator[str]:
+    """Create a lease for the duration of the block, and yield its path, or "" if there is no room for one."""
+    lease = ""
+    try:
+        try:
+            lease = tempfile.mkdtemp(prefix="unstall-")
+            Path(lease, WARNING_TOKEN).touch()
+        except OSError:
+            remove_lease(lease)
+            lease = ""
+        yield lease
+    finally:
+        remove_lease(lease)
+
+
+def lease_shows_failure(lease: str) -> bool:
+    """Return whether some process has taken the lease's token to warn that its recording failed."""
+    return bool(lease) and Path(lease).is_dir() and not Path(lease, WARNING_TOKEN).exists()
+
+
+def remove_lease(lease: str) -> None:
+    """Remove a lease, but nothing else that its folder may hold."""
+    if lease:
+        with contextlib.suppress(OSError):
+            Path(lease, WARNING_TOKEN).unlink(missing_ok=True)
+            Path(lease).rmdir()

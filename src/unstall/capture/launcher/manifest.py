@@ -1,4 +1,4 @@
-"""Describe the command and the machine. No environment value goes in, and the user's own text is masked."""
+"""Describe the command and the machine of a new run. No environment value goes in, and the user's text is masked."""
 
 from __future__ import annotations
 
@@ -9,38 +9,39 @@ import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from unstall.capture.launcher import limits
+from unstall.capture.launcher.resources import machine
 from unstall.common.masking.text import mask_command, mask_tags, mask_title
 from unstall.common.version import VERSION
 from unstall.runfile import layout
 from unstall.runfile.run import Manifest
 
-_MAX_ARGUMENTS, _MAX_ARGUMENT_LENGTH = 500, 1000
+_MAX_ARGUMENTS, _MAX_ARGUMENT_CHARS = 500, 1000  # these keep a manifest under `layout.MAX_MANIFEST_BYTES`
+_GIT_TIMEOUT_SECONDS = 5  # a slow file system must not hold up the program
 
 
-def describe(
+def build_manifest(
     command: Sequence[str],
     sources: Sequence[str] = (),
     scenario: str | None = None,
     tags: Mapping[str, str] | None = None,
     io: bool = False,
 ) -> Manifest:
-    """The manifest for a run of `command` that starts now."""
-    quota = limits.cpu_quota()
-    model = re.search(r"^model name\s*: (.+)$", limits.read(Path("/proc/cpuinfo")), re.MULTILINE)
+    """Return the manifest for a run of `command` that starts now on this machine."""
+    quota = machine.cpu_quota()
+    cpu_model = re.search(r"^model name\s*: (.+)$", machine.read_system_file(Path("/proc/cpuinfo")), re.MULTILINE)
     return Manifest(
         format=layout.FORMAT_NAME,
         version=layout.FORMAT_VERSION,
         unstall=VERSION,
         created=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
-        command=tuple(word[:_MAX_ARGUMENT_LENGTH] for word in mask_command(command[:_MAX_ARGUMENTS])),
+        command=tuple(argument[:_MAX_ARGUMENT_CHARS] for argument in mask_command(command[:_MAX_ARGUMENTS])),
         python=platform.python_version(),
         platform=f"{platform.system()} {platform.release()} {platform.machine()}",
-        cpu=model[1] if model else None,
-        cores=len(limits.cores()) or None,
-        cpu_limit=quota[0] if quota else None,
-        memory_limit_bytes=limits.memory_bytes(),
-        git_commit=_git_commit(),
+        cpu=cpu_model[1] if cpu_model else None,
+        cores=len(machine.allowed_cores()) or None,
+        cpu_limit=quota.cores if quota else None,
+        memory_limit_bytes=machine.memory_limit_bytes(),
+        git_commit=_read_git_commit(),
         sources=tuple(sources),
         scenario=scenario and mask_title(scenario),
         tags=mask_tags(tags or {}),
@@ -48,9 +49,10 @@ def describe(
     )
 
 
-def _git_commit() -> str | None:
+def _read_git_commit() -> str | None:
+    command = ["git", "rev-parse", "HEAD"]
     try:
-        done = subprocess.run(["git", "rev-parse", "HEAD"], stdin=subprocess.DEVNULL, capture_output=True, timeout=5)
+        git = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, timeout=_GIT_TIMEOUT_SECONDS)
     except (OSError, subprocess.TimeoutExpired):
         return None
-    return done.stdout.decode(errors="replace").strip() if done.returncode == 0 else None
+    return git.stdout.decode(errors="replace").strip() if git.returncode == 0 else None

@@ -1,4 +1,4 @@
-"""Groups of signals, their names, and ending this process as another one ended."""
+"""Name and classify signals, and end this process in the way that another one ended."""
 
 from __future__ import annotations
 
@@ -14,11 +14,11 @@ STOPS = frozenset({signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU})
 _HARMLESS = {signal.SIGCHLD, signal.SIGCONT, signal.SIGURG, signal.SIGWINCH, signal.SIGPIPE, signal.SIGXFSZ}
 _FAULTS = {signal.SIGBUS, signal.SIGFPE, signal.SIGILL, signal.SIGSEGV}
 FATAL = CATCHABLE - STOPS - _HARMLESS - _FAULTS
-"""Those that end a Python process unless it handles them. Faults are left out: with a handler, a real one repeats."""
+"""The signals that end a Python process by default. Faults are left out, since a real one repeats if it is handled."""
 
 
-def name(number: int) -> str:
-    """`SIGKILL` for 9."""
+def signal_name(number: int) -> str:
+    """Return a signal's name, such as `SIGKILL` for 9."""
     return signal.Signals(number).name if number in set(signal.Signals) else f"signal {number}"
 
 
@@ -28,8 +28,8 @@ def use_default_action(number: int) -> None:
         signal.signal(number, signal.SIG_DFL)
 
 
-def die_of_interrupts() -> None:
-    """Have Ctrl-C end this process by SIGINT, which a calling shell can tell from a failure, unless it is ignored."""
+def exit_by_sigint_on_ctrl_c() -> None:
+    """Make Ctrl-C end this process by SIGINT, which a calling shell can tell from a failure, unless it is ignored."""
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         use_default_action(signal.SIGINT)
 
@@ -40,11 +40,11 @@ def exit_like(status: int) -> NoReturn:
     with contextlib.suppress(OSError, ValueError):
         if sys.stderr is not None:
             sys.stderr.flush()
-    exit_at_once(status)
+    exit_without_flush(status)
 
 
-def exit_at_once(status: int) -> NoReturn:
-    """`exit_like` with no flush, which could block."""
+def exit_without_flush(status: int) -> NoReturn:
+    """End this process as `exit_like` does, but without flushing stderr, which could block."""
     if status < 0:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # our core dump would replace the program's
         use_default_action(-status)

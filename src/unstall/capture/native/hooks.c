@@ -32,34 +32,34 @@ static long missing(void)
     return -1;
 }
 
-static void *find(struct real *real)
+static void *resolve(struct real *real)
 {
     int error = errno;
-    void *found = dlsym(RTLD_NEXT, real->name);
+    void *address = dlsym(RTLD_NEXT, real->name);
 #ifdef __GLIBC__
-    /* Such as __xstat, which glibc keeps only for old programs. */
-    found = found ? found : dlvsym(RTLD_NEXT, real->name, "GLIBC_2.2.5");
-    found = found ? found : dlvsym(RTLD_NEXT, real->name, "GLIBC_2.17");
+    /* glibc keeps some functions, such as __xstat, only under an old version. */
+    address = address ? address : dlvsym(RTLD_NEXT, real->name, "GLIBC_2.2.5");
+    address = address ? address : dlvsym(RTLD_NEXT, real->name, "GLIBC_2.17");
 #endif
-    if (!found)
+    if (!address)
         dlerror();
     errno = error;
-    return real->function = found ? found : (void *)missing;
+    return real->function = address ? address : (void *)missing;
 }
 
 /* dlsym is not safe in a signal handler, so all are looked up at the start. Another library's start may come sooner. */
-static __attribute__((constructor)) void find_all(void)
+static __attribute__((constructor)) void resolve_all(void)
 {
     extern struct real __start_reals[], __stop_reals[];
     for (struct real *real = __start_reals; real < __stop_reals; real++)
-        find(real);
+        resolve(real);
 }
 
 #define HOOK(type, name, ...) \
     static struct real real_##name __attribute__((section("reals"), used, aligned(16))) = {#name, NULL}; \
     __attribute__((visibility("default"))) type hook_##name(__VA_ARGS__) __asm__(#name); \
     type hook_##name(__VA_ARGS__)
-#define REAL(name) ((__typeof__(&hook_##name))(real_##name.function ? real_##name.function : find(&real_##name)))
+#define REAL(name) ((__typeof__(&hook_##name))(real_##name.function ? real_##name.function : resolve(&real_##name)))
 #define ALL(...) __VA_ARGS__
 
 static struct followed followed(int number)
@@ -77,11 +77,11 @@ static void follow(int number, struct followed what)
 
 static void forget(int number)
 {
-    if (followed(number).file && !log_is_borrowed())
+    if (followed(number).file && !log_in_vfork_child())
         descriptors[number].file = 0;
 }
 
-static int number_of(FILE *stream)
+static int stream_descriptor(FILE *stream)
 {
     int error = errno, number = stream ? fileno_unlocked(stream) : -1;
     errno = error;
@@ -127,7 +127,7 @@ static int opened(enum operation operation, int folder, const char *path, bool a
         int64_t start = log_now(); \
         first; \
         FILE *result = REAL(name) arguments; \
-        opened(FOPEN, AT_FDCWD, path, result && *mode == 'a', start, number_of(result)); \
+        opened(FOPEN, AT_FDCWD, path, result && *mode == 'a', start, stream_descriptor(result)); \
         return result; \
     }
 #define STATS(name, folder, parameters, arguments) \
@@ -164,14 +164,14 @@ static int opened(enum operation operation, int folder, const char *path, bool a
 #define MOVES_AT(name, operation, parameters, arguments) \
     TIMED(ssize_t, name, operation, fd, at < 0 ? was.offset : at, result, parameters, arguments, if (at < 0) ADVANCE)
 #define STREAMS(type, name, operation, size, parameters, arguments) \
-    TIMED(type, name, operation, number_of(stream), was.offset, size, parameters, arguments, ADVANCE)
+    TIMED(type, name, operation, stream_descriptor(stream), was.offset, size, parameters, arguments, ADVANCE)
 #define SIMPLE(name, operation, descriptor, parameters, arguments) \
     TIMED(int, name, operation, descriptor, UNKNOWN, -(result < 0), parameters, arguments, )
 #define SEEKS(type, name, operation, descriptor, place, parameters, arguments) \
     TIMED(type, name, operation, descriptor, descriptors[number_].offset, -(result < 0), parameters, arguments, \
           if (result >= 0 && was.offset >= 0) descriptors[number_].offset = place)
 
-static int64_t place_in(FILE *stream)
+static int64_t stream_position(FILE *stream)
 {
     int error = errno;
     int64_t place = ftello(stream);
@@ -187,7 +187,7 @@ static int64_t place_in(FILE *stream)
     OPENS(creat##w, AT_FDCWD, 0, (const char *path, mode_t mode), (path, mode)) \
     OPENS_STREAM(fopen##w, (const char *path, const char *mode), (path, mode), ) \
     OPENS_STREAM(freopen##w, (const char *path, const char *mode, FILE *old), (path, mode, old), \
-                 forget(number_of(old))) \
+                 forget(stream_descriptor(old))) \
     STATS(stat##w, AT_FDCWD, (const char *path, void *out), (path, out)) \
     STATS(lstat##w, AT_FDCWD, (const char *path, void *out), (path, out)) \
     STATS(fstatat##w, fd, (int fd, const char *path, void *out, int flags), (fd, path, out, flags)) \
@@ -203,7 +203,7 @@ static int64_t place_in(FILE *stream)
     MOVES_AT(pwrite##w, PWRITE, (int fd, void *data, size_t size, off_t at), (fd, data, size, at)) \
     MOVES_AT(pwritev##w, PWRITE, (int fd, void *parts, int count, off_t at), (fd, parts, count, at)) \
     SEEKS(off_t, lseek##w, SEEK, fd, result, (int fd, off_t to, int from), (fd, to, from)) \
-    SEEKS(int, fseeko##w, FSEEK, number_of(stream), place_in(stream), (FILE *stream, off_t to, int from), \
+    SEEKS(int, fseeko##w, FSEEK, stream_descriptor(stream), stream_position(stream), (FILE *stream, off_t to, int from), \
           (stream, to, from)) \
     MAPS(mmap##w) \
     CONTROLS(fcntl##w)
@@ -224,7 +224,7 @@ static int64_t place_in(FILE *stream)
 
 static int copied(int from, int to)
 {
-    if (to >= 0 && (followed(from).file || followed(to).file) && !log_is_borrowed())
+    if (to >= 0 && (followed(from).file || followed(to).file) && !log_in_vfork_child())
         follow(to, followed(from));
     return to;
 }
@@ -274,8 +274,8 @@ STREAMS(ssize_t, getdelim, FREAD, result < 0 ? 0 : result, (char **line, size_t 
 STREAMS(ssize_t, __getdelim, FREAD, result < 0 ? 0 : result, (char **line, size_t *room, int last, FILE *stream),
         (line, room, last, stream))
 STREAMS(int, fputs, FWRITE, result < 0 ? -1 : (int64_t)strlen(text), (const char *text, FILE *stream), (text, stream))
-SEEKS(int, fseek, FSEEK, number_of(stream), place_in(stream), (FILE *stream, long to, int from), (stream, to, from))
-SIMPLE(fflush, FFLUSH, number_of(stream), (FILE *stream), (stream))
+SEEKS(int, fseek, FSEEK, stream_descriptor(stream), stream_position(stream), (FILE *stream, long to, int from), (stream, to, from))
+SIMPLE(fflush, FFLUSH, stream_descriptor(stream), (FILE *stream), (stream))
 
 HOOK(ssize_t, write, int fd, const void *data, size_t size)
 {
@@ -301,7 +301,7 @@ HOOK(int, sigaction, int number, const struct sigaction *action, struct sigactio
     return REAL(sigaction)(number, action, previous);
 }
 
-/* For a call that may close a descriptor that the program does not have. */
+/* Wrap a call that may close a descriptor that the program does not have. */
 #define CLOSING(call) ({ \
     log_before_closing(); \
     int result_ = call; \
@@ -316,7 +316,7 @@ HOOK(int, sigaction, int number, const struct sigaction *action, struct sigactio
     { \
         int number = descriptor; \
         uint64_t file = followed(number).file; \
-        if (!file || log_is_borrowed()) \
+        if (!file || log_in_vfork_child()) \
             return CLOSING(REAL(name)(it)); \
         descriptors[number].file = 0; \
         int64_t start = log_now(); \
@@ -326,7 +326,7 @@ HOOK(int, sigaction, int number, const struct sigaction *action, struct sigactio
     }
 
 CLOSES(close, CLOSE, int, it)
-CLOSES(fclose, FCLOSE, FILE *, number_of(it))
+CLOSES(fclose, FCLOSE, FILE *, stream_descriptor(it))
 CLOSES(closedir, CLOSE, DIR *, it ? dirfd(it) : -1)
 
 static void forget_range(unsigned first, unsigned last)
@@ -354,14 +354,14 @@ HOOK(int, dup, int fd) { return copied(fd, REAL(dup)(fd)); }
 HOOK(int, dup2, int fd, int to) { return copied(fd, CLOSING(REAL(dup2)(fd, to))); }
 HOOK(int, dup3, int fd, int to, int flags) { return copied(fd, CLOSING(REAL(dup3)(fd, to, flags))); }
 
-static int in_folder(int result)
+static int after_chdir(int result)
 {
-    log_moved_folder();
+    log_update_working_folder();
     return result;
 }
 
-HOOK(int, chdir, const char *path) { return in_folder(REAL(chdir)(path)); }
-HOOK(int, fchdir, int fd) { return in_folder(REAL(fchdir)(fd)); }
+HOOK(int, chdir, const char *path) { return after_chdir(REAL(chdir)(path)); }
+HOOK(int, fchdir, int fd) { return after_chdir(REAL(fchdir)(fd)); }
 
 #if SEES_VFORK
 static struct real real_vfork __attribute__((section("reals"), used, aligned(16))) = {"vfork", NULL};
@@ -369,7 +369,7 @@ static struct real real_vfork __attribute__((section("reals"), used, aligned(16)
 __attribute__((used)) void *before_vfork(void)
 {
     log_before_vfork();
-    return real_vfork.function ? real_vfork.function : find(&real_vfork);
+    return real_vfork.function ? real_vfork.function : resolve(&real_vfork);
 }
 
 /* vfork returns twice on one stack, so its hook must leave no frame there. */

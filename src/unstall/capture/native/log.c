@@ -24,10 +24,10 @@
 #include <time.h>
 #include <unistd.h>
 
-#define MAX_ROWS 10000000
-#define LEAST_GROWTH 512
-#define MOST_GROWTH 16384
-#define PATIENCE_NS 2000000000
+#define MAX_ROWS 10000000 /* 480 MB, and the most that runfile/io_reader.py reads */
+#define MIN_GROWTH 512 /* rows; the log grows by a quarter at a time, within these bounds */
+#define MAX_GROWTH 16384
+#define MAX_WAIT_NS 2000000000 /* the longest wait for another thread, which may be suspended */
 #define MAX_PATH 1024
 #define MAX_STACK 3072
 #define KNOWN_TEXTS 65536
@@ -53,15 +53,15 @@ static struct row *rows;
 static atomic_long taken = 1, reserved;
 static atomic_int closing;
 static THREAD_LOCAL int closing_here;
-static long process, most_rows;
+static long process, max_rows;
 static THREAD_LOCAL int32_t thread;
 static THREAD_LOCAL bool has_vforked;
 static uint64_t written[KNOWN_TEXTS];
 
 static THREAD_LOCAL bool expects_handler;
-static void (*_Atomic show_stack)(int);
+static void (*_Atomic dump_stack)(int);
 static struct { uint32_t seen, skip; } sampling[OPERATIONS][256];
-static THREAD_LOCAL struct shown { size_t size; char text[MAX_STACK]; } *shown;
+static THREAD_LOCAL struct stack_text { size_t size; char text[MAX_STACK]; } *pending_stack;
 
 int64_t log_now(void)
 {
@@ -75,7 +75,7 @@ void log_before_vfork(void)
     has_vforked = true;
 }
 
-bool log_is_borrowed(void)
+bool log_in_vfork_child(void)
 {
     if (SEES_VFORK && !has_vforked)
         return false;
@@ -100,9 +100,9 @@ static long room_for_rows(void)
     return room < MAX_ROWS ? room : MAX_ROWS;
 }
 
-static long least(long one, unsigned long other)
+static long least(long value, unsigned long limit)
 {
-    return other < (unsigned long)one ? (long)other : one;
+    return limit < (unsigned long)value ? (long)limit : value;
 }
 
 /* Past `ulimit -f` the kernel would send SIGXFSZ. The program needs the disk too, so a log takes at most a tenth of
@@ -110,7 +110,7 @@ static long least(long one, unsigned long other)
  */
 static long rows_allowed(int file)
 {
-    long allowed = most_rows;
+    long allowed = max_rows;
     struct statfs disk;
     struct rlimit size;
     if (!fstatfs(file, &disk) && disk.f_blocks)
@@ -121,10 +121,10 @@ static long rows_allowed(int file)
 /* A mapped page with no disk behind it is SIGBUS, so each is reserved before it is touched. */
 static bool reserve(long count)
 {
-    long had = reserved, step = had / 4 < LEAST_GROWTH ? LEAST_GROWTH : had / 4 > MOST_GROWTH ? MOST_GROWTH : had / 4;
+    long had = reserved, step = had / 4 < MIN_GROWTH ? MIN_GROWTH : had / 4 > MAX_GROWTH ? MAX_GROWTH : had / 4;
     if (!rows) {
         name_log();
-        most_rows = room_for_rows();
+        max_rows = room_for_rows();
     }
     int file = syscall(SYS_openat, AT_FDCWD, log_path, O_RDWR | O_CLOEXEC | (rows ? 0 : O_CREAT | O_EXCL), 0666);
     if (file < 0)
@@ -132,7 +132,7 @@ static bool reserve(long count)
     long wanted = least(count + step, rows_allowed(file));
     bool has_room = wanted > had && !posix_fallocate(file, had * sizeof *rows, (wanted - had) * sizeof *rows);
     if (has_room && !rows) {
-        long place = syscall(SYS_mmap, NULL, most_rows * sizeof *rows, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0L);
+        long place = syscall(SYS_mmap, NULL, max_rows * sizeof *rows, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0L);
         if ((has_room = place != -1))
             rows = (struct row *)place;
     }
@@ -159,7 +159,7 @@ void log_before_closing(void)
     closing_here++;
     closing++;
     for (int64_t until = 0; is_growing; closing++) {
-        until = until ? until : log_now() + 2L * PATIENCE_NS;
+        until = until ? until : log_now() + 2L * MAX_WAIT_NS;
         if (log_now() > until)
             break;
         closing--;
@@ -176,13 +176,13 @@ void log_after_closing(void)
 /* A signal handler may have interrupted this thread's own closing, which cannot go on meanwhile. */
 static bool others_finish_closing(void)
 {
-    for (int64_t until = log_now() + PATIENCE_NS; closing > closing_here; sched_yield())
+    for (int64_t until = log_now() + MAX_WAIT_NS; closing > closing_here; sched_yield())
         if (log_now() > until)
             return false;
     return true;
 }
 
-/* Unless another thread is at it. A signal handler on this one would wait for itself, so none may run meanwhile. */
+/* Grow the log, unless another thread is doing so. Signals are blocked, since a handler here would wait for itself. */
 static __attribute__((noinline)) void grow(long count)
 {
     sigset_t all, before;
@@ -196,13 +196,13 @@ static __attribute__((noinline)) void grow(long count)
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
-/* So many rows one after another, or NULL. The header counts the times that there were none. */
-static struct row *take(long count)
+/* Return `count` consecutive free rows, or NULL if there is no room. The header counts these failures. */
+static struct row *take_rows(long count)
 {
     long first = atomic_fetch_add_explicit(&taken, count, memory_order_relaxed);
     for (int64_t until = 0; first + count > reserved; sched_yield()) {
         grow(first + count);
-        until = until ? until : log_now() + PATIENCE_NS;
+        until = until ? until : log_now() + MAX_WAIT_NS;
         if (first + count > reserved && (!is_on || log_now() > until)) {
             if (reserved)
                 rows->size++;
@@ -212,16 +212,16 @@ static struct row *take(long count)
     return rows + first;
 }
 
-static uint64_t *place_among_written(uint64_t number)
+static uint64_t *written_slot(uint64_t number)
 {
     return &written[(number >> 16) % KNOWN_TEXTS];
 }
 
-/* Unless this process, or the one that it was forked from, is known to have written it. */
+/* Write a path or a stack, unless this process or the one that it was forked from is known to have done so. */
 static void add_text(uint16_t kind, uint64_t number, const char *text, size_t size)
 {
-    uint64_t *known = place_among_written(number);
-    struct row *row = *known == number ? NULL : take(1 + (size + TEXT_IN_ROW - 1) / TEXT_IN_ROW);
+    uint64_t *known = written_slot(number);
+    struct row *row = *known == number ? NULL : take_rows(1 + (size + TEXT_IN_ROW - 1) / TEXT_IN_ROW);
     if (!row)
         return;
     *known = number;
@@ -266,7 +266,7 @@ static uint64_t hash(const char *text, size_t size)
     return sum ^ sum >> 32;
 }
 
-static size_t path_of_folder(int folder, char *path)
+static size_t copy_folder_path(int folder, char *path)
 {
     if (folder == AT_FDCWD)
         return (char *)mempcpy(path, working_folder, strnlen(working_folder, MAX_PATH - 2)) - path;
@@ -288,25 +288,25 @@ static size_t mask_url(char *path, size_t size, bool failed)
     return (size + 4 <= MAX_PATH ? stpcpy(end + 1, "***") : stpcpy(end, "")) - path;
 }
 
-uint64_t log_file(int folder, const char *given)
+uint64_t log_file(int folder, const char *requested)
 {
     int error = errno;
-    if (!is_on || !given || error == EFAULT)
+    if (!is_on || !requested || error == EFAULT)
         return 0;
     char path[MAX_PATH];
     size_t size = 0;
-    if (*given != '/') {
-        size = path_of_folder(folder, path);
+    if (*requested != '/') {
+        size = copy_folder_path(folder, path);
         path[size++] = '/';
     }
-    size_t length = strnlen(given, MAX_PATH - 1 - size);
-    memcpy(path + size, given, length);
+    size_t length = strnlen(requested, MAX_PATH - 1 - size);
+    memcpy(path + size, requested, length);
     path[size += length] = 0;
     size = mask_url(path, size, error != 0);
     const char *dot = strrchr(strrchr(path, '/'), '.'), *suffix = dot ? dot : path + size;
     /* The low byte tells kinds of file apart, for the sampling of stacks. */
     uint64_t file = (hash(path, size) | 1) << 8 | (hash(suffix, path + size - suffix) & 255);
-    if (*place_among_written(file) != file) {
+    if (*written_slot(file) != file) {
         if (is_data(path, suffix))
             add_text(PATH, file, path, size);
         else
@@ -319,29 +319,29 @@ uint64_t log_file(int folder, const char *given)
 /* faulthandler can show this thread's frames without the GIL. Its handler is called directly: no signal is sent. */
 static __attribute__((noinline)) void add_stack(long row)
 {
-    void (*show)(int) = show_stack;
-    if (!show || shown || log_is_borrowed())
+    void (*dump)(int) = dump_stack;
+    if (!dump || pending_stack || log_in_vfork_child())
         return;
-    struct shown stack;
+    struct stack_text stack;
     stack.size = 0;
-    shown = &stack;
-    show(STACK_SIGNAL);
-    shown = NULL;
+    pending_stack = &stack;
+    dump(STACK_SIGNAL);
+    pending_stack = NULL;
     /* Each process names its own stacks, so that its log can be read alone. */
     uint64_t number = (hash(stack.text, stack.size) ^ hash((const char *)&process, sizeof process)) | 1;
     add_text(STACK, number, stack.text, stack.size);
-    struct row *sample = take(1);
+    struct row *sample = take_rows(1);
     if (sample) {
         sample->file = number, sample->offset = row;
         atomic_store_explicit(&sample->operation, SAMPLE, memory_order_release);
     }
 }
 
-/* The first calls of each kind, and then ever fewer. A close may come from a frame that is being torn down. */
+/* Sample the first calls of each kind, and then ever fewer. Never a close: its frame may be in teardown. */
 static bool wants_stack(enum operation operation, uint64_t file, int64_t now)
 {
     __auto_type kind = &sampling[operation][file & 255];
-    if (!show_stack || operation == CLOSE || operation == FCLOSE)
+    if (!dump_stack || operation == CLOSE || operation == FCLOSE)
         return false;
     kind->seen += kind->seen < 2 * MAX_SKIPPED;
     if (kind->skip && kind->skip <= MAX_SKIPPED) {
@@ -355,7 +355,7 @@ static bool wants_stack(enum operation operation, uint64_t file, int64_t now)
 void log_call(enum operation operation, uint64_t file, int64_t start, int64_t end, int64_t offset, int64_t size)
 {
     int error = errno;
-    struct row *row = is_on ? take(1) : NULL;
+    struct row *row = is_on ? take_rows(1) : NULL;
     if (row) {
         if (!thread)
             thread = syscall(SYS_gettid);
@@ -368,10 +368,10 @@ void log_call(enum operation operation, uint64_t file, int64_t start, int64_t en
     errno = error;
 }
 
-void log_moved_folder(void)
+void log_update_working_folder(void)
 {
     int error = errno;
-    if (!log_is_borrowed() && syscall(SYS_getcwd, working_folder, sizeof working_folder - 1) < 0)
+    if (!log_in_vfork_child() && syscall(SYS_getcwd, working_folder, sizeof working_folder - 1) < 0)
         strcpy(working_folder, "/?");
     errno = error;
 }
@@ -384,23 +384,23 @@ static void turn_on(const char *folder, size_t size)
     }
 }
 
-/* An order is the run's folder, after which faulthandler registers, or else a zero byte: take no more stacks. */
+/* A command is the run's folder, after which faulthandler registers, or a zero byte to stop taking stacks. */
 void log_private(const char *data, size_t size)
 {
-    if (shown) {
-        size = size < MAX_STACK - shown->size ? size : MAX_STACK - shown->size;
-        memcpy(shown->text + shown->size, data, size);
-        shown->size += size;
+    if (pending_stack) {
+        size = size < MAX_STACK - pending_stack->size ? size : MAX_STACK - pending_stack->size;
+        memcpy(pending_stack->text + pending_stack->size, data, size);
+        pending_stack->size += size;
     } else if (size && *data) {
         expects_handler = true;
         if (*data == '/')
             turn_on(data, size);
     } else {
-        show_stack = NULL;
+        dump_stack = NULL;
     }
 }
 
-/* Stands for the previous handler, which faulthandler hands back as it shuts down. */
+/* This stands for the previous handler, which faulthandler hands back as it shuts down. */
 static void no_handler(int number)
 {
 }
@@ -408,13 +408,13 @@ static void no_handler(int number)
 bool log_takes_handler(const struct sigaction *action, struct sigaction *previous)
 {
     if (action->sa_handler == no_handler) {
-        show_stack = NULL;
+        dump_stack = NULL;
         return true;
     }
     if (!expects_handler || !previous)
         return false;
     expects_handler = false;
-    show_stack = action->sa_handler;
+    dump_stack = action->sa_handler;
     *previous = (struct sigaction){.sa_handler = no_handler};
     return true;
 }
@@ -422,7 +422,7 @@ bool log_takes_handler(const struct sigaction *action, struct sigaction *previou
 static void after_fork(void)
 {
     if (rows)
-        syscall(SYS_munmap, rows, most_rows * sizeof *rows);
+        syscall(SYS_munmap, rows, max_rows * sizeof *rows);
     rows = NULL;
     taken = 1;
     reserved = thread = 0;
@@ -438,7 +438,7 @@ static __attribute__((constructor)) void start(void)
     int error = errno;
     const char *folder = getenv("UNSTALL_RUN");
     process = syscall(SYS_getpid);
-    log_moved_folder();
+    log_update_working_folder();
     pthread_atfork(NULL, NULL, after_fork);
     if (folder)
         turn_on(folder, strlen(folder));

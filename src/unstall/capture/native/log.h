@@ -4,24 +4,25 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* As OPERATIONS in model/io_log.py. They are stored on disk: add to them, never renumber. */
+/* These match OPERATIONS in runfile/codes.py. They are stored on disk: add to them, never renumber. */
 enum operation {
     OPEN = 1, CLOSE, READ, PREAD, WRITE, PWRITE, SEEK, STAT, FSYNC, MMAP, FOPEN, FCLOSE, FREAD, FWRITE, FSEEK, FFLUSH,
     OPERATIONS
 };
 
-/* No process has this descriptor. Python's side writes its orders to it, and faulthandler its stacks. */
+/* No process has this descriptor. control.py writes its commands to it, and faulthandler its stacks. */
 #define PRIVATE_DESCRIPTOR 0x7ffffff0
 #define UNKNOWN (-1)
 
 int64_t log_now(void);
 
-/* The number of the file at this path, which is relative to `folder` as for openat; 0 if it is not followed. */
+/* Return the number of the file at this path, or 0 if it is not logged. `folder` is as for openat. */
 uint64_t log_file(int folder, const char *path);
 
-/* A call that began at `start` and ended at `end`. A negative `size` is a failure, whose cause is in errno. */
+/* Log a call that began at `start` and ended at `end`. A negative `size` is a failure, whose cause is in errno. */
 void log_call(enum operation operation, uint64_t file, int64_t start, int64_t end, int64_t offset, int64_t size);
 
+/* Handle data that was written to PRIVATE_DESCRIPTOR. */
 void log_private(const char *data, size_t size);
 
 /* faulthandler files its settings under a signal's number. It gets one that the C library lets no program use, and its
@@ -36,7 +37,8 @@ bool log_takes_handler(const struct sigaction *action, struct sigaction *previou
 void log_before_closing(void);
 void log_after_closing(void);
 
-void log_moved_folder(void);
+/* Read the working folder again, after the program has changed it. */
+void log_update_working_folder(void);
 
 /* The child of vfork shares its parent's memory, but not its descriptors. Telling it from the parent takes a system
  * call, which is a third of the cost of a close, so where vfork has a hook, that is made only after one.
@@ -47,4 +49,4 @@ void log_moved_folder(void);
 #define SEES_VFORK 0
 #endif
 void log_before_vfork(void);
-bool log_is_borrowed(void);
+bool log_in_vfork_child(void);
