@@ -81,7 +81,7 @@ static void forget(int number)
         descriptors[number].file = 0;
 }
 
-static int stream_descriptor(FILE *stream)
+static int stream_fd(FILE *stream)
 {
     int error = errno, number = stream ? fileno_unlocked(stream) : -1;
     errno = error;
@@ -127,7 +127,7 @@ static int opened(enum operation operation, int folder, const char *path, bool a
         int64_t start = log_now(); \
         first; \
         FILE *result = REAL(name) arguments; \
-        opened(FOPEN, AT_FDCWD, path, result && *mode == 'a', start, stream_descriptor(result)); \
+        opened(FOPEN, AT_FDCWD, path, result && *mode == 'a', start, stream_fd(result)); \
         return result; \
     }
 #define STATS(name, folder, parameters, arguments) \
@@ -164,14 +164,14 @@ static int opened(enum operation operation, int folder, const char *path, bool a
 #define MOVES_AT(name, operation, parameters, arguments) \
     TIMED(ssize_t, name, operation, fd, at < 0 ? was.offset : at, result, parameters, arguments, if (at < 0) ADVANCE)
 #define STREAMS(type, name, operation, size, parameters, arguments) \
-    TIMED(type, name, operation, stream_descriptor(stream), was.offset, size, parameters, arguments, ADVANCE)
+    TIMED(type, name, operation, stream_fd(stream), was.offset, size, parameters, arguments, ADVANCE)
 #define SIMPLE(name, operation, descriptor, parameters, arguments) \
     TIMED(int, name, operation, descriptor, UNKNOWN, -(result < 0), parameters, arguments, )
 #define SEEKS(type, name, operation, descriptor, place, parameters, arguments) \
     TIMED(type, name, operation, descriptor, descriptors[number_].offset, -(result < 0), parameters, arguments, \
           if (result >= 0 && was.offset >= 0) descriptors[number_].offset = place)
 
-static int64_t stream_position(FILE *stream)
+static int64_t stream_pos(FILE *stream)
 {
     int error = errno;
     int64_t place = ftello(stream);
@@ -187,7 +187,7 @@ static int64_t stream_position(FILE *stream)
     OPENS(creat##w, AT_FDCWD, 0, (const char *path, mode_t mode), (path, mode)) \
     OPENS_STREAM(fopen##w, (const char *path, const char *mode), (path, mode), ) \
     OPENS_STREAM(freopen##w, (const char *path, const char *mode, FILE *old), (path, mode, old), \
-                 forget(stream_descriptor(old))) \
+                 forget(stream_fd(old))) \
     STATS(stat##w, AT_FDCWD, (const char *path, void *out), (path, out)) \
     STATS(lstat##w, AT_FDCWD, (const char *path, void *out), (path, out)) \
     STATS(fstatat##w, fd, (int fd, const char *path, void *out, int flags), (fd, path, out, flags)) \
@@ -203,7 +203,7 @@ static int64_t stream_position(FILE *stream)
     MOVES_AT(pwrite##w, PWRITE, (int fd, void *data, size_t size, off_t at), (fd, data, size, at)) \
     MOVES_AT(pwritev##w, PWRITE, (int fd, void *parts, int count, off_t at), (fd, parts, count, at)) \
     SEEKS(off_t, lseek##w, SEEK, fd, result, (int fd, off_t to, int from), (fd, to, from)) \
-    SEEKS(int, fseeko##w, FSEEK, stream_descriptor(stream), stream_position(stream), (FILE *stream, off_t to, int from), \
+    SEEKS(int, fseeko##w, FSEEK, stream_fd(stream), stream_pos(stream), (FILE *stream, off_t to, int from), \
           (stream, to, from)) \
     MAPS(mmap##w) \
     CONTROLS(fcntl##w)
@@ -274,8 +274,9 @@ STREAMS(ssize_t, getdelim, FREAD, result < 0 ? 0 : result, (char **line, size_t 
 STREAMS(ssize_t, __getdelim, FREAD, result < 0 ? 0 : result, (char **line, size_t *room, int last, FILE *stream),
         (line, room, last, stream))
 STREAMS(int, fputs, FWRITE, result < 0 ? -1 : (int64_t)strlen(text), (const char *text, FILE *stream), (text, stream))
-SEEKS(int, fseek, FSEEK, stream_descriptor(stream), stream_position(stream), (FILE *stream, long to, int from), (stream, to, from))
-SIMPLE(fflush, FFLUSH, stream_descriptor(stream), (FILE *stream), (stream))
+SEEKS(int, fseek, FSEEK, stream_fd(stream), stream_pos(stream), (FILE *stream, long to, int from),
+      (stream, to, from))
+SIMPLE(fflush, FFLUSH, stream_fd(stream), (FILE *stream), (stream))
 
 HOOK(ssize_t, write, int fd, const void *data, size_t size)
 {
@@ -326,7 +327,7 @@ HOOK(int, sigaction, int number, const struct sigaction *action, struct sigactio
     }
 
 CLOSES(close, CLOSE, int, it)
-CLOSES(fclose, FCLOSE, FILE *, stream_descriptor(it))
+CLOSES(fclose, FCLOSE, FILE *, stream_fd(it))
 CLOSES(closedir, CLOSE, DIR *, it ? dirfd(it) : -1)
 
 static void forget_range(unsigned first, unsigned last)
