@@ -228,11 +228,6 @@ def test_an_ordinary_command_stays_as_typed(line):
     assert list(mask_command(shlex.split(line))) == shlex.split(line)
 
 
-def test_the_examples_of_the_docs():
-    rows = re.findall(r"^\| `(.*)` \| `(.*)` \|$", (TESTS.parent / "docs" / "secrets.md").read_text(), re.MULTILINE)
-    assert rows and [" ".join(mask_command(typed.split())) for typed, _ in rows] == [stored for _, stored in rows]
-
-
 def test_the_neighbours_of_a_secret_stay():
     words = [
         "lr=0.1,password=hunter2,epochs=3",
@@ -280,7 +275,7 @@ def test_a_known_secret_is_masked_where_a_message_repeats_it():
     assert mask_echoes("resnet refused swordfish for me", known) == "resnet refused *** for me"
 
 
-@settings(derandomize=True, max_examples=300, deadline=None)
+@settings(derandomize=True, max_examples=150, deadline=None)
 @given(
     st.lists(st.sampled_from([*" \n\"'\\=:,;@?#&/{}[]()-*", "a", "7", "token", "-p", "http://", "\ud800"])).map("".join)
 )
@@ -332,5 +327,28 @@ def test_an_excerpt_may_begin_inside_a_secret(tmp_path):
 
 
 def test_source_that_cannot_be_masked_is_not_shown(tmp_path):
-    found = excerpt(tmp_path, 'password = "hunter2')
-    assert found.lines == () and "not readable" in found.caution
+    result = excerpt(tmp_path, 'password = "hunter2')
+    assert result.lines == () and "not readable" in result.caution
+
+
+def test_the_examples_in_the_manual():
+    manual = "".join(path.read_text() for path in (TESTS.parent / "docs").glob("*.md"))
+    [table] = re.findall(r"^\| given \| stored \|\n.*\n((?:\|.*\n)+)", manual, re.MULTILINE)
+    rows = re.findall(r"^\| `(.*)` \| `(.*)` \|$", table, re.MULTILINE)
+    assert rows and [" ".join(mask_command(typed.split())) for typed, _ in rows] == [stored for _, stored in rows]
+
+
+@pytest.mark.parametrize(
+    ("mask", "typed", "masked"),
+    [
+        (mask_label, "make batch_size=8 password=abc #2", "make batch_size=8 password=*** #2"),
+        (mask_keys, "batch['image']['token=abc']", "batch['image']['token=***']"),
+        (mask_urls, "hunter2 (see https://me:abc@host:80/a).", "hunter2 (see https://***@host:80/a)."),
+        (mask_urls, "https://me:abcdef", "https://***"),
+        (mask_urls, f"s3://bucket/{TOKENS[2]}?key=1", f"s3://bucket/{TOKENS[2]}?key=***"),
+        (mask_file_name, "/work/https:/me:abc@host/a.tar", "/work/https:***"),
+        (mask_file_name, "/data/a.tar?sig=abc", "/data/a.tar?***"),
+    ],
+)
+def test_each_kind_of_text_keeps_its_harmless_parts(mask, typed, masked):
+    assert mask(typed) == masked

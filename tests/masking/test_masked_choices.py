@@ -35,11 +35,11 @@ def test_a_masked_value_chooses_nothing(sweep, choose):
 
 def test_the_numbered_name_chooses_one(sweep):
     comparison = unstall.compare(f"{sweep}:make key=*** #2")
-    assert [one.name for one in comparison.rankings[0].entries] == ["make key=*** #2"] and not comparison.notes
+    assert [entry.name for entry in comparison.rankings[0].entries] == ["make key=*** #2"] and not comparison.notes
 
 
 def test_results_that_may_differ_have_a_note(sweep, tmp_path):
     history = unstall.History(tmp_path / "history")
     history.add(sweep)
-    for found in (unstall.compare(sweep), unstall.check(sweep, "make key=***"), history.trends()):
-        assert "may differ in key" in " ".join(found.notes)
+    for result in (unstall.compare(sweep), unstall.check(sweep, "make key=***"), history.trends()):
+        assert "may differ in key" in " ".join(result.notes)
