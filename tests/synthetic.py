@@ -3,7 +3,7 @@
 import itertools
 from dataclasses import replace
 
-from unstall.capture.launcher import manifest
+from unstall.capture.launcher.manifest import build_manifest
 from unstall.runfile import layout
 from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind, TimeKind
 from unstall.runfile.folder import create_run
@@ -18,7 +18,7 @@ class Synthetic:
 
     def __init__(self, folder, **machine):
         if not (folder / layout.MANIFEST).exists():
-            create_run(folder, replace(manifest.describe(["python", "train.py"]), **{"cores": 8, **machine}))
+            create_run(folder, replace(build_manifest(["python", "train.py"]), **{"cores": 8, **machine}))
             (folder / layout.ATTACHED).touch()
         self.folder, self.now = folder, 0
         self.writer = StreamWriter(str(folder), "consumer")

@@ -15,7 +15,7 @@ from noise import despite_noise
 from support import TESTS, UNSTALL, cli, wait_until, write
 
 import unstall
-from unstall.capture.launcher.gauge import Gauge
+from unstall.capture.launcher.resources.process_tree import PreciseTreeMeter
 
 FILE = TESTS / "programs" / "factories.py"
 MB = 1 << 20
@@ -319,7 +319,7 @@ def test_memory_that_is_freed_during_a_reading_is_no_spike():
     source = "print(flush=True); input()\nwhile True: bytearray(b'x') * (40 << 20)"
     with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
         program.stdout.readline()
-        gauge = Gauge(program.pid)
+        gauge = PreciseTreeMeter(program.pid)
         idle = gauge.read(exact=True).memory
         program.stdin.write(b"\n")
         program.stdin.flush()

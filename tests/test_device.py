@@ -18,7 +18,7 @@ from synthetic import MS, TRAINS, Synthetic
 import unstall
 from unstall.api.rendering import render_text
 from unstall.capture.device import events
-from unstall.capture.launcher.gpus import Gpus, visible
+from unstall.capture.launcher.resources.gpus import GpuMeter, select_visible_uuids
 from unstall.runfile import layout
 from unstall.runfile.codes import CallKind, DeviceMetric
 
@@ -269,7 +269,9 @@ def test_a_rank_holds_the_others_up_only_if_its_device_waits(tmp_path, lost, ver
     ],
 )
 def test_visible_devices_are_read_as_cuda_reads_them(setting, expected):
-    assert visible(setting, [f"GPU-{letter}1" for letter in "abc"]) == [f"GPU-{letter}1" for letter in expected]
+    assert select_visible_uuids(setting, [f"GPU-{letter}1" for letter in "abc"]) == [
+        f"GPU-{letter}1" for letter in expected
+    ]
 
 
 @pytest.mark.parametrize(
@@ -291,7 +293,7 @@ def test_nvml_is_read_for_the_visible_gpus(gpu, tmp_path, monkeypatch, environme
         monkeypatch.setenv(name, value)
     run = Synthetic(tmp_path)
     run.writer = type(run.writer)(str(tmp_path), "system")
-    gpus = Gpus(run.writer)
+    gpus = GpuMeter(run.writer)
     for second in range(1, 4):
         gpus.add(second * 1000 * MS)
     report = unstall.load(run.close())

@@ -16,7 +16,8 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
 
 import unstall
-from unstall.capture.launcher import limits
+from unstall.capture.launcher.resources import machine
+from unstall.capture.launcher.resources.machine import MachineMeter, memory_limit_bytes
 from unstall.capture.sampler.clocks import GarbageCollectionClock
 from unstall.capture.snapshots import arrays, padding, prints
 from unstall.capture.snapshots.generators import Generators
@@ -284,8 +285,8 @@ def test_the_tightest_control_group_counts(tmp_path, monkeypatch, membership, fi
     for name, text in {**files, "membership": membership}.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
-    monkeypatch.setattr(limits, "_ROOT", tmp_path)
-    monkeypatch.setattr(limits, "_MEMBERSHIP", tmp_path / "membership")
-    cores, group = limits.cpu_quota()
+    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
+    cores, group = machine.cpu_quota()
     (group / "cpu.stat").write_text("usage_usec 9\nnr_periods 40\nnr_throttled 30\nthrottled_usec 7\n")
-    assert (cores, group.name, limits.memory_bytes(), limits.Machine().read()[1:3]) == (1.5, "pod", 4096, (40, 30))
+    assert (cores, group.name, memory_limit_bytes(), MachineMeter().read()[1:3]) == (1.5, "pod", 4096, (40, 30))

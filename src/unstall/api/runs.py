@@ -8,8 +8,8 @@ from collections.abc import AsyncIterable, Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
-from unstall.capture.sampler.labels import Labelled
-from unstall.common import arguments
+from unstall.capture.sampler.stacks import StageLabel
+from unstall.common.arguments import check_path
 from unstall.common.masking.text import mask_label
 
 if TYPE_CHECKING:
@@ -25,13 +25,13 @@ def load(folder: str | os.PathLike[str]) -> Report:
     """
     from unstall.analysis.summary import analyse
     from unstall.api import rendering
-    from unstall.benchmarking import loading
+    from unstall.benchmarking.summary import load_benchmark
     from unstall.report.run_pages import Origin
-    from unstall.runfile import documents, reader
+    from unstall.runfile import benchmark_folder, reader
 
-    path = arguments.path("folder", folder)
-    if documents.is_benchmark(path):
-        return loading.load(path)
+    path = check_path("folder", folder)
+    if benchmark_folder.is_benchmark(path):
+        return load_benchmark(path)
     run = reader.read_run(path)
     report = analyse(run)
     # The run itself may be large and most reports are never drawn, so the page reads it again.
@@ -76,7 +76,7 @@ def record(folder: str | os.PathLike[str] | None = None, *, force: bool = False)
     """
     from unstall.capture.launcher.recording import record_new_run
 
-    with record_new_run(None if folder is None else arguments.path("folder", folder), force=force) as path:
+    with record_new_run(None if folder is None else check_path("folder", folder), force=force) as path:
         yield Recording(path)
 
 
@@ -115,7 +115,7 @@ def watch(
 
     `count_fn` returns the number of samples in a batch, for batches whose structure does not tell.
     """
-    from unstall.capture import watching
+    from unstall.capture.sources import watched
 
     if not any(hasattr(type(iterable), method) for method in ("__iter__", "__getitem__", "__aiter__")):
         hint = " Call it first, or name it with `unstall run --source`." if callable(iterable) else ""
@@ -124,11 +124,11 @@ def watch(
         raise ValueError(f"role must be 'train' or 'eval', not {role!r}.")
     if count_fn is not None and not callable(count_fn):
         raise TypeError("count_fn must be a function that takes a batch and returns its number of samples.")
-    return watching.watch(iterable, None if name is None else mask_label(str(name)), role, count_fn)
+    return watched.watch(iterable, None if name is None else mask_label(str(name)), role, count_fn)
 
 
-def stage(name: str) -> Labelled:
+def stage(name: str) -> StageLabel:
     """Name a part of the input pipeline, as a `with` block or a decorator. The report shows it as one stage."""
     if not isinstance(name, str) or not name:
         raise TypeError('stage() needs a name, as in `with unstall.stage("decode"):` or `@unstall.stage("decode")`.')
-    return Labelled(name, depth=1)
+    return StageLabel(name, depth=1)

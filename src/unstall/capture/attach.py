@@ -22,9 +22,9 @@ def join(folder: str, lease: str) -> session.Session:
     """Record this process's loaders into `folder` from now on."""
     session.current = joined = session.Session(folder, lease)
     if os.environ.get(session.ENVIRONMENT_IO):
-        from unstall.capture import file_calls
+        from unstall.capture.native.control import start_io_log
 
-        session.guarded(file_calls.join)(folder)
+        session.guarded(start_io_log)(folder)
     for name in _ADAPTERS:
         imports.after_import(name, _adapt)
     imports.after_import("torch._dynamo", _conceal_from_compiler)

@@ -94,11 +94,11 @@ def emulate(**values: Any) -> None:
 
         screen.write("\n".join(map(str, write_launchers(options.launchers))), sys.stdout)
     else:
-        from unstall.capture.launcher import preload
+        from unstall.capture.native.preload import restart_with_preload
         from unstall.emulate.ranks import ReportedByRankZero, join_job
 
         if options.io and mode is None:
-            preload.restart()
+            restart_with_preload()
         try:
             _use_workload(join_job(), options)
         except ReportedByRankZero as error:

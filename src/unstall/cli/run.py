@@ -17,6 +17,8 @@ from typing import Any
 import click
 
 from unstall.cli import flags, live, screen
+from unstall.cli.flags import output_options
+from unstall.cli.live import LiveOptions
 from unstall.cli.screen import announce_folder
 from unstall.common.errors import RunFileError, UnstallError, UsageError
 
@@ -37,11 +39,11 @@ class _RunCommand(click.Command):
 
 
 @click.command(cls=_RunCommand, options_metavar="[OPTIONS] (SCRIPT | -m MODULE | -- COMMAND) [ARGS]...")
-@flags.folder
+@output_options
 @click.option("--source", "sources", metavar="FUNC", multiple=True, help="Treat this function as a loader.")
 @flags.io
 @click.option("--live", "shows_live", is_flag=True, help="Show throughput, wait, stages and memory as they change.")
-@live.options
+@live.live_options
 @click.pass_context
 def run(
     ctx: click.Context,
@@ -65,7 +67,7 @@ def run(
     from unstall.capture.launcher.claim import claim_folder
     from unstall.capture.launcher.manifest import build_manifest
     from unstall.capture.native.preload import preload_variables
-    from unstall.live import process
+    from unstall.cli.live import monitor_process
 
     signals.exit_by_sigint_on_ctrl_c()
     # The stand-ins for closed streams are not inherited, so the program still finds them closed.
@@ -79,13 +81,13 @@ def run(
         if not _FUNCTION_NAME.fullmatch(source):
             raise UsageError(f"--source {source} is not a function's name. Write it as f, Class.f or module:f.")
     stored_command = typed[1:] if typed[0] == "--" else ["python", *typed]
-    live_options, variables, follow, claim = live.Options(**live_flags), {}, None, None
+    live_options, variables, follow, claim = LiveOptions(**live_flags), {}, None, None
     with contextlib.ExitStack() as stack:
         with _warn_instead_of_failing("File calls are not recorded."):
             variables = preload_variables() if io else {}
         if shows_live or live_options.are_given:
             with _warn_instead_of_failing("The program runs without the live options."):
-                follow = stack.enter_context(process.beside(live_options, shows=shows_live))
+                follow = stack.enter_context(monitor_process(live_options, shows=shows_live))
         with _warn_instead_of_failing("The program runs without being recorded."):
             manifest = build_manifest(stored_command, sources, io=bool(variables))
             claim = stack.enter_context(claim_folder(output, manifest, force=force, shared=True))

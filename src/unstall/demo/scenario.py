@@ -13,7 +13,9 @@ from pathlib import Path
 
 import numpy as np
 
-from unstall.capture.launcher import claim, launch, manifest
+from unstall.capture.launcher.claim import claim_folder
+from unstall.capture.launcher.launch import run_program
+from unstall.capture.launcher.manifest import build_manifest
 from unstall.common.errors import RunFileError, UnstallError, UsageError
 from unstall.runfile.folder import create_dated_folder, write_atomically
 
@@ -41,10 +43,10 @@ class Demo:
         """Train once, and return the run's folder."""
         name, flags = ("fixed", ["--fixed"]) if fixed else ("slow", [])
         self.progress(f"Training with the {name} pipeline:")
-        described = manifest.describe(["python", _SCRIPT, "photos", *flags])
+        described = build_manifest(["python", _SCRIPT, "photos", *flags])
         command = [sys.executable, str(self.folder / _SCRIPT), str(self.photos), *flags]
-        with claim.claimed(self.folder / name, described, force=self.force) as held:
-            if status := launch.launch(command, held.folder, stdout=sys.stderr.fileno()):
+        with claim_folder(self.folder / name, described, force=self.force) as held:
+            if status := run_program(command, held.folder, stdout=sys.stderr.fileno()):
                 raise UnstallError(f"The demo's script stopped with status {status}; what it printed is above.")
         return held.folder
 

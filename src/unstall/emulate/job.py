@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from pathlib import Path
 
-from unstall.capture.recording import recorded_into
+from unstall.capture.launcher.recording import record_into
 from unstall.common import units
 from unstall.common.errors import UnstallError
 from unstall.emulate import preflight
@@ -113,7 +113,7 @@ def _run_and_record(workload: Workload, ranks: Ranks, files: FilesBySplit, folde
     shards = [Shard(workload, split, files[split], ranks.rank, ranks.size, sample_trace) for split in files]
     loaders = [create_loader(shard) for shard in shards]  # The frameworks are imported before the recording starts.
     with contextlib.ExitStack() as stack:
-        stack.enter_context(recorded_into(folder, _choose_process_tree(ranks)))
+        stack.enter_context(record_into(folder, _choose_process_tree(ranks)))
         if iostat.is_requested(workload) and ranks.rank == 0:
             stack.enter_context(iostat.record_iostat(folder, workload.profiling.iostat_devices))
         runners = {}

@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 from unstall.analysis.system.attempts import split_attempts
-from unstall.capture.launcher import liveness
+from unstall.capture.launcher.liveness import find_active_recorder
 from unstall.common.errors import UsageError
 from unstall.common.masking.text import mask_text
 from unstall.live.alerts import AlertTracker, Thresholds
@@ -99,7 +99,7 @@ class Follower:
             return time.time() - (self._tail.modified or self._tail.folder.stat().st_mtime) < _SECONDS_UNTIL_SILENT
         systems = [stream for stream in streams if stream.process.kind == "system"]
         if all(stream.end is not None for stream in systems or streams):
-            return liveness.recorder_of(self._tail.folder) is not None  # a restart that has yet to write
+            return find_active_recorder(self._tail.folder) is not None  # a restart that has yet to write
         if self._last_arrival is None:
             silent_seconds = time.time() - self._tail.modified
         else:

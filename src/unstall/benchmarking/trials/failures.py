@@ -18,7 +18,7 @@ from collections.abc import Iterable, Mapping
 import psutil
 
 from unstall.capture.inspection.locations import code_origin, file_origin, short_path
-from unstall.capture.launcher import signals
+from unstall.capture.launcher.signals import signal_name
 from unstall.capture.sampler.threads import current_frames
 from unstall.common import units
 from unstall.common.errors import UnstallError
@@ -63,7 +63,7 @@ def describe_death(status: int, peak_bytes: int | None, stacks: str) -> str:
     if status == -signal.SIGKILL:
         held = f" It held {units.size(peak_bytes)} when last seen." if peak_bytes else ""
         return f"The process was killed (SIGKILL), as happens when memory runs out.{held} {_MEMORY_ADVICE}"
-    ending = f"crashed with {signals.name(-status)}" if status < 0 else f"exited with status {status}"
+    ending = f"crashed with {signal_name(-status)}" if status < 0 else f"exited with status {status}"
     return f"The process {ending}{_locate(stacks)} before it was done. Run the factory by itself to see why."
 
 

@@ -21,7 +21,7 @@ import psutil
 from unstall.benchmarking.trials import failures, runner
 from unstall.benchmarking.trials.job import TrialJob
 from unstall.capture import session
-from unstall.capture.monitored import python_environment
+from unstall.capture.launcher.resources.monitor_client import python_environment
 from unstall.runfile import layout
 from unstall.runfile.folder import write_trial
 from unstall.runfile.reader import read_run

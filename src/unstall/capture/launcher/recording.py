@@ -14,7 +14,7 @@ from unstall.capture.launcher import jobs, liveness
 from unstall.capture.launcher.claim import claim_folder, print_notice
 from unstall.capture.launcher.manifest import build_manifest
 from unstall.capture.launcher.resources.monitor_client import MonitorConnection, start_monitor_process
-from unstall.capture.recorder import close_current
+from unstall.capture.recorder.process import close_recorder, current_recorder
 from unstall.common.errors import RunFileError
 from unstall.runfile.folder import DEFAULT_PARENT
 from unstall.runfile.writer import find_local_streams
@@ -57,9 +57,9 @@ def record_into(
     The process tree under the pid `root` is measured, if one is given. `precise` is as for `ResourceMonitor`.
     """
     outer_session = session.current
-    if (outer_recorder := session.recorder()) is not None:
+    if (outer_recorder := current_recorder()) is not None:
         outer_recorder.note(f"The program recorded a part of itself with unstall.record(); that part is in {folder}.")
-        outer_recorder.lanes.yield_ticker()
+        outer_recorder.sampler.release_timer()
     pid, error_name = os.getpid(), None
     with (
         liveness.hold_lease() as lease,
@@ -67,14 +67,14 @@ def record_into(
     ):
         attach.join(str(folder), lease)
         attach.mark_attached(str(folder))
-        session.recorder()  # this opens the stream, so that a block without a loader has one too
+        current_recorder()  # this opens the stream, so that a block without a loader has one too
         try:
             yield monitor
         except BaseException as error:
             error_name = None if isinstance(error, SystemExit) else type(error).__name__
             raise
         finally:
-            close_current(error_name)
+            close_recorder(error_name)
             session.current = outer_session if pid == os.getpid() else None
 
 

@@ -12,7 +12,8 @@ from pathlib import Path
 import yaml
 
 from unstall.capture import session
-from unstall.capture.launcher import claim, manifest
+from unstall.capture.launcher.claim import claim_folder
+from unstall.capture.launcher.manifest import build_manifest
 from unstall.common.errors import RunFileError, UsageError
 from unstall.common.masking.text import mask_command
 from unstall.common.version import VERSION
@@ -64,8 +65,8 @@ def create_output_folder(
 
         # Even a workload that only generates ends an earlier run, whose configuration it is about to replace.
         if is_run or find_manifest(wanted):
-            description = manifest.describe(command, io=session.ENVIRONMENT_IO in os.environ)
-            claiming = claim.claimed(wanted, description, force=force, results=find_earlier_results)
+            description = build_manifest(command, io=session.ENVIRONMENT_IO in os.environ)
+            claiming = claim_folder(wanted, description, force=force, results=find_earlier_results)
             with contextlib.ExitStack() as brief_stack:
                 folder = (stack if is_run else brief_stack).enter_context(claiming).folder
             if not is_run:

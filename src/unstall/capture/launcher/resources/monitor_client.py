@@ -14,8 +14,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from unstall.capture import exiting, session
+from unstall.capture import session
+from unstall.capture.hooks.builtin_functions import before_os_exit
 from unstall.capture.launcher.resources.process_memory import read_memory_counters, read_page_totals
+from unstall.capture.session import file_identity
 
 # The requests to the monitor, one to a line. EXITED is followed by the arguments of `add_exit_report`.
 READ, EXITED, STOP = b"read", b"exited", b"stop"
@@ -30,10 +32,10 @@ class _PipeEnd:
 
     def __init__(self, descriptor: int) -> None:
         self._descriptor = descriptor
-        self._identity = session.file_behind(descriptor)
+        self._identity = file_identity(descriptor)
 
     def is_open(self) -> bool:
-        return session.file_behind(self._descriptor) == self._identity
+        return file_identity(self._descriptor) == self._identity
 
     def write(self, data: bytes) -> None:
         if self.is_open():
@@ -147,7 +149,7 @@ def _report_memory_at_exit() -> None:
                 private, counters = read_page_totals(pid).private, read_memory_counters(pid)
                 connection.send(b"%s %d %d %d" % (EXITED, pid, private, counters.high_water - counters.resident))
 
-    exiting.before_exit(report)
+    before_os_exit(report)
 
 
 os.register_at_fork(after_in_child=session.guarded(_report_memory_at_exit))
