@@ -1,4 +1,4 @@
-"""`gpu_memory`."""
+"""Read how much GPU memory torch and JAX hold in this process: `unstall.gpu_memory`."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from unstall.capture.device import memory
+from unstall.capture.device.cuda import device_bytes
 
 
 @dataclass(frozen=True, kw_only=True)
 class GpuMemory:
-    """What one framework holds on one GPU, in this process. None is a figure that its allocator does not keep."""
+    """The memory that one framework holds on one GPU in this process. A figure that it does not keep is None."""
 
     framework: str
     index: int
@@ -23,14 +23,14 @@ class GpuMemory:
 
 
 def gpu_memory() -> tuple[GpuMemory, ...]:
-    """One reading for each GPU of torch, and then of JAX. A framework that has not started on a GPU gives none.
+    """Return one reading for each GPU of torch, and then of JAX.
 
-    It imports no framework, starts none, and does not wait for a device.
+    A framework that has not started on a GPU gives none. This imports and starts no framework, and waits for no device.
     """
-    return (*_of_torch(), *_of_jax())
+    return (*_read_torch_memory(), *_read_jax_memory())
 
 
-def _of_torch() -> Iterator[GpuMemory]:
+def _read_torch_memory() -> Iterator[GpuMemory]:
     cuda = sys.modules.get("torch.cuda")
     if cuda is None or not cuda.is_initialized():
         return
@@ -40,14 +40,14 @@ def _of_torch() -> Iterator[GpuMemory]:
             framework="torch",
             index=index,
             name=card.name,
-            used_bytes=memory.on_device(cuda, index),
-            peak_bytes=memory.on_device(cuda, index, value="peak"),
-            reserved_bytes=memory.on_device(cuda, index, "reserved_bytes"),
+            used_bytes=device_bytes(cuda, index),
+            peak_bytes=device_bytes(cuda, index, statistic="peak"),
+            reserved_bytes=device_bytes(cuda, index, "reserved_bytes"),
             limit_bytes=card.total_memory,
         )
 
 
-def _of_jax() -> Iterator[GpuMemory]:
+def _read_jax_memory() -> Iterator[GpuMemory]:
     jax = sys.modules.get("jax")
     # Asking for the devices would start the backends, after which `jax.distributed.initialize` fails.
     has_started = getattr(sys.modules.get("jax._src.xla_bridge"), "backends_are_initialized", None)

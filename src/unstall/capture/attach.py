@@ -1,78 +1,79 @@
-"""Join this process to a run, and adapt each library once the program has imported it."""
+"""Join this process to a run, and adapt each library once the program has imported it.
+
+Every Python process of a profiled program loads this module, so it imports the rest only when that is needed.
+"""
 
 from __future__ import annotations
 
 import os
 from importlib import import_module
 
-from unstall.capture import session
-from unstall.capture.hooks import imports
-from unstall.libraries.catalog import LIBRARIES
+from unstall.capture import imports, session
+from unstall.libraries import LIBRARIES, find_library
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from types import ModuleType
 
-_ADAPTERS = {module: adapter for library in LIBRARIES for module, adapter in library.adapters.items()}
-_ADAPTERS.update({loader.module: "wrappers" for library in LIBRARIES for loader in library.loaders})
-_adapted: set[str] = set()
+_adapted_modules: set[str] = set()
 
 
-def join(folder: str, lease: str) -> session.Session:
+def join_run(folder: str, lease: str) -> session.Session:
     """Record this process's loaders into `folder` from now on."""
     session.current = joined = session.Session(folder, lease)
     if os.environ.get(session.ENVIRONMENT_IO):
-        from unstall.capture.native.control import start_io_log
+        from unstall.capture import file_calls
 
-        session.guarded(start_io_log)(folder)
-    for name in _ADAPTERS:
-        imports.after_import(name, _adapt)
-    imports.after_import("torch._dynamo", _conceal_from_compiler)
+        session.guarded(file_calls.join)(folder)
+    for library in LIBRARIES:
+        for module_name in (*library.adapters, *(loader.module for loader in library.loaders)):
+            imports.after_import(module_name, _adapt_module)
     return joined
 
 
-def from_environment() -> None:
-    """Join the run that `unstall run` named in the environment, if it did."""
+def join_from_environment() -> None:
+    """Join the run that `unstall run` named in the environment, if it named one."""
     folder = os.environ.get(session.ENVIRONMENT_FOLDER)
     if not folder or session.current is not None:
         return
-    join(folder, os.environ.get(session.ENVIRONMENT_LEASE, ""))
+    join_run(folder, os.environ.get(session.ENVIRONMENT_LEASE, ""))
     mark_attached(folder)
     if names := os.environ.get(session.ENVIRONMENT_SOURCES):
-        from unstall.capture.sources.named_functions import time_named_functions
+        from unstall.capture import functions
 
-        time_named_functions(names.splitlines())
+        functions.intercept(names.splitlines())
 
 
-def as_spawned_worker(assignment: dict[str, object]) -> None:
-    """Prepare a fresh interpreter that is about to run a loader worker."""
-    from unstall.capture.recorder import workers
+def join_as_spawned_worker(assignment: dict[str, object]) -> None:
+    """Join the run in a fresh interpreter that is about to become a loader's worker."""
+    from unstall.capture import workers
 
     workers.prepare_spawned(assignment)
     if session.current is None:
-        join(str(assignment["folder"]), str(assignment["lease"]))
+        join_run(str(assignment["folder"]), str(assignment["lease"]))
 
 
 @session.guarded
 def mark_attached(folder: str) -> None:
-    """Leave a sign that some process got this far, which tells "no loader" from "never got in"."""
+    """Leave a file that shows that some process joined, which tells "no loader" from "never got in"."""
     from unstall.runfile import layout
 
     os.close(os.open(os.path.join(folder, layout.ATTACHED), os.O_WRONLY | os.O_CREAT, 0o666))
 
 
 @session.guarded
-def _adapt(module: ModuleType) -> None:
-    if module.__name__ not in _adapted:
-        from unstall.capture.hooks.hiding import hide_own_modules
+def _adapt_module(module: ModuleType) -> None:
+    """Install the hooks that a library's record asks for in one of its modules, once."""
+    if module.__name__ in _adapted_modules:
+        return
+    _adapted_modules.add(module.__name__)
+    from unstall.capture import concealing
 
-        _adapted.add(module.__name__)
-        import_module(f"unstall.capture.adapters.{_ADAPTERS[module.__name__]}").adapt(module)
-        hide_own_modules()
+    library = find_library(module.__name__)
+    if adapter := library.adapters.get(module.__name__):
+        import_module(f"unstall.capture.adapters.{adapter}").adapt(module)
+    if library.loaders:
+        from unstall.capture.adapters import generic
 
-
-@session.guarded
-def _conceal_from_compiler(dynamo: ModuleType) -> None:
-    from unstall.capture.hooks.in_place import hide_from_compiler
-
-    hide_from_compiler(dynamo)
+        generic.time_loader_classes(module, library)
+    concealing.conceal_modules()

@@ -1,20 +1,20 @@
-"""A stand-in for Lightning's `ThroughputMonitor`."""
+"""A replacement for Lightning's `ThroughputMonitor` that also logs the wait for input."""
 
 from __future__ import annotations
 
 import functools
+import sys
 from collections.abc import Callable
 from importlib.util import find_spec
-from sys import modules
 from typing import Any
 
 import torch
 
-from unstall.throughput.meter import Meter, check_settings, samples_in
+from unstall.throughput.meter import ThroughputMeter, check_settings, count_samples
 from unstall.throughput.peaks import peak_flops
 
 # The same code is published under two names, and a trainer takes callbacks of its own package only.
-if ("pytorch_lightning" in modules and "lightning" not in modules) or not find_spec("lightning"):
+if ("pytorch_lightning" in sys.modules and "lightning" not in sys.modules) or not find_spec("lightning"):
     if not find_spec("pytorch_lightning"):
         raise ImportError("unstall.integrations.lightning needs Lightning. Install it with: pip install lightning")
     from pytorch_lightning import Callback
@@ -23,7 +23,8 @@ else:
 
 __all__ = ["ThroughputMonitor"]
 
-_DTYPES = (("bf16", "bfloat16"), ("16", "float16"), ("32", "float32"), ("64", "float64"))
+# The first key that occurs in the trainer's precision, such as "bf16-mixed", gives the dtype.
+_DTYPE_BY_PRECISION = {"bf16": "bfloat16", "16": "float16", "32": "float32", "64": "float64"}
 
 
 class ThroughputMonitor(Callback):  # type: ignore[misc]
@@ -43,17 +44,21 @@ class ThroughputMonitor(Callback):  # type: ignore[misc]
         separator: str = "/",
     ) -> None:
         check_settings(window_size, available_flops)
-        self.batch_size_fn, self.length_fn, self.available_flops = batch_size_fn, length_fn, available_flops
-        self._window_size, self._separator = window_size, separator
-        self._meters: dict[str, Meter] = {}
-        self._active: Meter | None = None
-        self._looked_up = available_flops is not None
+        self.batch_size_fn = batch_size_fn
+        self.length_fn = length_fn
+        self.available_flops = available_flops
+        self._window_size = window_size
+        self._separator = separator
+        self._meters: dict[str, ThroughputMeter] = {}  # by stage
+        self._fetching_meter: ThroughputMeter | None = None  # of the stage that the next fetch is for
+        self._needs_peak = available_flops is None
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
-        """Lightning has no hook around a fetch, but tells its profiler of each."""
-        self._meters, profiler = {}, trainer.profiler
-        profiler.start = functools.partial(self._on_action, profiler.start, Meter.begin_wait)
-        profiler.stop = functools.partial(self._on_action, profiler.stop, Meter.end_wait)
+        """Listen to the trainer's profiler, because Lightning has no hook around a fetch but tells that of each."""
+        self._meters = {}
+        profiler = trainer.profiler
+        profiler.start = functools.partial(self._on_profiler_action, profiler.start, ThroughputMeter.begin_wait)
+        profiler.stop = functools.partial(self._on_profiler_action, profiler.stop, ThroughputMeter.end_wait)
 
     def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
         """Give the profiler its own methods back."""
@@ -61,100 +66,112 @@ class ThroughputMonitor(Callback):  # type: ignore[misc]
             vars(trainer.profiler).pop(name, None)
 
     def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
-        """No teardown follows."""
+        """Tear down, which Lightning does not do after an exception."""
         self.teardown(trainer, pl_module, "")
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        """A run that resumes in mid-epoch has no start of an epoch."""
-        self._begin("train")
+        """Start the clock here, because a run that resumes in mid-epoch has no start of an epoch."""
+        self._start_stage("train")
 
     def on_train_epoch_start(self, trainer: Any, pl_module: Any) -> None:
-        """Starting the loader's workers is waiting too."""
-        self._active = self._meters["train"]
-        self._active.begin_wait()
+        """Count the start of the loader's workers as waiting."""
+        self._fetching_meter = self._meters["train"]
+        self._fetching_meter.begin_wait()
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        """Lightning has no public way to tell that gradients are still accumulating."""
-        self._add("train", trainer, pl_module, batch, None, accumulating=trainer.fit_loop._should_accumulate())
+        """Count a training batch."""
+        accumulating = trainer.fit_loop._should_accumulate()  # Lightning has no public way to tell
+        self._add_batch("train", trainer, pl_module, batch, step=None, accumulating=accumulating)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
-        """Training's clock stands still until it next asks for data."""
+        """Pause training's clock until it next asks for data, and measure the pass unless it is the sanity check."""
         if "train" in self._meters:
             if trainer.strategy.root_device.type == "cuda":
                 torch.cuda.synchronize(trainer.strategy.root_device)
             self._meters["train"].pause()
-        self._begin(None if trainer.sanity_checking else "validate")
+        if trainer.sanity_checking:
+            self._fetching_meter = None
+        else:
+            self._start_stage("validate")
 
     def on_validation_batch_end(
         self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any
     ) -> None:
-        """The sanity check is not measured."""
+        """Count a validation batch, unless it belongs to the sanity check."""
         if not trainer.sanity_checking:
-            self._add("validate", trainer, pl_module, batch, trainer._evaluation_loop.batch_progress.total.ready)
+            self._add_batch("validate", trainer, pl_module, batch, trainer._evaluation_loop.batch_progress.total.ready)
 
     def on_validation_end(self, trainer: Any, pl_module: Any) -> None:
-        """The next fetch is training's."""
-        self._active = self._meters.get("train")
+        """Charge the next fetch to training."""
+        self._fetching_meter = self._meters.get("train")
 
     def on_test_start(self, trainer: Any, pl_module: Any) -> None:
-        """Each pass has a window of its own."""
-        self._begin("test")
+        """Give this test pass a window of its own."""
+        self._start_stage("test")
 
     def on_test_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any) -> None:
-        """Logged against the batch's number, as Lightning's does."""
-        self._add("test", trainer, pl_module, batch, trainer._evaluation_loop.batch_progress.total.ready)
+        """Count a test batch, and log against the batch's number as Lightning's own monitor does."""
+        self._add_batch("test", trainer, pl_module, batch, trainer._evaluation_loop.batch_progress.total.ready)
 
     def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
-        """As for a test."""
-        self._begin("predict")
+        """Give this prediction pass a window of its own."""
+        self._start_stage("predict")
 
     def on_predict_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, *_: Any, **__: Any) -> None:
-        """As for a test."""
-        self._add("predict", trainer, pl_module, batch, trainer.predict_loop.batch_progress.total.ready)
+        """Count a prediction batch, and log against the batch's number."""
+        self._add_batch("predict", trainer, pl_module, batch, trainer.predict_loop.batch_progress.total.ready)
 
-    def _on_action(
-        self, tell_profiler: Callable[[str], None], tell_meter: Callable[[Meter], None], action: str
+    def _on_profiler_action(
+        self, tell_profiler: Callable[[str], None], tell_meter: Callable[[ThroughputMeter], None], action: str
     ) -> None:
-        if action.endswith("_next") and self._active is not None:
-            tell_meter(self._active)
+        if action.endswith("_next") and self._fetching_meter is not None:
+            tell_meter(self._fetching_meter)
         tell_profiler(action)
 
-    def _begin(self, stage: str | None) -> None:
-        self._active = None
-        if stage is not None:
-            self._active = self._meters[stage] = Meter(self._window_size)
+    def _start_stage(self, stage: str) -> None:
+        self._fetching_meter = self._meters[stage] = ThroughputMeter(self._window_size)
 
-    def _add(
+    def _add_batch(
         self, stage: str, trainer: Any, module: Any, batch: Any, step: int | None, *, accumulating: bool = False
     ) -> None:
-        meter, device = self._meters.setdefault(stage, Meter(self._window_size)), trainer.strategy.root_device
-        logs = not accumulating and trainer._logger_connector.should_update_logs
-        # The ranks are sure to come here together only on training's schedule: one may be told to stop alone.
-        every, steps = trainer.log_every_n_steps, trainer.fit_loop.epoch_loop._batches_that_stepped + 1
-        together = logs and stage == "train" and trainer.world_size > 1 and bool(every) and steps % every == 0
-        # The host runs ahead of a GPU, so there a window begins and ends only where this has waited for it.
-        waits = logs or (not accumulating and meter.window.is_empty)
-        if (is_queued := device.type == "cuda") and waits:
-            torch.cuda.synchronize(device)
+        """Count a batch in its stage's meter, and log the figures if the trainer logs at this step."""
+        meter = self._meters.setdefault(stage, ThroughputMeter(self._window_size))
+        device = trainer.strategy.root_device
+        should_log = not accumulating and trainer._logger_connector.should_update_logs
+        ends_step = not accumulating
+        if device.type == "cuda":
+            # The host runs ahead of a GPU, so a window begins and ends only where the host has waited for it.
+            ends_step = should_log or (not accumulating and not meter.has_steps)
+            if ends_step:
+                torch.cuda.synchronize(device)
         with torch.inference_mode():
-            samples, items = (
-                (self.batch_size_fn or samples_in)(batch),
-                self.length_fn(batch) if self.length_fn else None,
-            )
+            samples = (self.batch_size_fn or count_samples)(batch)
+            items = self.length_fn(batch) if self.length_fn else None
         flops = getattr(module, "flops_per_batch", None)
         meter.resume()
-        meter.add(samples, items, flops, ends_step=waits if is_queued else not accumulating)
-        if not logs:
+        meter.add_batch(samples, items, flops, ends_step=ends_step)
+        if not should_log:
             return
-        if flops is not None and not self._looked_up and trainer.is_global_zero:
-            dtype = next((name for mark, name in _DTYPES if mark in str(trainer.precision)), trainer.precision)
-            self.available_flops, self._looked_up = peak_flops(device, dtype), True
+        if flops is not None and self._needs_peak and trainer.is_global_zero:
+            self.available_flops, self._needs_peak = peak_flops(device, _compute_dtype(trainer.precision)), False
+        can_sum = stage == "train" and _all_ranks_log_now(trainer)
+        sum_over_ranks = functools.partial(_sum_over_ranks, trainer.strategy) if can_sum else None
+        metrics = meter.metrics(self.available_flops, trainer.world_size, self._separator, sum_over_ranks)
+        prefixed = {f"{stage}{self._separator}{name}": value for name, value in metrics.items()}
+        trainer._logger_connector.log_metrics(prefixed, step=step)
 
-        def summed(rates: list[float]) -> list[float]:
-            return trainer.strategy.reduce(torch.tensor(rates, device=device), reduce_op="sum").tolist()  # type: ignore[no-any-return]
 
-        metrics = meter.window.metrics(
-            self.available_flops, trainer.world_size, self._separator, summed if together else None
-        )
-        named = {f"{stage}{self._separator}{name}": value for name, value in metrics.items()}
-        trainer._logger_connector.log_metrics(named, step=step)
+def _compute_dtype(precision: object) -> object:
+    """Return the name of the dtype that a trainer with this precision computes in."""
+    return next((dtype for part, dtype in _DTYPE_BY_PRECISION.items() if part in str(precision)), precision)
+
+
+def _all_ranks_log_now(trainer: Any) -> bool:
+    """Return whether several ranks are sure to log this training step. One that is told to stop logs alone."""
+    interval, steps = trainer.log_every_n_steps, trainer.fit_loop.epoch_loop._batches_that_stepped + 1
+    return bool(trainer.world_size > 1 and interval and steps % interval == 0)
+
+
+def _sum_over_ranks(strategy: Any, rates: list[float]) -> list[float]:
+    sums: list[float] = strategy.reduce(torch.tensor(rates, device=strategy.root_device), reduce_op="sum").tolist()
+    return sums

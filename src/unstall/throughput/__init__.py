@@ -1,1 +1,1 @@
-"""Rates and utilisation from inside a loop, with no recording. docs/throughput.md gives the figures."""
+"""Measure rates and utilisation from inside a training loop, without a recording."""

@@ -1,6 +1,7 @@
-"""dill writes the script's functions by value, and Hugging Face datasets names its caches by the result.
+"""Hook dill so that it pickles the script's functions without unstall's hooks.
 
-A hooked function would load and run as the original, but in other bytes, so the original is written in its place.
+dill writes those functions by value, and Hugging Face datasets names its caches by the bytes. A hooked function would
+load and run as the original, but would give other bytes.
 """
 
 from __future__ import annotations
@@ -9,17 +10,17 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture.hooks.in_place import hook_function, unhooked_function
+from unstall.capture import hooks
 
 
 def adapt(module: ModuleType) -> None:
     """Hook `dill._dill`."""
-    hook_function(module.save_function, _save_function)
+    hooks.hook(module.save_function, _save_function)
 
 
 def _save_function(save: Callable[[Any, Any], None], pickler: Any, function: Any) -> None:
     is_by_value = type(function) is FunctionType and function.__module__ == "__main__"
-    if is_by_value and (original := unhooked_function(function)) is not function:
+    if is_by_value and (original := hooks.unhooked(function)) is not function:
         pickler.save(original)
     else:
         save(pickler, function)

@@ -1,7 +1,7 @@
-"""Chains of the program's own generators, where JAX or `--source` suggests that no library does the loading.
+"""Hook the program's own generator functions, where JAX or `--source` suggests that no library does the loading.
 
-Each generator function at the top level of one of the user's modules or classes is a node. The outermost is a
-loader if what it yields holds arrays.
+Each generator function at the top level of one of the user's modules or classes is a node. The outermost generator of
+a chain is a loader if what it yields holds arrays.
 """
 
 from __future__ import annotations
@@ -16,159 +16,160 @@ from time import monotonic_ns
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import session
-from unstall.capture.graph import describing, nodes
-from unstall.capture.graph.beside import Beside
-from unstall.capture.graph.nodes import Node
+from unstall.capture import definitions, hooks, imports, iterators, places, session
+from unstall.capture.epochs import Epoch
+from unstall.capture.feeds import Feed
+from unstall.capture.graph import descriptions, nodes
+from unstall.capture.graph.nodes import SAME_THREAD, Concurrency, Node
 from unstall.capture.graph.structure import holds_arrays
-from unstall.capture.hooks import imports
-from unstall.capture.hooks.events import on_definition
-from unstall.capture.hooks.in_place import hook_function
-from unstall.capture.inspection.locations import code_origin, file_origin, user_call_line
-from unstall.capture.recorder.epoch import Epoch
-from unstall.capture.recorder.loader import LoaderRecorder
-from unstall.capture.recorder.process import ProcessRecorder, current_recorder
-from unstall.capture.session import try_inspect
-from unstall.capture.sources import iterators
-from unstall.capture.sources.iterators import time_as_node
+from unstall.capture.recorder import Recorder
+from unstall.capture.weak_id_map import WeakIdMap
+from unstall.libraries import LIBRARIES
 
-# Some of these hash or pickle the user's functions, and all of them are seen without this.
-_LOADING_LIBRARIES = ("torch", "grain", "datasets", "tensorflow")
+# Some of these hash or pickle the user's functions, and the loaders of all of them are seen without this adapter.
+_LOADER_LIBRARIES = [library.name for library in LIBRARIES if library.replaces_generators]
 
-_no_loaders: set[CodeType] = set()
+_not_loaders: set[CodeType] = set()
 _locations: dict[CodeType, str | None] = {}
-_feeds: dict[str, LoaderRecorder] = {}
-_starters: Beside[Node] = Beside()
-"""By thread, the node that started it."""
+_feeds: dict[str, Feed] = {}
+_thread_starters: WeakIdMap[Node] = WeakIdMap()  # for each thread, the node that started it
 
 
 def adapt(module: ModuleType) -> None:
-    """Call this once `jax` is imported."""
-    enable()
+    """Hook the program's generator functions, since it has imported `jax`."""
+    hook_generators()
 
 
 @functools.cache
-def enable() -> None:
-    """Hook the generator functions that there are, and those to come."""
+def hook_generators() -> None:
+    """Hook the generator functions that the program has defined, and those that it will define."""
     if session.ENVIRONMENT_TRIAL in os.environ:  # a benchmark measures them as they are
         return
     for module in list(sys.modules.values()):
-        _search_module(module)
-    imports.after_import(imports.EVERY_MODULE, _search_module)
+        _hook_module(module)
+    imports.after_import(imports.EVERY_MODULE, _hook_module)
     frame: FrameType | None = sys._getframe()
     while frame is not None:  # modules that are still being run, such as the script, have more to define
-        if frame.f_code.co_name == "<module>" and file_origin(frame.f_code.co_filename) == "user":
-            names = [code.co_name for code in frame.f_code.co_consts if _has_generator(code)]
-            on_definition(frame.f_code, frame.f_globals, names, _search, asked=False)
+        if frame.f_code.co_name == "<module>" and places.origin(frame.f_code.co_filename) == "user":
+            names = [code.co_name for code in frame.f_code.co_consts if _defines_generator(code)]
+            definitions.watch(frame.f_code, frame.f_globals, names, _hook_namespace, asked=False)
         frame = frame.f_back
-    hook_function(threading.Thread.start, _noting_starter)
+    hooks.hook(threading.Thread.start, _start_thread)
 
 
-def _noting_starter(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
-    if (node := nodes.current()) is not None:
-        _starters.keep(thread, node)
+def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
+    if (node := nodes.current_node()) is not None:
+        _thread_starters.put(thread, node)
     start(thread)
 
 
-def _has_generator(code: object) -> bool:
+def _defines_generator(code: object) -> bool:
+    """Return whether a module's constant is the code of a generator function, or of a class that has one."""
     if not isinstance(code, CodeType) or not code.co_name.isidentifier():
         return False
     is_class = not code.co_flags & inspect.CO_OPTIMIZED
-    return any(map(_has_generator, code.co_consts)) if is_class else bool(code.co_flags & inspect.CO_GENERATOR)
+    return any(map(_defines_generator, code.co_consts)) if is_class else bool(code.co_flags & inspect.CO_GENERATOR)
 
 
-def _search_module(module: object) -> None:
+def _hook_module(module: object) -> None:
     if type(module) is ModuleType:
-        _search(vars(module))
+        _hook_namespace(vars(module))
 
 
 @session.guarded
-def _search(namespace: dict[str, Any]) -> None:
+def _hook_namespace(namespace: dict[str, Any]) -> None:
+    """Hook the generator functions among a module's globals and in its classes, if the module is the user's."""
     file = namespace.get("__file__")
-    if not isinstance(file, str) or file_origin(file) != "user" or _has_library():
+    if not isinstance(file, str) or places.origin(file) != "user" or _uses_loader_library():
         return
     for value in list(namespace.values()):
-        is_class = issubclass(type(value), type) and vars(value).get("__module__") == namespace.get("__name__")
-        for function in list(vars(value).values()) if is_class else [value]:
-            if _is_plain_generator(function):
-                hook_function(function, _begin)
+        is_own_class = issubclass(type(value), type) and vars(value).get("__module__") == namespace.get("__name__")
+        for function in list(vars(value).values()) if is_own_class else [value]:
+            if _can_hook(function):
+                hooks.hook(function, _start_generator)
 
 
-def _has_library() -> bool:
-    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LOADING_LIBRARIES)
-    return any(file and file_origin(file) == "library" for file in files)
+def _uses_loader_library() -> bool:
+    files = (getattr(sys.modules.get(name), "__file__", None) for name in _LOADER_LIBRARIES)
+    return any(file and places.origin(file) == "library" for file in files)
 
 
-def _is_plain_generator(value: Any) -> bool:
-    is_generator = type(value) is FunctionType and bool(value.__code__.co_flags & inspect.CO_GENERATOR)
-    # One that calls itself would reach the recursion limit at half its depth.
-    return is_generator and code_origin(value.__code__) == "user" and not _calls_itself(value)
+def _can_hook(value: Any) -> bool:
+    """Return whether the value is a generator function of the user's that does not call itself.
+
+    With a hook, a recursive one would reach the recursion limit at half its depth.
+    """
+    if type(value) is not FunctionType or not value.__code__.co_flags & inspect.CO_GENERATOR:
+        return False
+    calls_itself = value.__name__ in value.__code__.co_names and not value.__name__.startswith("__")
+    return places.origin_of(value.__code__) == "user" and not calls_itself
 
 
-def _calls_itself(function: FunctionType) -> bool:
-    return function.__name__ in function.__code__.co_names and not function.__name__.startswith("__")
-
-
-def _begin(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
+def _start_generator(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
     generator = function(*args, **kwargs)
-    placed = _placed(generator, function, dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs)
-    return generator if placed is None else placed
+    arguments = dict(zip(function.__code__.co_varnames, args, strict=False)) | kwargs
+    timed = _time_generator(generator, function, arguments)
+    return generator if timed is None else timed
 
 
 @session.guarded
-def _placed(generator: Any, function: FunctionType, given: dict[str, Any]) -> Any:
-    if (recorder := current_recorder()) is None or _has_library():
+def _time_generator(generator: Any, function: FunctionType, arguments: dict[str, Any]) -> Any:
+    """Return a timed stand-in for a generator that is about to run, or None if it is to be left alone."""
+    if (recorder := session.recorder()) is None or _uses_loader_library():
         return None
     code, name = function.__code__, function.__qualname__.removesuffix(".__iter__")
-    location = _locations.get(code) or _locations.setdefault(code, describing.location(function))
+    location = _locations.get(code) or _locations.setdefault(code, descriptions.find_location(function))
     slot = f"{name}.{location}"
 
-    def node_under(consumer: Node, **more: int) -> Node:
+    def add_node(consumer: Node, concurrency: Concurrency = SAME_THREAD) -> Node:
+        if slot in consumer.inputs:  # this runs for every generator, and formatting its settings is slow
+            return consumer.inputs[slot]
         named = code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]
-        settings = {key: value for key, value in given.items() if key in named}
-        return consumer.inputs.get(slot) or consumer.input(slot, name, describing.settings(settings), location, **more)
+        settings = descriptions.format_settings({key: value for key, value in arguments.items() if key in named})
+        return consumer.add_input(slot, name, settings, location, concurrency)
 
-    if (consumer := nodes.anchor()) is not None:
-        # A function that calls itself, or that `watch` has made a node already, is one node.
-        is_again = slot in consumer.path or consumer.description.get("name") == name
-        return None if is_again else time_as_node(generator, node_under(consumer))
-    if (starter := _starters.get(id(threading.current_thread()))) is not None:
-        starter.waits = 1
-        return time_as_node(generator, node_under(starter, threads=1))
-    if code in _no_loaders or os.environ.get(session.ENVIRONMENT_SOURCES):
+    if (consumer := nodes.current_consumer()) is not None:
+        # A function that calls itself through another, or that `watch` has made a node already, stays one node.
+        has_node = slot in consumer.path or consumer.name == name
+        return None if has_node else iterators.passing(generator, add_node(consumer))
+    if (starter := _thread_starters.get(id(threading.current_thread()))) is not None:
+        starter.waits_for = 1
+        return iterators.passing(generator, add_node(starter, Concurrency(threads=1)))
+    if code in _not_loaders or os.environ.get(session.ENVIRONMENT_SOURCES):
         return None
-    key = f"{slot}.{user_call_line()}"  # one function often serves training and evaluation, from different lines
-    outermost = _Outermost(code, recorder, key, node_under(recorder.forest.tree(key, None).root))
+    key = f"{slot}.{places.user_line()}"  # one function often serves training and evaluation, from different lines
+    outermost = _OutermostGenerator(code, recorder, key, add_node(recorder.forest.graph_for(key, None).root))
     return iterators.stand_in(generator, outermost.advance)
 
 
-class _Outermost:
-    """Reads a generator that no other one reads. Its first element tells whether it is a loader."""
+class _OutermostGenerator:
+    """Reads a generator that no other generator reads. Its first element tells whether it is a loader."""
 
-    def __init__(self, code: CodeType, recorder: ProcessRecorder, key: str, node: Node) -> None:
+    def __init__(self, code: CodeType, recorder: Recorder, key: str, node: Node) -> None:
         self._code, self._recorder, self._key, self._node = code, recorder, key, node
-        self._advance: Callable[[Any], Any] | None = self._epoch().pull if key in _feeds else None
+        self._advance: Callable[[Any], Any] | None = self._start_epoch().pull if key in _feeds else None
 
     def advance(self, generator: Iterator[Any]) -> Any:
-        """`next(generator)`."""
+        """Return the generator's next element."""
         if self._advance is not None:
             return self._advance(generator)
-        start = monotonic_ns()
-        first = self._node.pull(generator)
-        self._advance = self._decide(first, start, monotonic_ns()) or next
-        return first
+        start_ns = monotonic_ns()
+        element = self._node.next_element(generator)
+        self._advance = self._adopt_as_loader(element, start_ns, monotonic_ns()) or next
+        return element
 
     @session.guarded
-    def _decide(self, first: object, start: int, end: int) -> Callable[[Any], Any] | None:
-        if not try_inspect(holds_arrays, first):
-            _no_loaders.add(self._code)
+    def _adopt_as_loader(self, element: object, start_ns: int, end_ns: int) -> Callable[[Any], Any] | None:
+        """If the first element holds arrays, record it as a batch and return the function that times the next ones."""
+        if not session.optional(holds_arrays, element):
+            _not_loaders.add(self._code)
             return None
-        epoch = self._epoch()
-        epoch.add_batch(first, start, end)
+        epoch = self._start_epoch()
+        epoch.add_batch(element, start_ns, end_ns)
         return epoch.pull
 
-    def _epoch(self) -> Epoch:
-        key, recorder, described = self._key, self._recorder, self._node.description
+    def _start_epoch(self) -> Epoch:
+        key, recorder = self._key, self._recorder
         if key not in _feeds or _feeds[key].recorder is not recorder:
-            _feeds[key] = LoaderRecorder(recorder, key=key, name=described["name"], location=described["location"])
-        return Epoch(_feeds[key], self._node.pull)
+            _feeds[key] = Feed(recorder, key=key, name=self._node.name, location=self._node.location)
+        return Epoch(_feeds[key], self._node.next_element)

@@ -1,4 +1,4 @@
-"""WebDataset's pipelines, as loaders and inside them. Each stage is a node."""
+"""Hook WebDataset's pipelines, as loaders and inside other loaders. Each stage is a node."""
 
 from __future__ import annotations
 
@@ -7,95 +7,94 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import session, versions
-from unstall.capture.adapters import wrappers
-from unstall.capture.graph import describing, nodes
+from unstall.capture import hooks, iterators, session, versions
+from unstall.capture.adapters import generic
+from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import Node
-from unstall.capture.hooks.in_place import hook_function
-from unstall.capture.session import try_inspect
-from unstall.capture.sources.iterators import time_as_node
 
 
 def adapt(module: ModuleType) -> None:
     """Hook `webdataset`."""
     pipeline = module.DataPipeline
-    # It regroups the samples outside its inner loader.
-    wrappers.time_iter(pipeline.__iter__, "webdataset", keeps_batches=False, as_node=False, outline=_outline)
-    if versions.is_known("webdataset"):
-        hook_function(pipeline.iterator1, _connect_stages)
-        hook_function(pipeline.__init__, _noting_stages)
-        hook_function(pipeline.append, _noting_stages)
+    # A pipeline may regroup the samples outside its inner loader.
+    generic.time_as_loader(pipeline.__iter__, "webdataset", _summarise, keeps_batches=False, as_node=False)
+    if versions.is_known_version("webdataset"):
+        hooks.hook(pipeline.iterator1, _connect_stages)
+        hooks.hook(pipeline.__init__, _extend_and_remember_lines)
+        hooks.hook(pipeline.append, _extend_and_remember_lines)
 
 
-def _connect_stages(plain: Callable[[Any], Any], pipeline: Any) -> Any:
-    consumer = nodes.anchor()
-    chain = None if consumer is None else try_inspect(_chain, pipeline.pipeline, consumer)
+def _connect_stages(connect: Callable[[Any], Any], pipeline: Any) -> Any:
+    """Let the library's own method connect the stages, while each stage's iterator is timed as a node."""
+    consumer = nodes.current_consumer()
+    chain = None if consumer is None else session.optional(_add_stage_nodes, pipeline.pipeline, consumer)
     if consumer is None or not chain:
-        return plain(pipeline)
-    # The library's own method connects them, and meets stand-ins for its stages' iterators on the way.
-    places = iter(range(len(chain)))
+        return connect(pipeline)
+    positions = iter(range(len(chain)))
 
     def invoke(stage: Any, *source: Any) -> Any:
-        at = next(places)
-        # A stage without a node is opened as the one that it feeds, and so a DataLoader's node comes under that.
-        made = next(filter(None, chain[at:]), consumer).run(pipeline.invoke, stage, *source)
-        return time_as_node(made, node) if (node := chain[at]) and hasattr(type(made), "__next__") else made
+        position = next(positions)
+        # A stage without a node is opened as the one that it feeds, so that a DataLoader's node comes under that.
+        opener = next(filter(None, chain[position:]), consumer)
+        iterator, node = opener.run_timed(pipeline.invoke, stage, *source), chain[position]
+        return iterators.passing(iterator, node) if node and hasattr(type(iterator), "__next__") else iterator
 
-    return plain(SimpleNamespace(pipeline=pipeline.pipeline, invoke=invoke))
+    return connect(SimpleNamespace(pipeline=pipeline.pipeline, invoke=invoke))
 
 
-def _noting_stages(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _extend_and_remember_lines(original: Callable[..., Any], pipeline: Any, /, *args: Any, **kwargs: Any) -> Any:
     result = original(pipeline, *args, **kwargs)
-    _note_stages(pipeline)
+    _remember_stage_lines(pipeline)
     return result
 
 
 @session.guarded
-def _note_stages(pipeline: Any) -> None:
-    for made in (pipeline, *pipeline.pipeline):
-        describing.note_site(made)
+def _remember_stage_lines(pipeline: Any) -> None:
+    for step in (pipeline, *pipeline.pipeline):
+        descriptions.remember_creation_line(step)
 
 
-def _outline(pipeline: Any) -> list[tuple[str, str]]:
-    return list(map(_words, pipeline.pipeline)) if versions.is_known("webdataset") else []
+def _summarise(pipeline: Any) -> generic.PipelineSummary:
+    stages = pipeline.pipeline if versions.is_known_version("webdataset") else []
+    return generic.PipelineSummary([_label_stage(stage) for stage in stages])
 
 
-def _chain(stages: list[Any], consumer: Node) -> list[Node | None]:
-    """The node of each stage that is to have one."""
-    chain: list[Node | None] = []
-    # Several pipelines may feed one consumer, as in a mix.
-    mark = f".{describing.site(stages[0])}.{describing.fingerprint(map(_words, stages))}"
-    for at, stage in reversed(list(enumerate(stages))):
-        if _has_own_node(stage) or _is_switched_off(stage):
-            chain.append(None)
+def _add_stage_nodes(stages: list[Any], consumer: Node) -> list[Node | None]:
+    """Return a node for each stage, or None for one that gets its node elsewhere or does nothing."""
+    chain: list[Node | None] = [None] * len(stages)
+    # Several pipelines may feed one consumer, as in a mix, so the slot of the last stage tells them apart.
+    slot_suffix = f".{descriptions.creation_line(stages[0])}.{descriptions.short_hash(map(_label_stage, stages))}"
+    for position, stage in reversed(list(enumerate(stages))):
+        if (generic.is_torch_loader(stage) and versions.is_known_version("torch")) or _is_switched_off(stage):
             continue
-        name, parameters = _words(stage)
-        consumer, mark = consumer.input(f"{at}.{name}{mark}", name, parameters, describing.location(stage)), ""
-        chain.append(consumer)
-    return chain[::-1]
-
-
-def _has_own_node(stage: object) -> bool:
-    loader = getattr(sys.modules.get("torch.utils.data.dataloader"), "DataLoader", None)
-    return loader is not None and issubclass(type(stage), loader) and versions.is_known("torch")
+        name, parameters = _label_stage(stage)
+        location = descriptions.find_location(stage)
+        chain[position] = consumer = consumer.add_input(f"{position}.{name}{slot_suffix}", name, parameters, location)
+        slot_suffix = ""
+    return chain
 
 
 def _is_switched_off(stage: Any) -> bool:
-    """`shardshuffle=False` adds a shuffle without a buffer."""
+    """Return whether the stage is the shuffle without a buffer that `shardshuffle=False` adds."""
     return _is_filter(stage) and stage.f is sys.modules["webdataset.filters"]._shuffle and stage.args == (False,)
 
 
 def _is_filter(stage: object) -> bool:
+    """Return whether the stage is a function with its arguments, as `map`, `decode` and most others are."""
     return type(stage) is sys.modules["webdataset.filters"].FilterFunction
 
 
-def _words(stage: Any) -> tuple[str, str]:
-    """Its name and its parameters."""
+def _label_stage(stage: Any) -> tuple[str, str]:
+    """Return a stage's name and its parameters."""
     if not _is_filter(stage):
-        return describing.name(stage), describing.parameters(stage)
+        return descriptions.find_name(stage), descriptions.find_settings(stage)
     code = getattr(stage.f, "__code__", None)
-    names = code.co_varnames[1 : code.co_argcount] if code else ()  # the first is the stream
-    given = dict(zip(names, stage.args, strict=False)) | stage.kw
-    handler = given.get("handler")
-    words = [describing.name(one) for one in (*stage.args, *stage.kw.values()) if callable(one) and one is not handler]
-    return describing.name(stage.f).lstrip("_"), describing.listed(*words, describing.settings(given))
+    parameter_names = code.co_varnames[1 : code.co_argcount] if code else ()  # the first parameter is the stream
+    arguments = dict(zip(parameter_names, stage.args, strict=False)) | stage.kw
+    functions = [
+        descriptions.find_name(argument)
+        for argument in (*stage.args, *stage.kw.values())
+        if callable(argument) and argument is not arguments.get("handler")
+    ]
+    parameters = descriptions.join_parameters(*functions, descriptions.format_settings(arguments))
+    return descriptions.find_name(stage.f).lstrip("_"), parameters

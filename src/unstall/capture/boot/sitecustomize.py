@@ -1,7 +1,8 @@
 """Load unstall into a Python process by its path, so that it need not be installed there.
 
 `unstall run` puts this folder on PYTHONPATH, and Python imports this file as it starts. A spawned loader
-worker runs it too, with WORKER set, in case its environment does not lead here.
+worker runs it too, with WORKER set, in case its environment does not lead here. Any version of
+Python may read this file, so it keeps to syntax that all of them know.
 """
 
 import os
@@ -10,7 +11,7 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _load():  # type: () -> None
+def _load_package():  # type: () -> None
     if "unstall" in sys.modules:
         return
     import importlib.util
@@ -22,35 +23,35 @@ def _load():  # type: () -> None
     spec.loader.exec_module(module)
 
 
-def _attach():  # type: () -> None
+def _join_run():  # type: () -> None
     if sys.version_info < (3, 10):
         return
     try:
-        _load()
+        _load_package()
         from unstall.capture import attach
 
         if "WORKER" in globals():
-            attach.as_spawned_worker(globals()["WORKER"])
+            attach.join_as_spawned_worker(globals()["WORKER"])
         else:
-            attach.from_environment()
+            attach.join_from_environment()
     except Exception as error:  # noqa: BLE001 - whatever went wrong, the program must still start
         if sys.stderr is not None:
             sys.stderr.write("unstall: warning: cannot record this process (%r). It runs on.\n" % (error,))
 
 
-def _run_shadowed():  # type: () -> None
+def _import_shadowed_sitecustomize():  # type: () -> None
     """Import the sitecustomize that Python would have found without this one."""
     sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
-    this = sys.modules.pop("sitecustomize")
+    this_module = sys.modules.pop("sitecustomize")
     try:
         __import__("sitecustomize")
     except ImportError as error:
         if getattr(error, "name", "sitecustomize") != "sitecustomize":
             raise
     finally:
-        sys.modules.setdefault("sitecustomize", this)
+        sys.modules.setdefault("sitecustomize", this_module)
 
 
-_attach()
+_join_run()
 if __name__ == "sitecustomize":
-    _run_shadowed()
+    _import_shadowed_sitecustomize()

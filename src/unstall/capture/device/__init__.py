@@ -1,1 +1,1 @@
-"""What the input costs a CUDA device, from events on its stream. Nothing here synchronises, or starts CUDA."""
+"""Measure what the input costs a CUDA device, with events on its stream. Nothing here synchronises or starts CUDA."""

@@ -1,1 +1,1 @@
-"""Time each operation of a pipeline. The adapters say what the operations are; docs/graph.md has the method."""
+"""Record a loader's pipeline as a graph, with the time, count and structure of the elements at each node."""

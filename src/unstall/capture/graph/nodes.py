@@ -1,102 +1,146 @@
-"""One operation's clock and counters. `Node.call` runs for every element: keep it short."""
+"""The nodes of a pipeline's graph, with their clocks and counters. `Node.call` runs for every element: keep it short.
+
+A node's *consumer* is the node that reads from it, and its *inputs* are the nodes that it reads from.
+"""
 
 from __future__ import annotations
 
 import itertools
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic_ns, thread_time_ns
-from typing import Any
+from typing import Any, NamedTuple
 
 from unstall.capture import session
-from unstall.capture.graph.structure import Structure
-from unstall.capture.session import try_inspect
+from unstall.capture.graph.structure import ElementStructure
+from unstall.capture.weak_id_map import WeakIdMap
 
+# A larger or deeper graph could not be read, and would cost memory in every worker.
 MAX_NODES, MAX_DEPTH = 512, 64
-MAX_APART = 8  # of more inputs to one node, those of a kind are drawn as one
+# If a node has more inputs than this, those of one kind are drawn as one.
+MAX_SEPARATE_INPUTS = 8
+# An object that is bound under more consumers than this starts afresh, so that rebuilt pipelines do not pile up.
+_MAX_CONSUMERS = 16
+# Examining an element's structure costs as much as timing this many calls.
+_EXAMINING_COST_CALLS = 10
+# The first few elements are all examined. The gap, in elements, then grows from the least to the most.
+_FIRST_EXAMINED, _MIN_EXAMINING_GAP, _MAX_EXAMINING_GAP = 4, 32, 512
 _UNTIMED = -1
-_FIRST_SIZED, _SIZED_EVERY, _SIZED_AT_LEAST_EVERY, _SIZING_CALLS = 4, 32, 512, 10
-_NO_TIME = 2**62
+_NO_TIME_YET = 2**62
 
 
-class _State:
-    """`inside` is the time that the thread's present node has spent in other nodes, or _UNTIMED."""
+class Concurrency(NamedTuple):
+    """How many threads or processes a node and its inputs run in, if not on the thread of its consumer."""
 
-    __slots__ = ("inside", "node")
+    threads: int | None = None
+    processes: int | None = None
+
+
+SAME_THREAD = Concurrency()
+
+
+class _ThreadState:
+    """The node that a thread is in, and the time that this has spent in other nodes so far, or `_UNTIMED`."""
+
+    __slots__ = ("inner_ns", "node")
 
     def __init__(self) -> None:
         self.node: Node | None = None
-        self.inside = _UNTIMED
+        self.inner_ns = _UNTIMED
 
 
-class _Local(threading.local):
+class _ThreadLocal(threading.local):
+    """Holds the state in one object, because each read of a thread-local attribute is slow."""
+
     def __init__(self) -> None:
-        self.state = _State()
+        self.state = _ThreadState()
 
 
-class _Budget:
+class _CallBudget:
     calls = 0
-    """How many more may be timed. The calls inside a timed one are timed whatever is left."""
+    """How many more calls may be timed. The calls inside a timed one are timed whatever is left."""
 
 
-local = _Local()
-budget = _Budget()
-os.register_at_fork(after_in_child=lambda: setattr(local, "state", _State()))
+local = _ThreadLocal()
+budget = _CallBudget()
+os.register_at_fork(after_in_child=lambda: setattr(local, "state", _ThreadState()))
 
 
-class Tree:
-    """The nodes of one loader in one process. They are written once the tree has its `source`."""
+class Graph:
+    """The nodes of one loader in one process. They are written once the graph has its `source`."""
 
-    def __init__(self, path: tuple[str, ...] = ()) -> None:
+    def __init__(self, root_path: tuple[str, ...] = ()) -> None:
         self.source: int | None = None
         self.nodes: list[Node] = []
         self.is_cut = False
-        self.root = Node(self, path, {})
-        """It stands for the consumer, and is not among `nodes`."""
+        self.root = Node(self, root_path, "", "", None)
+        """The node that stands for whatever reads the loader. It is not among `nodes`."""
 
 
 class Node:
-    """`description` has the fields of `model.graph.Operation`."""
+    """One operation of a pipeline. Its description has the meaning that `runfile` gives the fields of `Operation`."""
 
-    def __init__(self, tree: Tree, path: tuple[str, ...], description: dict[str, Any]) -> None:
-        self.tree, self.path, self.description = tree, path, description
-        self.structure = Structure()
-        self.shown: Callable[[Any], Any] | None = None
-        """Takes the data out of a library's envelope."""
-        self.first_follower: Node | None = None
-        """The transform that it hands its data to, if any. That data is then looked at, and not what it returns."""
-        self.waits = int(description.get("waits") or 0)
-        """If it takes its elements from other threads or processes: so many first ones wait for those to start."""
-        self.elements = self.timed = self.nanoseconds = self.busy = self.waiting = 0
-        self.aside = 0
-        """Beside `nanoseconds`, the time that is no element's, as for opening the pipeline or shutting it down."""
-        self.least, self.most = _NO_TIME, 0
-        self._looks = self._unsized = self._rejecting = 0
+    def __init__(self, graph: Graph, path: tuple[str, ...], name: str, parameters: str, location: str | None) -> None:
+        self.graph, self.path = graph, path
+        self.name, self.parameters, self.location = name, parameters, location
         self.inputs: dict[str, Node] = {}
+        self.concurrency = SAME_THREAD
+        self.waits_for = 0
+        """The number of threads or processes that it takes elements from. So many first elements wait for a start."""
+        self.counted, self.follows = True, False
+        self.structure = ElementStructure()
+        self.declared_structure: str | None = None
+        """The structure as the library declares it, for a node whose elements cannot be seen."""
+        self.unwrap: Callable[[Any], Any] | None = None
+        """A function that takes an element's data out of the library's envelope."""
+        self.first_follower: Node | None = None
+        """The transform that it hands its data to, if any. That data is then examined, and not what it returns."""
+        self.elements = self.timed_elements = 0
+        self.element_ns = 0
+        """Its own time for the timed elements, without that of its inputs."""
+        self.overhead_ns = 0
+        """Its own time that belongs to no element, such as for opening the pipeline or shutting it down."""
+        self.busy_ns = self.blocked_ns = 0
+        """The parts of its own time on and off the CPU. They are measured only if it waits for others."""
+        self._min_ns, self._max_ns = _NO_TIME_YET, 0
+        self._rejected_ns = self._examined = self._until_examined = 0
 
-    def input(self, slot: str, name: str, parameters: str = "", location: str | None = None, **more: Any) -> Node:
-        """The node that feeds this one at `slot`. Past the limits it is this one, which then has that time too."""
-        if (found := self.inputs.get(slot)) is not None:
-            return found
-        if len(self.tree.nodes) >= MAX_NODES or len(self.path) >= MAX_DEPTH:
-            self.tree.is_cut = True
+    def add_input(
+        self,
+        slot: str,
+        name: str,
+        parameters: str = "",
+        location: str | None = None,
+        concurrency: Concurrency = SAME_THREAD,
+        *,
+        waits_for: int = 0,
+        counted: bool = True,
+        follows: bool = False,
+    ) -> Node:
+        """Return the input at `slot`, and create it if there is none yet. A slot must be alike in all processes.
+
+        If the graph has reached its limits, this returns the node itself, which then gets the input's time too.
+        """
+        if (existing := self.inputs.get(slot)) is not None:
+            return existing
+        if len(self.graph.nodes) >= MAX_NODES or len(self.path) >= MAX_DEPTH:
+            self.graph.is_cut = True
             return self
-        node = Node(
-            self.tree, (*self.path, slot), {"name": name, "parameters": parameters, "location": location, **more}
-        )
-        if self.inputs.setdefault(slot, node) is node:
-            self.tree.nodes.append(node)
+        node = Node(self.graph, (*self.path, slot), name, parameters, location)
+        node.concurrency, node.waits_for, node.counted, node.follows = concurrency, waits_for, counted, follows
+        if self.inputs.setdefault(slot, node) is node:  # another thread may have been quicker
+            self.graph.nodes.append(node)
         return self.inputs[slot]
 
     def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Have `function` produce one element. None is no element: libraries give it for one that was filtered out."""
+        """Call a function that produces one element. Libraries return None for one that was filtered out."""
         state = local.state
         outer = state.node
         if outer is self:
             return function(*arguments)
-        if state.inside >= 0 or budget.calls > 0:
-            return self._time(state, function, arguments, _one)
+        if state.inner_ns >= 0 or budget.calls > 0:
+            return self._time_call(state, function, arguments, _one_element)
         state.node = self
         try:
             element = function(*arguments)
@@ -107,28 +151,34 @@ class Node:
         return element
 
     def call_many(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Have `function` produce a list of elements."""
+        """Call a function that produces a list of elements."""
         state = local.state
         outer = state.node
         if outer is self:
             return function(*arguments)
-        if state.inside >= 0 or budget.calls > 0:
-            return self._time(state, function, arguments, _many)
+        if state.inner_ns >= 0 or budget.calls > 0:
+            return self._time_call(state, function, arguments, _listed_elements)
         state.node = self
         try:
             elements = function(*arguments)
         finally:
             state.node = outer
-        self.elements += len(_many(elements))
+        self.elements += len(_listed_elements(elements))
         return elements
 
-    def run(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Time a call that produces no element, such as `iter()`, and all the nodes inside it."""
-        state = local.state
-        return function(*arguments) if state.node is self else self._time(state, function, arguments, _none)
+    def next_element(self, iterator: Iterator[Any]) -> Any:
+        """Call `next(iterator)` as the work of this node."""
+        return self.call(next, iterator)
 
-    def enclose(self, function: Callable[..., Any], *arguments: Any) -> Any:
-        """Be the thread's node for a call, without timing or counting it."""
+    def run_timed(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function that produces no element, such as `iter`, and time it and all the nodes inside it."""
+        state = local.state
+        if state.node is self:
+            return function(*arguments)
+        return self._time_call(state, function, arguments, _no_elements)
+
+    def run_untimed(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Call a function with this as the thread's current node, without timing or counting it."""
         state = local.state
         outer, state.node = state.node, self
         try:
@@ -136,101 +186,124 @@ class Node:
         finally:
             state.node = outer
 
-    def pull(self, iterator: Iterator[Any]) -> Any:
-        """`next(iterator)`, as this node."""
-        return self.call(next, iterator)
+    def examine(self, element: object) -> None:
+        """Record the structure and size of the first elements, and then of ever fewer."""
+        self._until_examined -= 1
+        if self._until_examined <= 0:
+            self._examined += 1
+            if self._examined >= _FIRST_EXAMINED:
+                self._until_examined = min(max(self._examined**2 // 8, _MIN_EXAMINING_GAP), _MAX_EXAMINING_GAP)
+            budget.calls -= _EXAMINING_COST_CALLS
+            session.optional(self.structure.add, element, self.unwrap)
 
-    def size(self, element: object) -> None:
-        """Look at the first elements, and then at ever fewer."""
-        self._unsized -= 1
-        if self._unsized <= 0:
-            self._looks += 1
-            if self._looks >= _FIRST_SIZED:
-                self._unsized = min(max(self._looks**2 // 8, _SIZED_EVERY), _SIZED_AT_LEAST_EVERY)
-            budget.calls -= _SIZING_CALLS
-            try_inspect(self.structure.add, element, self.shown)
+    def take_extremes(self) -> tuple[int, int]:
+        """Return the shortest and the longest time for one element since the last call, in nanoseconds."""
+        extremes = min(self._min_ns, self._max_ns), self._max_ns
+        self._min_ns, self._max_ns = _NO_TIME_YET, 0
+        return extremes
 
-    def _time(
-        self, state: _State, function: Callable[..., Any], arguments: tuple[Any, ...], split: Callable[[Any], Any]
+    def _time_call(
+        self,
+        state: _ThreadState,
+        function: Callable[..., Any],
+        arguments: tuple[Any, ...],
+        list_elements: Callable[[Any], Sequence[object]],
     ) -> Any:
-        outer, inside = state.node, state.inside
+        """Call the function, and charge this node with its time less that of the nodes inside it."""
+        outer, outer_inner_ns = state.node, state.inner_ns
         budget.calls -= 1
         result, returned = None, False
-        cpu = thread_time_ns() if self.waits and self.elements >= self.waits else None
+        cpu_start = thread_time_ns() if self.waits_for and self.elements >= self.waits_for else None
         start = monotonic_ns()
         try:
-            state.node, state.inside = self, 0
+            state.node, state.inner_ns = self, 0
             result = function(*arguments)
             returned = True
             return result
         finally:
-            own = monotonic_ns() - start - state.inside
-            state.node, state.inside = outer, inside
-            if cpu is not None and (result is not None or split is _none):  # not the shutdown at the end
-                busy = min(thread_time_ns() - cpu, own)
-                self.busy += busy
-                self.waiting += own - busy
-            if count := len(elements := split(result)):
+            own_ns = monotonic_ns() - start - state.inner_ns
+            state.node, state.inner_ns = outer, outer_inner_ns
+            # A call for an element that gives none is the shutdown at the end, which is no wait for the inputs.
+            if cpu_start is not None and (result is not None or list_elements is _no_elements):
+                busy_ns = min(thread_time_ns() - cpu_start, own_ns)
+                self.busy_ns += busy_ns
+                self.blocked_ns += own_ns - busy_ns
+            if count := len(elements := list_elements(result)):
                 self.elements += count
-                self.timed += count
-                if self._rejecting:  # an element that passes a filter has also cost those that did not
-                    own, self.aside, self._rejecting = own + self._rejecting, self.aside - self._rejecting, 0
-                self.nanoseconds += own
-                if (each := own // count) < self.least:
-                    self.least = each
-                if own > self.most * count:
-                    self.most = -(-own // count)
+                self.timed_elements += count
+                if self._rejected_ns:  # an element that passes a filter has also cost those that did not
+                    own_ns += self._rejected_ns
+                    self.overhead_ns -= self._rejected_ns
+                    self._rejected_ns = 0
+                self.element_ns += own_ns
+                if (each_ns := own_ns // count) < self._min_ns:
+                    self._min_ns = each_ns
+                if own_ns > self._max_ns * count:
+                    self._max_ns = -(-own_ns // count)  # rounded up, so that it is never below the mean
                 if self.first_follower is None:
-                    self.size(elements[0])
+                    self.examine(elements[0])
             else:
-                self.aside += own
-                if returned and split is not _none:
-                    self._rejecting += own
-            if inside >= 0:
-                state.inside = inside + monotonic_ns() - start
-
-    def take_extremes(self) -> tuple[int, int]:
-        """The shortest and the longest time for an element since the last call."""
-        extremes, self.least, self.most = (min(self.least, self.most), self.most), _NO_TIME, 0
-        return extremes
+                self.overhead_ns += own_ns
+                if returned and list_elements is not _no_elements:
+                    self._rejected_ns += own_ns
+            if outer_inner_ns >= 0:
+                state.inner_ns = outer_inner_ns + monotonic_ns() - start
 
 
-def _one(element: object) -> tuple[object, ...]:
-    return () if element is None else (element,)
+def _one_element(result: object) -> Sequence[object]:
+    return () if result is None else (result,)
 
 
-def _many(elements: Any) -> Any:
+def _listed_elements(result: Any) -> Sequence[object]:
     # A dataset's `__getitems__` may give a whole batch in any form.
-    return [element for element in elements if element is not None] if type(elements) is list else _one(elements)
+    return [element for element in result if element is not None] if type(result) is list else _one_element(result)
 
 
-def _none(result: object) -> tuple[()]:
+def _no_elements(result: object) -> Sequence[object]:
     return ()
 
 
-def upstream(last: Any, inputs: Callable[[Any], Iterable[Any]]) -> list[Any]:
-    """A library's steps, from the last one back, as many as a graph may have."""
-    steps = [last]
-    for step in steps:
-        steps += itertools.islice(inputs(step), MAX_NODES - len(steps))
-    return steps
-
-
-def current() -> Node | None:
-    """The node that the calling thread is in."""
+def current_node() -> Node | None:
+    """Return the node that the calling thread is in."""
     return local.state.node
 
 
-def timed_now() -> Node | None:
-    """The same, if it is being timed."""
+def timed_node() -> Node | None:
+    """Return the node that the calling thread is in, but only if this call of it is being timed."""
     state = local.state
-    return state.node if state.inside >= 0 else None
+    return state.node if state.inner_ns >= 0 else None
 
 
-def anchor() -> Node | None:
-    """What a pipeline that begins on this thread now would feed; None outside any loader."""
+def current_consumer() -> Node | None:
+    """Return the node that a pipeline would feed if it began on this thread now, or None outside any loader."""
     if (node := local.state.node) is not None:
         return node
     recorder = session.current.recorder if session.current is not None else None
-    account = None if recorder is None or recorder.closed else recorder.sampler.local.thread.loader
-    return None if account is None else account.root_node
+    account = None if recorder is None or recorder.closed else recorder.lanes.local.lane.account
+    return None if account is None else account.anchor
+
+
+# For each bound object, its node under each consumer. The key None has the latest.
+_bound_nodes: WeakIdMap[dict[Node | None, Node]] = WeakIdMap()
+
+
+def bind_node(step: object, node: Node, consumer: Node | None = None) -> None:
+    """Remember that a library's object does the work of `node`. It may serve several consumers, with a node each."""
+    by_consumer = _bound_nodes.get(id(step))
+    if by_consumer is None or len(by_consumer) > _MAX_CONSUMERS:
+        by_consumer = _bound_nodes.put(step, {})
+    by_consumer[consumer] = by_consumer[None] = node
+
+
+def bound_node(step: object) -> Node | None:
+    """Return the object's node under the calling thread's current node, or else the node that it was bound to last."""
+    by_consumer = _bound_nodes.get(id(step))
+    return (by_consumer.get(local.state.node) or by_consumer.get(None)) if by_consumer else None
+
+
+def list_steps(last_step: Any, list_inputs: Callable[[Any], Iterable[Any]]) -> list[Any]:
+    """Return the objects of a library's pipeline from the last one back, but no more than a graph may have nodes."""
+    steps = [last_step]
+    for step in steps:
+        steps += itertools.islice(list_inputs(step), MAX_NODES - len(steps))
+    return steps

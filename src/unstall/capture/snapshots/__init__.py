@@ -1,1 +1,1 @@
-"""Look closely at a few batches, and at the process that made them: the evidence for the findings."""
+"""Take snapshots of a few batches and of the process that made them. They are the evidence for the findings."""
