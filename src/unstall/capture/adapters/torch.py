@@ -24,14 +24,15 @@ from time import monotonic_ns
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from unstall.capture import concealing, hooks, imports, iterators, places, session, versions, workers
+from unstall.capture import concealing, hooks, imports, iterators, session, versions, workers
 from unstall.capture.adapters import generic, torch_graph
 from unstall.capture.adapters.torch_graph import FetchTimer
 from unstall.capture.epochs import Epoch
 from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.graph import nodes
 from unstall.capture.graph.nodes import Concurrency, Node
-from unstall.capture.peeking import members, package_of
+from unstall.capture.inspection.locations import file_origin
+from unstall.capture.inspection.objects import class_package, members
 from unstall.capture.recorder import Recorder
 from unstall.capture.sampler.account import Account
 from unstall.capture.sampler.stacks import collator
@@ -73,7 +74,7 @@ def _hook_loader_classes(base: Any) -> None:
             hooks.hook(vars(cls)["__iter__"], _iterate)
             # A library's loader with iterators of its own may never call its base's `__init__`.
             code = getattr(vars(cls).get("__init__"), "__code__", None)
-            if code and (cls.__module__.startswith("torch.") or places.origin(code.co_filename) == "library"):
+            if code and (cls.__module__.startswith("torch.") or file_origin(code.co_filename) == "library"):
                 hooks.hook(vars(cls)["__init__"], _init_and_remember_origin)
 
 
@@ -136,7 +137,7 @@ def _register_loader(loader: Any, recorder: Recorder, key: str, location: str | 
         **{field: value for field, value in counts.items() if hasattr(value, "__index__")},
         **{field: bool(value) for field, value in switches.items() if value is not None},
     )
-    if note := versions.unknown_version_note(package_of(type(loader))):  # a subclass may be another library's
+    if note := versions.unknown_version_note(class_package(type(loader))):  # a subclass may be another library's
         recorder.note(note)
     collate = settings.get("collate_fn")
     feed.trusts_items = type(collate) is FunctionType and collate.__module__ == "torch.utils.data._utils.collate"
@@ -282,10 +283,9 @@ def _reading_trailers(advance: Callable[[Any], Any], iterator: Any, account: Acc
 
     def advance_and_read_trailer(iterator: Any) -> Any:
         batch = advance(iterator)
+        ticket = (iterator._rcvd_idx - 1) & _MAX_INT32
         if usual_items is None:  # batches are handed out as they arrive
             ticket = next(iter([*arrivals]), UNKNOWN)  # a copy, since another thread may be adding to it
-        else:
-            ticket = (iterator._rcvd_idx - 1) & _MAX_INT32
         account.ticket = ticket
         account.items, account.receive = arrivals.pop(ticket) if ticket in arrivals else no_trailer
         return batch
