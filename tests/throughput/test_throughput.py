@@ -1,23 +1,24 @@
-"""`Throughput`, on a clock that the test winds, and FLOPs against their formulas."""
+"""`Throughput` on a clock that the test winds, and FLOPs against their formulas."""
 
-import time
+from types import SimpleNamespace
 
 import pytest
 
 import unstall
-from unstall.throughput.meter import Meter
+from unstall.throughput import meter as meter_module
+from unstall.throughput.meter import ThroughputMeter
 
 
-class Clock:
-    now = 0.0
+@pytest.fixture(autouse=True)
+def clock(monkeypatch):
+    clock = SimpleNamespace(now=100.0)
+    monkeypatch.setattr(meter_module, "perf_counter", lambda: clock.now)
+    return clock
 
-    def __call__(self):
-        return self.now
 
-
-def play(batches, window=10, **totals):
-    """Each batch is its wait, its step, its samples and whether it ends a step; a number is a pause."""
-    meter = Meter(window, clock := Clock())
+def play(clock, batches, window=10, **totals):
+    """Return the metrics of a loop. A batch is its wait, step, samples and end of a step. A number is a pause."""
+    meter = ThroughputMeter(window)
     for batch in batches:
         if isinstance(batch, int):
             meter.pause()
@@ -28,13 +29,13 @@ def play(batches, window=10, **totals):
         clock.now += wait
         meter.end_wait()
         clock.now += step
-        meter.add(samples, samples and 10 * samples, samples and 100 * samples, ends_step=ends_step)
-    return meter.window.metrics(**{"available_flops": 1000, "world_size": 1, **totals})
+        meter.add_batch(samples, samples and 10 * samples, samples and 100 * samples, ends_step=ends_step)
+    return meter.metrics(**{"available_flops": 1000, "world_size": 1, **totals})
 
 
-def test_every_figure_of_a_steady_loop():
+def test_every_figure_of_a_steady_loop(clock):
     per_device = {"batches": 0.25, "samples": 2, "items": 20, "flops": 200}
-    assert play([(9, 3, 8, True)] + [(1, 3, 8, True)] * 19, world_size=4) == {
+    assert play(clock, [(9, 3, 8, True)] + [(1, 3, 8, True)] * 19, world_size=4) == {
         "time": 88,
         "batches": 20,
         "samples": 160,
@@ -54,31 +55,55 @@ def test_every_figure_of_a_steady_loop():
         (([(0, 1, 6, False)] * 3 + [(0, 9, 6, True)]) * 6 + [(0, 1, 6, False)], 2),
         ([(0, 1, 3, True)] * 20 + [500] + [(0, 1, 3, True)] * 2, 3),
         ([(0, 1, 1, True)] * 50 + [(0, 1, 5, True)] * 9, 5),
+        ([(0, 1, 1, True)] * 50 + [(0, 1, 10, True)] * 8, 9),
     ],
-    ids=["varying batches", "accumulation", "after validation", "the window moves on"],
+    ids=[
+        "varying batches",
+        "accumulation",
+        "after validation",
+        "the window moves on",
+        "ten batches have nine intervals",
+    ],
 )
-def test_the_rate_is_right(batches, rate):
-    assert play(batches)["device/samples_per_sec"] == pytest.approx(rate)
+def test_the_rate_is_right(clock, batches, rate):
+    assert play(clock, batches)["device/samples_per_sec"] == pytest.approx(rate)
 
 
-def test_what_was_not_measured_is_left_out():
-    assert play([(0, 1, 4, True)]).keys() == {"time", "batches", "samples", "lengths"}
-    assert [key for key in play([(0, 1, 4, True), (0, 1, None, True)]) if "samples" in key or "mfu" in key] == []
+def test_what_was_not_measured_is_left_out(clock):
+    assert play(clock, [(0, 1, 4, True)]).keys() == {"time", "batches", "samples", "lengths"}
+    assert [key for key in play(clock, [(0, 1, 4, True), (0, 1, None, True)]) if "samples" in key or "mfu" in key] == []
 
 
-def test_a_real_loop():
+def test_ranks_that_differ_are_summed(clock):
+    metrics = play(
+        clock, [(0, 1, 4, True)] * 3, world_size=2, sum_over_ranks=lambda rates: [3 * rate for rate in rates]
+    )
+    assert (metrics["device/samples_per_sec"], metrics["samples_per_sec"], metrics["batches_per_sec"]) == (4, 12, 3)
+
+
+def test_a_watched_loop_counts_samples_and_waits_and_leaves_out_pauses(clock):
     def batches():
         for size in (2, 4, 6):
-            time.sleep(0.01)
+            clock.now += 1
             yield {"x": [0] * size}
 
-    throughput = unstall.Throughput()
+    throughput = unstall.Throughput(available_flops=100, world_size=2)
     for batch in throughput.watch(batches()):
-        throughput.update(batch)
+        clock.now += 3
+        throughput.update(batch, flops=200, accumulating=len(batch["x"]) == 6)
         with throughput.paused():
-            time.sleep(0.05)
-    found = throughput.compute()
-    assert found["samples"] == 12 and found["input_wait_per_batch"] >= 0.01 and found["input_wait_fraction"] > 0.5
+            clock.now += 50
+    metrics = throughput.compute()
+    assert (metrics["time"], metrics["samples"], metrics["samples_per_sec"], metrics["device/mfu"]) == (12, 12, 2, 0.5)
+    assert (metrics["input_wait_per_batch"], metrics["input_wait_fraction"]) == (1, 0.25)
+
+
+@pytest.mark.parametrize(
+    "settings", [{"window_size": 1}, {"window_size": 2.5}, {"world_size": 0}, {"available_flops": 0}]
+)
+def test_a_setting_out_of_range_is_refused_by_name(settings):
+    with pytest.raises(unstall.UnstallError, match=f"{next(iter(settings))} must be"):
+        unstall.Throughput(**settings)
 
 
 @pytest.mark.parametrize("device", ["meta", "cpu"])
@@ -91,7 +116,7 @@ def test_flops_of_a_known_model_which_is_left_as_it_was(device):
     first, second, state = 2 * 8 * 20 * 30, 2 * 8 * 30 * 5, torch.get_rng_state()
     assert unstall.measure_flops(model, lambda: model(inputs)) == first + second
     with torch.inference_mode():
-        assert unstall.measure_flops(model, lambda made=inputs + 1: model(made)) == first + second
+        assert unstall.measure_flops(model, lambda shifted=inputs + 1: model(shifted)) == first + second
         assert unstall.measure_flops(model, lambda: model(inputs), torch.sum) == 2 * first + 3 * second
     assert layers[0].weight.grad is None and torch.equal(state, torch.get_rng_state())
     assert device == "meta" or layers[1].num_batches_tracked == 0
@@ -134,9 +159,8 @@ def test_a_watched_loader_serves_for_every_epoch():
     assert next(throughput.watch(iter([1]))) == 1
 
 
-def test_nothing_inside_a_pause_ends_it():
+def test_nothing_inside_a_pause_ends_it(clock):
     throughput = unstall.Throughput()
-    throughput._meter = Meter(10, clock := Clock())
     with throughput.paused():
         with throughput.paused():
             clock.now += 1
@@ -147,11 +171,11 @@ def test_nothing_inside_a_pause_ends_it():
     assert throughput.compute()["time"] == 5
 
 
-def test_an_impossible_amount_spoils_only_its_window():
-    meter = Meter(2, clock := Clock())
+def test_an_impossible_amount_spoils_only_its_window(clock):
+    meter = ThroughputMeter(2)
     for flops in (float("nan"), 4, 4):
         clock.now += 1
-        meter.add(1, None, flops)
-    assert meter.window.metrics(8, 1)["device/mfu"] == 0.5
+        meter.add_batch(1, None, flops)
+    assert meter.metrics(8, 1)["device/mfu"] == 0.5 and "input_wait_fraction" not in meter.metrics(8, 1)
     with pytest.raises(unstall.UnstallError, match="items must be one number"):
-        meter.add(1, [3, 4], None)
+        meter.add_batch(1, [3, 4], None)

@@ -1,17 +1,19 @@
-"""A CUDA device that is only a clock: work is queued on one stream, and is done when its time has passed.
+"""A CUDA device that is only a clock: work is queued on one stream, and is done once the test has wound it on.
 
 It stands behind the real `torch.cuda` and `Tensor.to`, and lists in `offences` each call that a profiler must not make.
 """
 
 import contextlib
 import os
+import sys
 import threading
-import time
 from types import SimpleNamespace
 
 import torch
+from support import TESTS
 from torch.overrides import TorchFunctionMode
 
+NVML_FOLDER = TESTS / "programs" / "nvml"
 TOTAL_BYTES = 16_000_000_000
 
 
@@ -19,7 +21,7 @@ def uuid_of(number):
     return f"{number}abcdef0-0000-0000-0000-000000000000"
 
 
-class Device(TorchFunctionMode):
+class SimulatedGpu(TorchFunctionMode):
     """The program uses GPU `index` of two. `number` is what NVML calls that one."""
 
     def __init__(self, monkeypatch, index=0, number=0):
@@ -28,7 +30,7 @@ class Device(TorchFunctionMode):
         self.offences, self.events = [], 0
         self.started, self.capturing, self.broken = True, False, False
         self.allocated, self.pinned_bytes, self.copy_seconds = 1_000_000, 0, 0
-        self.idle_seconds, self._free_at = 0, None
+        self.now = self._free_at = 1.0
         self._owner, self._pinned = (os.getpid(), threading.get_ident()), set()
         replaced = {
             "is_initialized": lambda: self.started,
@@ -47,17 +49,19 @@ class Device(TorchFunctionMode):
 
     def launch(self, seconds):
         """Queue a kernel."""
-        now = time.monotonic()
-        self.idle_seconds += max(now - (self._free_at or now), 0)
         self._free_at = self.reached() + seconds
 
     def reached(self):
-        """When the stream will get to what is queued now."""
-        return max(time.monotonic(), self._free_at or 0)
+        """Return when the stream will get to work that is queued now."""
+        return max(self.now, self._free_at)
+
+    def wait(self, seconds):
+        """Let time pass on the host."""
+        self.now += seconds
 
     def finish(self):
-        """The program's own wait for the stream, as in `loss.item()`."""
-        time.sleep(max(self.reached() - time.monotonic(), 0))
+        """Wait for the stream as the program would, for example in `loss.item()`."""
+        self.now = self.reached()
 
     def pin(self, tensor):
         self._pinned.add(tensor.data_ptr())
@@ -105,23 +109,34 @@ class Device(TorchFunctionMode):
 
 class Event:
     def __init__(self, device):
-        self._device, self._at = device, None
+        self._device, self._reached_at = device, None
         device.events += 1
 
     def record(self, stream):
         self._device.check("record")
         if stream != self._device.index or not self._device.allocated:
             self._device.offences.append(f"made a context on GPU {stream}")
-        self._at = self._device.reached()
+        self._reached_at = self._device.reached()
 
     def query(self):
         self._device.check("query")
-        return self._at <= time.monotonic()
+        return self._reached_at <= self._device.now
 
     def elapsed_time(self, other):
         if not (self.query() and other.query()):
             self._device.offences.append("read an event that the stream has not reached")
-        return (other._at - self._at) * 1000
+        return (other._reached_at - self._reached_at) * 1000
 
     def synchronize(self):
         self._device.offences.append("synchronised")
+
+
+@contextlib.contextmanager
+def simulated_nvml(monkeypatch):
+    """Make `import pynvml` find the stand-in, in this process and in those that it starts."""
+    monkeypatch.syspath_prepend(NVML_FOLDER)
+    monkeypatch.delitem(sys.modules, "pynvml", raising=False)
+    for name in ("CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"):
+        monkeypatch.delenv(name, raising=False)
+    yield
+    sys.modules.pop("pynvml", None)
