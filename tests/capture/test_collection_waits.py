@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import unstall
-from unstall.capture.sampler.collector import Collections
+from unstall.capture.sampler.clocks import GarbageCollectionClock
 
 
 def test_a_collection_that_falls_in_our_own_work_on_a_batch_is_part_of_its_wait(recorded):
@@ -76,7 +76,7 @@ def test_a_signal_during_a_collection_still_reaches_the_program():
         raise KeyboardInterrupt
 
     heap = [[] for _ in range(500_000)]
-    collections, handler = Collections(), signal.signal(signal.SIGALRM, interrupt)
+    collections, handler = GarbageCollectionClock(), signal.signal(signal.SIGALRM, interrupt)
     others, gc.callbacks[:] = gc.callbacks[:], gc.callbacks[-1:]
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -8,7 +8,7 @@ from support import profile
 from synthetic import MS, Synthetic
 
 import unstall
-from unstall.capture.launcher.gpus import Gpus, visible
+from unstall.capture.launcher.resources.gpus import GpuMeter, select_visible_uuids
 
 MIG = "MIG-5abcdef0-0000-0000-0000-000000000000"
 GB = 10**9
@@ -36,7 +36,9 @@ def nvml(monkeypatch):
     ],
 )
 def test_visible_devices_are_read_as_cuda_reads_them(setting, expected):
-    assert visible(setting, [f"GPU-{letter}1" for letter in "abc"]) == [f"GPU-{letter}1" for letter in expected]
+    assert select_visible_uuids(setting, [f"GPU-{letter}1" for letter in "abc"]) == [
+        f"GPU-{letter}1" for letter in expected
+    ]
 
 
 @pytest.mark.parametrize(
@@ -58,7 +60,7 @@ def test_nvml_is_read_for_the_visible_gpus(nvml, tmp_path, monkeypatch, environm
         monkeypatch.setenv(name, value)
     run = Synthetic(tmp_path)
     run.writer = type(run.writer)(str(tmp_path), "system")
-    gpus = Gpus(run.writer)
+    gpus = GpuMeter(run.writer)
     for second in range(1, 4):
         gpus.add(second * 1000 * MS)
     report = unstall.load(run.close())

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, TypeVar, overload
 
-from unstall.common import arguments
+from unstall.common.arguments import argument_error
 from unstall.throughput.meter import ThroughputMeter, check_settings, count_samples
 
 T = TypeVar("T")
@@ -29,7 +29,7 @@ class Throughput:
     def watch(self, loader: Iterable[T]) -> Iterable[T]:
         """Wrap a loader so that the wait for each batch is measured. The wrapper serves for as many epochs as it."""
         if not hasattr(type(loader), "__iter__") and not hasattr(type(loader), "__getitem__"):
-            raise arguments.wrong("loader", "something to iterate over", loader)
+            raise argument_error("loader", "something to iterate over", loader)
         return (
             self._timed_batches(loader) if isinstance(loader, Iterator) else _WatchedLoader(loader, self._timed_batches)
         )
@@ -107,9 +107,9 @@ def measure_flops(model: Any, forward_fn: Callable[[], Any], loss_fn: Callable[[
     from torch.utils.flop_counter import FlopCounterMode
 
     if not isinstance(model, torch.nn.Module):
-        raise arguments.wrong("model", "a torch.nn.Module", model)
+        raise argument_error("model", "a torch.nn.Module", model)
     if not callable(forward_fn):
-        raise arguments.wrong("forward_fn", "a function, as in `lambda: model(batch)`", forward_fn)
+        raise argument_error("forward_fn", "a function, as in `lambda: model(batch)`", forward_fn)
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
     buffers = [
         (owner, name, buffer, buffer.clone())

@@ -8,7 +8,8 @@ from __future__ import annotations
 import os
 from importlib import import_module
 
-from unstall.capture import imports, session
+from unstall.capture import session
+from unstall.capture.hooks import imports
 from unstall.libraries import LIBRARIES, find_library
 
 TYPE_CHECKING = False
@@ -22,9 +23,9 @@ def join_run(folder: str, lease: str) -> session.Session:
     """Record this process's loaders into `folder` from now on."""
     session.current = joined = session.Session(folder, lease)
     if os.environ.get(session.ENVIRONMENT_IO):
-        from unstall.capture import file_calls
+        from unstall.capture.native.control import start_io_log
 
-        session.guarded(file_calls.join)(folder)
+        session.guarded(start_io_log)(folder)
     for library in LIBRARIES:
         for module_name in (*library.adapters, *(loader.module for loader in library.loaders)):
             imports.after_import(module_name, _adapt_module)
@@ -39,14 +40,14 @@ def join_from_environment() -> None:
     join_run(folder, os.environ.get(session.ENVIRONMENT_LEASE, ""))
     mark_attached(folder)
     if names := os.environ.get(session.ENVIRONMENT_SOURCES):
-        from unstall.capture import functions
+        from unstall.capture.sources.named_functions import time_named_functions
 
-        functions.intercept(names.splitlines())
+        time_named_functions(names.splitlines())
 
 
 def join_as_spawned_worker(assignment: dict[str, object]) -> None:
     """Join the run in a fresh interpreter that is about to become a loader's worker."""
-    from unstall.capture import workers
+    from unstall.capture.recorder import workers
 
     workers.prepare_spawned(assignment)
     if session.current is None:
@@ -67,7 +68,7 @@ def _adapt_module(module: ModuleType) -> None:
     if module.__name__ in _adapted_modules:
         return
     _adapted_modules.add(module.__name__)
-    from unstall.capture import concealing
+    from unstall.capture.hooks.hiding import hide_own_modules
 
     library = find_library(module.__name__)
     if adapter := library.adapters.get(module.__name__):
@@ -76,4 +77,4 @@ def _adapt_module(module: ModuleType) -> None:
         from unstall.capture.adapters import generic
 
         generic.time_loader_classes(module, library)
-    concealing.conceal_modules()
+    hide_own_modules()

@@ -8,7 +8,7 @@ import re
 import sys
 from collections.abc import Callable
 
-from unstall.capture import places
+from unstall.capture.inspection.locations import file_origin
 from unstall.libraries import find_library
 
 _MAX_VERSION_LENGTH = 64  # a module's `__version__` may hold any text
@@ -72,7 +72,7 @@ def _read_version(name: str, list_installed: Callable[[str], dict[str, str]]) ->
     module = sys.modules.get(name)
     namespace = object.__getattribute__(module, "__dict__") if issubclass(type(module), type(sys)) else {}
     version, file = namespace.get("__version__"), namespace.get("__file__")
-    if not isinstance(file, str) or places.origin(file) in ("stdlib", "own"):
+    if not isinstance(file, str) or file_origin(file) in ("stdlib", "own"):
         return None
     if not isinstance(version, str):
         module_path = os.path.dirname(file) if "__path__" in namespace else file

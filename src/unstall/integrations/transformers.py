@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from unstall.runfile import masking
+from unstall.common.masking.text import mask_text
 from unstall.throughput.meter import ThroughputMeter, check_settings, count_samples
 from unstall.throughput.peaks import peak_flops
 
@@ -235,7 +235,7 @@ def _compute_amount(amount: Amount, inputs: Inputs) -> float | None:
         with torch.no_grad():
             return amount(inputs) if callable(amount) else amount
     except Exception as error:  # noqa: BLE001 - the model is also called with other inputs, as by `generate`
-        cause = masking.text(repr(error))
+        cause = mask_text(repr(error))
         warnings.warn(f"unstall cannot count a batch ({cause}), and leaves its figure out.", stacklevel=1)
         return None
 

@@ -10,7 +10,7 @@ from numbers import Integral, Real
 from time import perf_counter
 from typing import Any, NamedTuple
 
-from unstall.capture.counting import SampleCounter
+from unstall.capture.inspection.batches import SampleCounter
 from unstall.common.errors import UsageError
 from unstall.runfile.codes import UNKNOWN
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 
 from unstall.capture.inspection.batches import BatchPart, BatchWalk
 from unstall.capture.inspection.objects import SCALAR_TYPES
-from unstall.capture.snapshots import arrays, prints
+from unstall.capture.snapshots import values as snapshots_values
+from unstall.capture.snapshots.columns import select_sample_columns, survey_batch
 from unstall.common.masking.text import mask_keys
 from unstall.runfile.trial import NarrowerDtype
 
@@ -49,8 +50,8 @@ def make_device_sync(first_batch: object) -> Callable[[Any], None] | None:
 
 def fingerprint_samples(batch: object) -> list[int]:
     """Return a checksum for each sample, or an empty list if the batch cannot be read."""
-    columns = arrays.parts_of(batch).columns
-    return prints.of_samples(arrays.by_sample(columns, len(columns[0])))[0] if columns else []
+    columns = survey_batch(batch).columns
+    return snapshots_values.fingerprint_samples(select_sample_columns(columns, len(columns[0])))[0] if columns else []
 
 
 def measure_batch(batch: object) -> BatchSize:
@@ -61,7 +62,7 @@ def measure_batch(batch: object) -> BatchSize:
         try:
             values = sys.modules["numpy"].asarray(array.detach().cpu() if hasattr(array, "detach") else array)
         except (TypeError, RuntimeError, KeyError):  # sparse, or of a type that NumPy lacks
-            total_bytes += arrays.parts_of(array).bytes
+            total_bytes += survey_batch(array).bytes
             continue
         total_bytes += values.nbytes
         if values.size and (fit := _find_narrower_dtype(values)):

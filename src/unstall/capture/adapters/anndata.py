@@ -8,9 +8,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, places, session, versions
+from unstall.capture import session, versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection.locations import user_call_line
+from unstall.capture.session import try_inspect
 
 
 def adapt(module: ModuleType) -> None:
@@ -21,10 +24,10 @@ def adapt(module: ModuleType) -> None:
     collection_module: Any = sys.modules.get(getattr(collection, "__module__", ""))
     # `X` is public. In a version that is not known, the views' other reads go untimed, and the batches' rows say so.
     for cls in (module.AnnData, getattr(collection_module, "AnnCollectionView", None)):
-        hooks.hook(getattr(getattr(cls, "X", None), "fget", None), _read_matrix)
+        hook_function(getattr(getattr(cls, "X", None), "fget", None), _read_matrix)
     if versions.is_known_version("anndata"):
         descriptions.track_creation_lines(collection)
-        hooks.hook(collection_module.MapObsView.__getitem__, _read_field)
+        hook_function(collection_module.MapObsView.__getitem__, _read_field)
 
 
 def _read_matrix(original: Callable[..., Any], data: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -39,12 +42,12 @@ def _read_field(original: Callable[..., Any], view: Any, /, *args: Any, **kwargs
 def _time_as_input(read: Callable[[], Any], field: str) -> Any:
     """Call `read()`, and count it as a wait for the loader whose epoch is under way, unless it runs in a loader."""
     recorder = session.current.recorder if session.current is not None else None
-    epoch = None if recorder is None or recorder.closed or generic.is_inside_loader() else recorder.open_epoch()
-    if epoch is None or (node := session.optional(_add_read_node, epoch.feed.tree, f"read {field}")) is None:
+    epoch = None if recorder is None or recorder.closed or generic.is_inside_loader() else recorder.latest_open_epoch()
+    if epoch is None or (node := try_inspect(_add_read_node, epoch.loader.tree, f"read {field}")) is None:
         return read()
-    return epoch.read(lambda: node.call(read))
+    return epoch.read_lazy_batch(lambda: node.call(read))
 
 
 def _add_read_node(graph: nodes.Graph, name: str) -> nodes.Node:
     loader = graph.nodes[0] if graph.nodes else graph.root
-    return loader.add_input(name, name, "in the step", places.user_line(), follows=True)
+    return loader.add_input(name, name, "in the step", user_call_line(), follows=True)

@@ -10,10 +10,14 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from unstall.capture import hooks, iterators, places, session, versions
+from unstall.capture import versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import MAX_SEPARATE_INPUTS, Concurrency, Node
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection.locations import user_call_line
+from unstall.capture.session import try_inspect
+from unstall.capture.sources.iterators import time_as_node
 from unstall.capture.weak_id_map import WeakIdMap
 
 # The method that users call, for each class of step without its ending "ExamplesIterable".
@@ -63,12 +67,12 @@ def adapt(module: ModuleType) -> None:
         generic.time_as_loader(cls.__iter__, "datasets", _summarise)
         generic.time_as_loader(cls.iter, "datasets", _summarise)
     for name in ("with_format", "with_transform"):  # these copy a dataset without `__init__`
-        hooks.hook(getattr(module.Dataset, name, None), _copy_and_remember_line)
+        hook_function(getattr(module.Dataset, name, None), _copy_and_remember_line)
     if versions.is_known_version("datasets"):
-        hooks.hook(module.IterableDataset.__init__, _init_and_remember_step)
+        hook_function(module.IterableDataset.__init__, _init_and_remember_step)
         for cls in generic.list_class_tree(sys.modules["datasets.iterable_dataset"]._BaseExamplesIterable):
-            hooks.hook(vars(cls).get("__iter__"), _iterate_step)
-            hooks.hook(vars(cls).get("_iter_arrow"), _iterate_step)
+            hook_function(vars(cls).get("__iter__"), _iterate_step)
+            hook_function(vars(cls).get("_iter_arrow"), _iterate_step)
 
 
 def _summarise(dataset: Any) -> generic.PipelineSummary:
@@ -91,14 +95,14 @@ def _copy_and_remember_line(original: Callable[..., Any], dataset: Any, /, *args
 
 def _init_and_remember_step(init: Callable[..., Any], dataset: Any, /, *args: Any, **kwargs: Any) -> None:
     init(dataset, *args, **kwargs)
-    session.optional(_remember_step_line, dataset._ex_iterable)
+    try_inspect(_remember_step_line, dataset._ex_iterable)
 
 
 def _remember_step_line(step: Any) -> None:
     label = _label_step(step)
     # Sources and mixes have no parameters, so a copy of one could not be told from another.
     if label.parameters and label not in _creation_lines and len(_creation_lines) < _MAX_CREATION_LINES:
-        _creation_lines[label] = places.user_line()
+        _creation_lines[label] = user_call_line()
 
 
 def _iterate_step(original: Callable[..., Any], step: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -108,8 +112,8 @@ def _iterate_step(original: Callable[..., Any], step: Any, /, *args: Any, **kwar
         consumer = mix_input.consumer  # it begins on the thread that reads ahead for a mix
     if consumer is None or nodes.bound_node(step) is consumer:  # its `__iter__` may call its own `_iter_arrow`
         return iterator
-    node = session.optional(_add_step_node, step, consumer)
-    return iterator if node is None or not isinstance(iterator, Iterator) else iterators.passing(iterator, node)
+    node = try_inspect(_add_step_node, step, consumer)
+    return iterator if node is None or not isinstance(iterator, Iterator) else time_as_node(iterator, node)
 
 
 def _add_step_node(step: Any, consumer: Node) -> Node:

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import hooks
+from unstall.capture.hooks.in_place import hook_function, unhooked_function
 
 
 def adapt(module: ModuleType) -> None:
     """Hook `dill._dill`."""
-    hooks.hook(module.save_function, _save_function)
+    hook_function(module.save_function, _save_function)
 
 
 def _save_function(save: Callable[[Any, Any], None], pickler: Any, function: Any) -> None:
     is_by_value = type(function) is FunctionType and function.__module__ == "__main__"
-    if is_by_value and (original := hooks.unhooked(function)) is not function:
+    if is_by_value and (original := unhooked_function(function)) is not function:
         pickler.save(original)
     else:
         save(pickler, function)

@@ -16,13 +16,20 @@ from time import monotonic_ns
 from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import definitions, hooks, imports, iterators, places, session
-from unstall.capture.epochs import Epoch
-from unstall.capture.feeds import Feed
+from unstall.capture import session
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import SAME_THREAD, Concurrency, Node
 from unstall.capture.graph.structure import holds_arrays
-from unstall.capture.recorder import Recorder
+from unstall.capture.hooks import imports
+from unstall.capture.hooks.events import on_definition
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection.locations import code_origin, file_origin, user_call_line
+from unstall.capture.recorder.epoch import Epoch
+from unstall.capture.recorder.loader import LoaderRecorder
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.session import try_inspect
+from unstall.capture.sources import iterators
+from unstall.capture.sources.iterators import time_as_node
 from unstall.capture.weak_id_map import WeakIdMap
 from unstall.libraries import LIBRARIES
 
@@ -31,7 +38,7 @@ _LOADER_LIBRARIES = [library.name for library in LIBRARIES if library.replaces_g
 
 _not_loaders: set[CodeType] = set()
 _locations: dict[CodeType, str | None] = {}
-_feeds: dict[str, Feed] = {}
+_feeds: dict[str, LoaderRecorder] = {}
 _thread_starters: WeakIdMap[Node] = WeakIdMap()  # for each thread, the node that started it
 
 
@@ -50,11 +57,11 @@ def hook_generators() -> None:
     imports.after_import(imports.EVERY_MODULE, _hook_module)
     frame: FrameType | None = sys._getframe()
     while frame is not None:  # modules that are still being run, such as the script, have more to define
-        if frame.f_code.co_name == "<module>" and places.origin(frame.f_code.co_filename) == "user":
+        if frame.f_code.co_name == "<module>" and file_origin(frame.f_code.co_filename) == "user":
             names = [code.co_name for code in frame.f_code.co_consts if _defines_generator(code)]
-            definitions.watch(frame.f_code, frame.f_globals, names, _hook_namespace, asked=False)
+            on_definition(frame.f_code, frame.f_globals, names, _hook_namespace, asked=False)
         frame = frame.f_back
-    hooks.hook(threading.Thread.start, _start_thread)
+    hook_function(threading.Thread.start, _start_thread)
 
 
 def _start_thread(start: Callable[[threading.Thread], None], thread: threading.Thread) -> None:
@@ -80,18 +87,18 @@ def _hook_module(module: object) -> None:
 def _hook_namespace(namespace: dict[str, Any]) -> None:
     """Hook the generator functions among a module's globals and in its classes, if the module is the user's."""
     file = namespace.get("__file__")
-    if not isinstance(file, str) or places.origin(file) != "user" or _uses_loader_library():
+    if not isinstance(file, str) or file_origin(file) != "user" or _uses_loader_library():
         return
     for value in list(namespace.values()):
         is_own_class = issubclass(type(value), type) and vars(value).get("__module__") == namespace.get("__name__")
         for function in list(vars(value).values()) if is_own_class else [value]:
             if _can_hook(function):
-                hooks.hook(function, _start_generator)
+                hook_function(function, _start_generator)
 
 
 def _uses_loader_library() -> bool:
     files = (getattr(sys.modules.get(name), "__file__", None) for name in _LOADER_LIBRARIES)
-    return any(file and places.origin(file) == "library" for file in files)
+    return any(file and file_origin(file) == "library" for file in files)
 
 
 def _can_hook(value: Any) -> bool:
@@ -102,7 +109,7 @@ def _can_hook(value: Any) -> bool:
     if type(value) is not FunctionType or not value.__code__.co_flags & inspect.CO_GENERATOR:
         return False
     calls_itself = value.__name__ in value.__code__.co_names and not value.__name__.startswith("__")
-    return places.origin_of(value.__code__) == "user" and not calls_itself
+    return code_origin(value.__code__) == "user" and not calls_itself
 
 
 def _start_generator(function: FunctionType, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,7 +122,7 @@ def _start_generator(function: FunctionType, /, *args: Any, **kwargs: Any) -> An
 @session.guarded
 def _time_generator(generator: Any, function: FunctionType, arguments: dict[str, Any]) -> Any:
     """Return a timed stand-in for a generator that is about to run, or None if it is to be left alone."""
-    if (recorder := session.recorder()) is None or _uses_loader_library():
+    if (recorder := current_recorder()) is None or _uses_loader_library():
         return None
     code, name = function.__code__, function.__qualname__.removesuffix(".__iter__")
     location = _locations.get(code) or _locations.setdefault(code, descriptions.find_location(function))
@@ -131,13 +138,13 @@ def _time_generator(generator: Any, function: FunctionType, arguments: dict[str,
     if (consumer := nodes.current_consumer()) is not None:
         # A function that calls itself through another, or that `watch` has made a node already, stays one node.
         has_node = slot in consumer.path or consumer.name == name
-        return None if has_node else iterators.passing(generator, add_node(consumer))
+        return None if has_node else time_as_node(generator, add_node(consumer))
     if (starter := _thread_starters.get(id(threading.current_thread()))) is not None:
         starter.waits_for = 1
-        return iterators.passing(generator, add_node(starter, Concurrency(threads=1)))
+        return time_as_node(generator, add_node(starter, Concurrency(threads=1)))
     if code in _not_loaders or os.environ.get(session.ENVIRONMENT_SOURCES):
         return None
-    key = f"{slot}.{places.user_line()}"  # one function often serves training and evaluation, from different lines
+    key = f"{slot}.{user_call_line()}"  # one function often serves training and evaluation, from different lines
     outermost = _OutermostGenerator(code, recorder, key, add_node(recorder.forest.graph_for(key, None).root))
     return iterators.stand_in(generator, outermost.advance)
 
@@ -145,7 +152,7 @@ def _time_generator(generator: Any, function: FunctionType, arguments: dict[str,
 class _OutermostGenerator:
     """Reads a generator that no other generator reads. Its first element tells whether it is a loader."""
 
-    def __init__(self, code: CodeType, recorder: Recorder, key: str, node: Node) -> None:
+    def __init__(self, code: CodeType, recorder: ProcessRecorder, key: str, node: Node) -> None:
         self._code, self._recorder, self._key, self._node = code, recorder, key, node
         self._advance: Callable[[Any], Any] | None = self._start_epoch().pull if key in _feeds else None
 
@@ -161,7 +168,7 @@ class _OutermostGenerator:
     @session.guarded
     def _adopt_as_loader(self, element: object, start_ns: int, end_ns: int) -> Callable[[Any], Any] | None:
         """If the first element holds arrays, record it as a batch and return the function that times the next ones."""
-        if not session.optional(holds_arrays, element):
+        if not try_inspect(holds_arrays, element):
             _not_loaders.add(self._code)
             return None
         epoch = self._start_epoch()
@@ -171,5 +178,5 @@ class _OutermostGenerator:
     def _start_epoch(self) -> Epoch:
         key, recorder = self._key, self._recorder
         if key not in _feeds or _feeds[key].recorder is not recorder:
-            _feeds[key] = Feed(recorder, key=key, name=self._node.name, location=self._node.location)
+            _feeds[key] = LoaderRecorder(recorder, key=key, name=self._node.name, location=self._node.location)
         return Epoch(_feeds[key], self._node.next_element)

@@ -8,12 +8,16 @@ from collections.abc import Callable, Iterable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from unstall.capture import hooks, iterators, places, session
-from unstall.capture.epochs import Epoch
-from unstall.capture.feeds import Feed, origin_of
+from unstall.capture import session
 from unstall.capture.graph import descriptions, nodes
-from unstall.capture.peeking import members
-from unstall.capture.recorder import Recorder
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection.locations import frame_package, receiving_frame
+from unstall.capture.inspection.objects import members
+from unstall.capture.recorder.epoch import Epoch
+from unstall.capture.recorder.loader import LoaderRecorder, creation_site
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.session import try_inspect
+from unstall.capture.sources.iterators import time_iterator
 from unstall.libraries import Library
 
 
@@ -59,9 +63,9 @@ def time_as_loader(
             return original(self, *args, **kwargs)
         if as_node:
             epoch.as_node()
-        return iterators.timed(epoch.open(lambda _: original(self, *args, **kwargs), None), epoch)
+        return time_iterator(epoch.open(lambda _: original(self, *args, **kwargs), None), epoch)
 
-    hooks.hook(method, iterate)
+    hook_function(method, iterate)
 
 
 @session.guarded
@@ -69,10 +73,10 @@ def start_epoch(
     pipeline: object, library: str, name: str, summarise: Summarise | None = None, *, keeps_batches: bool = True
 ) -> Epoch | None:
     """Start an epoch over a library's pipeline, or return None if this process records no loaders."""
-    if (recorder := session.recorder()) is None:
+    if (recorder := current_recorder()) is None:
         return None
     register = functools.partial(_register_pipeline, pipeline, library, name, summarise, keeps_batches)
-    return Epoch(origin_of(pipeline).feed(recorder, register), next)
+    return Epoch(creation_site(pipeline).loader_recorder(recorder, register), next)
 
 
 def is_inside_loader() -> bool:
@@ -82,7 +86,7 @@ def is_inside_loader() -> bool:
 
 def is_called_by(package: str) -> bool:
     """Return whether the pipeline is being read by this package's own code, and not by the program."""
-    return (frame := places.receiver()) is not None and places.package_of(frame) == package
+    return (frame := receiving_frame()) is not None and frame_package(frame) == package
 
 
 def list_class_tree(cls: Any) -> Iterator[Any]:
@@ -103,16 +107,16 @@ def _register_pipeline(
     name: str,
     summarise: Summarise | None,
     keeps_batches: bool,
-    recorder: Recorder,
+    recorder: ProcessRecorder,
     key: str,
     location: str | None,
-) -> Feed:
+) -> LoaderRecorder:
     """Add a pipeline to the recording as a source of batches."""
-    summary = (session.optional(summarise, pipeline) if summarise else None) or PipelineSummary()
+    summary = (try_inspect(summarise, pipeline) if summarise else None) or PipelineSummary()
     line = descriptions.creation_line(pipeline)
     # A pipeline that is made anew for each epoch is known by the line that makes it, and by that which reads it.
     # The outline tells it from another one that the same lines make, as a loop over settings does.
-    feed = Feed(
+    feed = LoaderRecorder(
         recorder,
         key=f"{key}.{line}.{name}.{descriptions.short_hash(summary.outline)}",
         name=name,
@@ -123,7 +127,7 @@ def _register_pipeline(
         shuffled=summary.shuffled,
     )
     feed.keeps_batches = keeps_batches
-    feed.account.has_workers = bool(summary.num_workers)
+    feed.state.has_workers = bool(summary.num_workers)
     return feed
 
 

@@ -9,12 +9,18 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions, workers
+from unstall.capture import session, versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import MAX_SEPARATE_INPUTS, SAME_THREAD, Concurrency, Node
-from unstall.capture.recorder import Recorder
-from unstall.capture.sampler.account import Account
+from unstall.capture.hooks.in_place import bind_arguments, hook_function
+from unstall.capture.recorder import workers
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.recorder.workers import current_worker, expect_workers
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.session import try_inspect
+from unstall.capture.sources import iterators
+from unstall.capture.sources.iterators import time_iterator
 from unstall.capture.weak_id_map import WeakIdMap
 
 # These datasets only carry options or state, and get no node.
@@ -37,7 +43,7 @@ _iter_calls = _IterCalls()
 # For each dataset that is iterated, the node that its iterator is.
 _iterator_nodes: WeakIdMap[Node] = WeakIdMap()
 # For each dataset, and then iterator, that stands for one worker process: what that worker needs to know.
-_worker_plans: WeakIdMap[tuple[Account, dict[str, Any]]] = WeakIdMap()
+_worker_plans: WeakIdMap[tuple[LoaderState, dict[str, Any]]] = WeakIdMap()
 
 
 def adapt(module: ModuleType) -> None:
@@ -58,13 +64,13 @@ def adapt(module: ModuleType) -> None:
     if versions.is_known_version("grain"):
         workers.hook_processes()
         prefetch = sys.modules["grain._src.python.dataset.transformations.process_prefetch"]
-        hooks.hook(prefetch.ProcessPrefetchDatasetIterator.start_prefetch, _start_worker)
+        hook_function(prefetch.ProcessPrefetchDatasetIterator.start_prefetch, _start_worker)
 
 
 class Worker(workers.Worker):
     """Records one of Grain's worker processes, whose main thread reads the pipeline as a training loop would."""
 
-    def __init__(self, recorder: Recorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
+    def __init__(self, recorder: ProcessRecorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
         super().__init__(recorder, fields, process, forked=forked)
         self.shows_batches = fields["batched"]
         self.advance: Callable[[Any], Any] = next
@@ -75,7 +81,7 @@ class Worker(workers.Worker):
         _hook_dataset_classes(sys.modules["grain"].IterDataset)  # a class that was unpickled got its methods only later
         iterator = _open_pipeline(make_iterator, dataset, None, self._concurrency)
         session.guarded(self.begin_epoch)()
-        return iterators.timed_as_bound(iterator, self)
+        return time_iterator(iterator, self)
 
     def pull(self, iterator: object) -> Any:
         """Produce the iterator's next element."""
@@ -88,34 +94,37 @@ class Worker(workers.Worker):
 @session.guarded
 def _hook_dataset_classes(base: Any) -> None:
     for cls in generic.list_class_tree(base):
-        hooks.hook(vars(cls).get("__iter__"), _iterate)
+        hook_function(vars(cls).get("__iter__"), _iterate)
 
 
 def _iterate(method: Callable[..., Any], dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a dataset's `__iter__`. The outermost call begins an epoch, or a worker's reading."""
-    make_iterator = hooks.with_arguments(method, args, kwargs)
+    make_iterator = bind_arguments(method, args, kwargs)
     if _iter_calls.depth:
         return _make_bound_iterator(make_iterator, dataset)
     if generic.is_called_by("grain"):
-        if isinstance(worker := workers.this_worker(), Worker) and worker.is_starting:
+        if isinstance(worker := current_worker(), Worker) and worker.is_starting:
             return worker.open(make_iterator, dataset)
         return _make_bound_iterator(make_iterator, dataset)
-    if generic.is_inside_loader() and session.recorder() is None:  # this is another library's worker
+    if generic.is_inside_loader() and current_recorder() is None:  # this is another library's worker
         return _open_pipeline(make_iterator, dataset, None)
     if (epoch := generic.start_epoch(dataset, "grain", _name_pipeline(dataset), _summarise)) is None:
         return _make_bound_iterator(make_iterator, dataset)
-    iterator = epoch.open(lambda _: _open_pipeline(make_iterator, dataset, epoch.feed.account), None)
-    return iterators.timed_as_bound(iterator, epoch)
+    iterator = epoch.open(lambda _: _open_pipeline(make_iterator, dataset, epoch.loader.state), None)
+    return time_iterator(iterator, epoch)
 
 
 def _open_pipeline(
-    make_iterator: Callable[[Any], Any], dataset: Any, account: Account | None, concurrency: Concurrency = SAME_THREAD
+    make_iterator: Callable[[Any], Any],
+    dataset: Any,
+    account: LoaderState | None,
+    concurrency: Concurrency = SAME_THREAD,
 ) -> Any:
     """Add the nodes of the whole pipeline, and then create its iterator. Its workers are recorded into `account`."""
     consumer, node = nodes.current_consumer(), None
     if consumer is not None and versions.is_known_version("grain"):
         slot = "0" if concurrency.processes else f"grain.{descriptions.creation_line(dataset)}"
-        node = session.optional(_add_nodes, dataset, consumer, slot, concurrency, account, is_iterated=True)
+        node = try_inspect(_add_nodes, dataset, consumer, slot, concurrency, account, is_iterated=True)
     if node is None:
         return _make_bound_iterator(make_iterator, dataset)
     iterator = node.run_timed(_make_bound_iterator, make_iterator, dataset)
@@ -147,7 +156,7 @@ def _bind_iterator(iterator: object, node: Node) -> None:
 def _start_worker(original: Callable[[Any], Any], iterator: Any) -> Any:
     if (plan := _worker_plans.get(id(iterator))) is None:
         return original(iterator)
-    with workers.planned(lambda _: plan):
+    with expect_workers(lambda _: plan):
         return original(iterator)
 
 
@@ -185,7 +194,7 @@ def _summarise(dataset: Any) -> generic.PipelineSummary:
 
 
 def _add_nodes(
-    dataset: Any, consumer: Node, slot: str, concurrency: Concurrency, account: Account | None, *, is_iterated: bool
+    dataset: Any, consumer: Node, slot: str, concurrency: Concurrency, account: LoaderState | None, *, is_iterated: bool
 ) -> Node:
     """Add the nodes of a dataset and of all its inputs, and return the dataset's own."""
     dataset = _skip_hidden_steps(dataset)
@@ -208,8 +217,8 @@ def _add_nodes(
     node.unwrap = _unwrap_record
     if is_indexed:
         nodes.bind_node(dataset, node, consumer)
-        hooks.hook(getattr(type(dataset), "__getitem__", None), _get_item)
-        hooks.hook(getattr(type(dataset), "_getitems", None), _get_items)
+        hook_function(getattr(type(dataset), "__getitem__", None), _get_item)
+        hook_function(getattr(type(dataset), "_getitems", None), _get_items)
     else:
         _iterator_nodes.put(dataset, node)
     if shards and account is not None:
@@ -221,7 +230,7 @@ def _add_nodes(
     return node
 
 
-def _plan_workers(shards: list[Any], node: Node, account: Account) -> None:
+def _plan_workers(shards: list[Any], node: Node, account: LoaderState) -> None:
     batched = any("_batch_size" in vars(step) for step in _list_steps(shards[0]))
     for number, shard in enumerate(shards):
         fields = {"adapter": __name__, "worker": number, "workers": len(shards), "path": node.path, "batched": batched}

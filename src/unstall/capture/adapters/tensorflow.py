@@ -8,10 +8,13 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions
+from unstall.capture import versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import MAX_SEPARATE_INPUTS, Node
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.session import try_inspect
+from unstall.capture.sources.iterators import time_iterator
 
 _SETTING_FIELDS = ("_batch_size", "_buffer_size", "_num_parallel_calls", "_cycle_length")
 _FUNCTION_FIELDS = ("_map_func", "_predicate", "_scan_func")
@@ -27,7 +30,7 @@ _NATIVE_CODE_NOTE = (
 def adapt(module: ModuleType) -> None:
     """Hook `tensorflow`."""
     descriptions.track_creation_lines(module.data.Dataset)
-    hooks.hook(module.data.Dataset.__iter__, _iterate)
+    hook_function(module.data.Dataset.__iter__, _iterate)
 
 
 def _iterate(make_iterator: Callable[[Any], Any], dataset: Any) -> Any:
@@ -36,11 +39,11 @@ def _iterate(make_iterator: Callable[[Any], Any], dataset: Any) -> Any:
         return make_iterator(dataset)
     node = epoch.as_node("iterator")
     if versions.is_known_version("tensorflow"):
-        session.optional(_add_nodes, dataset, node, "0")
-        epoch.feed.recorder.note(_NATIVE_CODE_NOTE)
+        try_inspect(_add_nodes, dataset, node, "0")
+        epoch.loader.recorder.note(_NATIVE_CODE_NOTE)
     iterator = epoch.open(make_iterator, dataset)
     nodes.bind_node(iterator, node)
-    return iterators.timed_as_bound(iterator, epoch)
+    return time_iterator(iterator, epoch)
 
 
 def _summarise(dataset: Any) -> generic.PipelineSummary:

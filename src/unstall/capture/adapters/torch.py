@@ -24,20 +24,27 @@ from time import monotonic_ns
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from unstall.capture import concealing, hooks, imports, iterators, session, versions, workers
+from unstall.capture import session, versions
 from unstall.capture.adapters import generic, torch_graph
 from unstall.capture.adapters.torch_graph import FetchTimer
-from unstall.capture.epochs import Epoch
-from unstall.capture.feeds import Feed, origin_of
 from unstall.capture.graph import nodes
 from unstall.capture.graph.nodes import Concurrency, Node
+from unstall.capture.hooks import imports
+from unstall.capture.hooks.in_place import bind_arguments, hide_from_compiler, hook_function
 from unstall.capture.inspection.locations import file_origin
 from unstall.capture.inspection.objects import class_package, members
-from unstall.capture.recorder import Recorder
-from unstall.capture.sampler.account import Account
-from unstall.capture.sampler.stacks import collator
+from unstall.capture.recorder import workers
+from unstall.capture.recorder.epoch import Epoch
+from unstall.capture.recorder.loader import LoaderRecorder, creation_site
+from unstall.capture.recorder.process import ProcessRecorder, current_recorder
+from unstall.capture.recorder.workers import current_worker, expect_workers
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.sampler.stacks import calls_collate
+from unstall.capture.session import try_inspect
 from unstall.capture.snapshots.random_state import RandomStateProbe
 from unstall.capture.snapshots.snapshotter import CLOSELY_WATCHED_EPOCHS
+from unstall.capture.sources import iterators
+from unstall.capture.sources.iterators import route_next, time_iterator
 from unstall.runfile import layout
 from unstall.runfile.codes import UNKNOWN
 
@@ -57,7 +64,7 @@ def adapt(module: ModuleType) -> None:
         super(loader_class, cls).__init_subclass__(**kwargs)
         _hook_loader_classes(cls)
 
-    imports.after_import("torch._dynamo", session.guarded(concealing.adapt))
+    imports.after_import("torch._dynamo", session.guarded(hide_from_compiler))
     workers.hook_processes()
     torch_graph.track_dataset_creation()
     loader_class.__init_subclass__ = classmethod(__init_subclass__)
@@ -71,11 +78,11 @@ def adapt(module: ModuleType) -> None:
 def _hook_loader_classes(base: Any) -> None:
     for cls in generic.list_class_tree(base):
         if "__iter__" in vars(cls):
-            hooks.hook(vars(cls)["__iter__"], _iterate)
+            hook_function(vars(cls)["__iter__"], _iterate)
             # A library's loader with iterators of its own may never call its base's `__init__`.
             code = getattr(vars(cls).get("__init__"), "__code__", None)
             if code and (cls.__module__.startswith("torch.") or file_origin(code.co_filename) == "library"):
-                hooks.hook(vars(cls)["__init__"], _init_and_remember_origin)
+                hook_function(vars(cls)["__init__"], _init_and_remember_origin)
 
 
 def _init_and_remember_origin(init: Callable[..., None], loader: object, /, *args: Any, **kwargs: Any) -> None:
@@ -85,47 +92,47 @@ def _init_and_remember_origin(init: Callable[..., None], loader: object, /, *arg
 
 @session.guarded
 def _remember_origin(loader: object) -> None:
-    origin_of(loader)
+    creation_site(loader)
 
 
 def _iterate(method: Callable[..., Any], loader: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Run a loader's `__iter__`, and have the batches of its iterator timed."""
-    make_iterator, epoch = hooks.with_arguments(method, args, kwargs), _start_epoch(loader)
+    make_iterator, epoch = bind_arguments(method, args, kwargs), _start_epoch(loader)
     if epoch is None:
         return make_iterator(loader)
     if not versions.is_known_version("torch"):
-        return iterators.timed(epoch.open(make_iterator, loader), epoch)
-    node, timer = _add_nodes(loader, epoch.feed) or (None, None)
-    with workers.planned(functools.partial(_plan_worker, loader, node)):
+        return time_iterator(epoch.open(make_iterator, loader), epoch)
+    node, timer = _add_nodes(loader, epoch.loader) or (None, None)
+    with expect_workers(functools.partial(_plan_worker, loader, node)):
         iterator = epoch.open(functools.partial(timer.open, make_iterator) if timer else make_iterator, loader)
     if not issubclass(type(iterator), sys.modules["torch.utils.data.dataloader"]._BaseDataLoaderIter):
         epoch.advance_by(next, node)
-        return iterators.timed(iterator, epoch)
+        return time_iterator(iterator, epoch)
     plain_next = iterators.hook_next(type(iterator))
-    advance = _reading_trailers(plain_next, iterator, epoch.feed.account) or plain_next
+    advance = _reading_trailers(plain_next, iterator, epoch.loader.state) or plain_next
     epoch.advance = timer.wrap_next(advance) if timer else advance
     if timer is not None:
         epoch.untimed = timer.untimed_shortcut(advance)
         timer.attach(getattr(iterator, "_dataset_fetcher", None))
-    _count_collated_items(iterator, epoch.feed.account)
-    iterators.keep_timed(iterator, epoch)
+    _count_collated_items(iterator, epoch.loader.state)
+    route_next(iterator, epoch)
     return iterator
 
 
 @session.guarded
 def _start_epoch(loader: Any) -> Epoch | None:
-    if (recorder := session.recorder()) is None:
+    if (recorder := current_recorder()) is None:
         return None
-    return Epoch(origin_of(loader).feed(recorder, functools.partial(_register_loader, loader)), next)
+    return Epoch(creation_site(loader).loader_recorder(recorder, functools.partial(_register_loader, loader)), next)
 
 
-def _register_loader(loader: Any, recorder: Recorder, key: str, location: str | None) -> Feed:
+def _register_loader(loader: Any, recorder: ProcessRecorder, key: str, location: str | None) -> LoaderRecorder:
     """Add a loader to the recording as a source of batches, with its settings."""
     settings = members(loader)  # a subclass that skips `DataLoader.__init__` lacks some or all of them
     name, shuffled = torch_graph.dataset_name(loader), torch_graph.is_shuffled(loader)
     counts = {field: settings.get(field) for field in ("batch_size", "num_workers", "prefetch_factor")}
     switches = {field: settings.get(field) for field in ("persistent_workers", "pin_memory", "in_order")}
-    feed = Feed(
+    feed = LoaderRecorder(
         recorder,
         key=f"{key}.{name}.{shuffled}",
         name=name,
@@ -145,28 +152,28 @@ def _register_loader(loader: Any, recorder: Recorder, key: str, location: str | 
     holders = (settings, members(settings.get("batch_sampler")), members(settings.get("sampler")))
     feed.usual_samples = next((size for holder in holders if type(size := holder.get("batch_size")) is int), UNKNOWN)
     if not versions.is_known_version("torch"):  # its workers go unseen, and waiting for them is no stage
-        feed.account.has_workers = bool(counts["num_workers"])
+        feed.state.has_workers = bool(counts["num_workers"])
     return feed
 
 
 @session.guarded
-def _add_nodes(loader: Any, feed: Feed) -> tuple[Node | None, FetchTimer | None]:
+def _add_nodes(loader: Any, feed: LoaderRecorder) -> tuple[Node | None, FetchTimer | None]:
     """Return the loader's node and the timer of its datasets, as far as the loader can be described."""
     consumer = nodes.current_consumer() or feed.tree.root
-    node = session.optional(torch_graph.add_loader_node, loader, consumer, str(feed.key), feed.location)
+    node = try_inspect(torch_graph.add_loader_node, loader, consumer, str(feed.key), feed.location)
     if node is None or "dataset" not in (settings := members(loader)):
         return node, None
-    return node, session.optional(FetchTimer, node, settings["dataset"])
+    return node, try_inspect(FetchTimer, node, settings["dataset"])
 
 
 @session.guarded
-def _count_collated_items(iterator: Any, account: Account) -> None:
+def _count_collated_items(iterator: Any, account: LoaderState) -> None:
     """For an iterator without workers, tell `account` how many items go into each batch."""
     fetcher = getattr(iterator, "_dataset_fetcher", None)
     if fetcher is not None and fetcher.auto_collation:
         collate = fetcher.collate_fn
 
-        @collator
+        @calls_collate
         def counting_collate(items: Any) -> Any:
             account.items = len(items) if type(items) is list else UNKNOWN
             return collate(items)
@@ -174,10 +181,10 @@ def _count_collated_items(iterator: Any, account: Account) -> None:
         fetcher.collate_fn = counting_collate
 
 
-def _plan_worker(loader: Any, node: Node | None, process: Any) -> tuple[Account, dict[str, Any]] | None:
+def _plan_worker(loader: Any, node: Node | None, process: Any) -> tuple[LoaderState, dict[str, Any]] | None:
     """Return the loader's account and what a starting worker needs to know, or None for another kind of process."""
-    recorder = session.recorder()
-    account = recorder.lanes.local.lane.account if recorder is not None else None
+    recorder = current_recorder()
+    account = recorder.sampler.local.thread.loader if recorder is not None else None
     if account is None or process._target.__name__ != "_worker_loop" or len(process._args) <= _WORKER_COUNT_ARGUMENT:
         return None
     usual_items = _items_without_trailer(loader)
@@ -223,7 +230,7 @@ def _items_without_trailer(loader: Any) -> int | None:
     return settings["batch_size"] if type(settings.get("batch_size")) is int else UNKNOWN
 
 
-def _send_trailers(queue: Any, inbox_id: int, fetches: deque[_Fetch | None], recorder: Recorder) -> None:
+def _send_trailers(queue: Any, inbox_id: int, fetches: deque[_Fetch | None], recorder: ProcessRecorder) -> None:
     """In a worker, add a trailer and write a row for each of `fetches`, as the queue's thread pickles its batch."""
     rows, plain_dumps = recorder.writer.rows[layout.WORK], ForkingPickler.dumps
 
@@ -271,7 +278,9 @@ def _unpickle_with_trailer(data: bytes) -> Any:
 
 
 @session.guarded
-def _reading_trailers(advance: Callable[[Any], Any], iterator: Any, account: Account) -> Callable[[Any], Any] | None:
+def _reading_trailers(
+    advance: Callable[[Any], Any], iterator: Any, account: LoaderState
+) -> Callable[[Any], Any] | None:
     """Wrap `advance` so that it passes each batch's trailer to `account`. Return None if no worker sends any."""
     queue = getattr(iterator, "_worker_result_queue", None)
     if queue is None or not hasattr(queue, "_unstall_inbox") or not hasattr(iterator, "_rcvd_idx"):
@@ -287,7 +296,7 @@ def _reading_trailers(advance: Callable[[Any], Any], iterator: Any, account: Acc
         if usual_items is None:  # batches are handed out as they arrive
             ticket = next(iter([*arrivals]), UNKNOWN)  # a copy, since another thread may be adding to it
         account.ticket = ticket
-        account.items, account.receive = arrivals.pop(ticket) if ticket in arrivals else no_trailer
+        account.items, account.receive_us = arrivals.pop(ticket) if ticket in arrivals else no_trailer
         return batch
 
     return advance_and_read_trailer
@@ -299,7 +308,7 @@ def _reading_trailers(advance: Callable[[Any], Any], iterator: Any, account: Acc
 class Worker(workers.Worker):
     """Records a DataLoader's worker. It also follows each batch to the trainer, and compares random generators."""
 
-    def __init__(self, recorder: Recorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
+    def __init__(self, recorder: ProcessRecorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
         super().__init__(recorder, fields, process, forked=forked)
         self.fetcher_id: int | None = None
         """The id of this epoch's fetcher. A reference would keep its open files past the epoch."""
@@ -312,13 +321,13 @@ class Worker(workers.Worker):
         self._collate_start_ns = 0
         self._unsent: deque[_Fetch | None] = deque()
         _send_trailers(process._args[_QUEUE_ARGUMENT], fields["inbox"], self._unsent, recorder)
-        hooks.hook(sys.modules["torch.utils.data.dataloader"]._DatasetKind.create_fetcher, _create_fetcher)
+        hook_function(sys.modules["torch.utils.data.dataloader"]._DatasetKind.create_fetcher, _create_fetcher)
 
     def create_fetcher(self, create: Callable[[], Any], dataset: object) -> Any:
         """Call `create()`, with which the worker begins an epoch, and have the new fetcher timed."""
         self._timer = None
-        if self.consumer.path:  # or else the trainer has no node for the loader
-            self._timer = session.optional(FetchTimer, self.consumer, dataset, self._concurrency)
+        if self.consumer_node.path:  # or else the trainer has no node for the loader
+            self._timer = try_inspect(FetchTimer, self.consumer_node, dataset, self._concurrency)
         fetcher = self._timer.open(create) if self._timer else create()
         self._time_fetcher(fetcher)
         return fetcher
@@ -331,7 +340,7 @@ class Worker(workers.Worker):
 
     def hand_off(self, start: int, done: int, notable: bool) -> None:
         """Queue the batch's times for the thread that sends it, if it is to get a trailer."""
-        items = self.account.items
+        items = self.loader_state.items
         needs_trailer = done and (notable or items != self._usual_items)
         self._unsent.append(_Fetch(items, start, self._collate_start_ns, done) if needs_trailer else None)
 
@@ -339,10 +348,10 @@ class Worker(workers.Worker):
     def look(self, batch: object) -> None:
         """Take a snapshot. After the first two batches, also write the worker's cores and random generators."""
         super().look(batch)
-        if self.made > 1 or self.epoch >= CLOSELY_WATCHED_EPOCHS:
+        if self.batches_made > 1 or self.epoch >= CLOSELY_WATCHED_EPOCHS:
             return
-        used = session.optional(self._random_state.list_used_generators) if self._random_state else None
-        self._random_state = None if self.made else session.optional(RandomStateProbe, self._dataset, self._collate)
+        used = try_inspect(self._random_state.list_used_generators) if self._random_state else None
+        self._random_state = None if self.batches_made else try_inspect(RandomStateProbe, self._dataset, self._collate)
         cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else None
         self.recorder.writer.event("setup", cores=cores, generators=used or [])
 
@@ -351,10 +360,10 @@ class Worker(workers.Worker):
         self.begin_epoch()
         if self._timer is not None:
             self._timer.attach(fetcher)
-        collate, collates_items, account = fetcher.collate_fn, fetcher.auto_collation, self.account
+        collate, collates_items, account = fetcher.collate_fn, fetcher.auto_collation, self.loader_state
         self._dataset, self._collate = fetcher.dataset, collate
 
-        @collator
+        @calls_collate
         def timed_collate(items: Any) -> Any:
             self._collate_start_ns = monotonic_ns()
             account.items = len(items) if collates_items and type(items) is list else UNKNOWN
@@ -362,18 +371,18 @@ class Worker(workers.Worker):
 
         fetcher.collate_fn = timed_collate
         self.fetcher_id = id(fetcher)
-        hooks.hook(type(fetcher).fetch, _fetch)
+        hook_function(type(fetcher).fetch, _fetch)
 
 
 def _create_fetcher(original: Callable[..., Any], kind: Any, dataset: Any, /, *args: Any, **kwargs: Any) -> Any:
     create = functools.partial(original, kind, dataset, *args, **kwargs)
-    if not isinstance(worker := workers.this_worker(), Worker) or worker.is_producing:
+    if not isinstance(worker := current_worker(), Worker) or worker.is_producing:
         return create()
     return worker.create_fetcher(create, dataset)
 
 
 def _fetch(original: Callable[[Any, Any], Any], fetcher: Any, index: Any) -> Any:
-    worker = workers.this_worker()
+    worker = current_worker()
     if not isinstance(worker, Worker) or worker.fetcher_id != id(fetcher):  # a dataset may read a loader of its own
         return original(fetcher, index)
     return worker.fetch(original, fetcher, index)

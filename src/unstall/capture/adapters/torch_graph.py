@@ -11,10 +11,10 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from unstall.capture import iterators
 from unstall.capture.graph import descriptions
 from unstall.capture.graph.nodes import MAX_SEPARATE_INPUTS, SAME_THREAD, Concurrency, Node, budget, local
-from unstall.capture.peeking import length, members
+from unstall.capture.inspection.objects import members, safe_length
+from unstall.capture.sources.iterators import time_as_node
 
 # Each of torch's datasets that holds others, and its attribute for the dataset or datasets inside.
 _CONTAINER_FIELDS = {"Subset": "dataset", "ConcatDataset": "datasets", "StackDataset": "datasets"}
@@ -143,7 +143,7 @@ class FetchTimer:
         field = "dataset_iter" if hasattr(fetcher, "dataset_iter") else "dataset"
         source, collate = getattr(fetcher, field), fetcher.collate_fn
         try:
-            setattr(fetcher, field, proxy if field == "dataset" else iterators.passing(source, self._dataset_node))
+            setattr(fetcher, field, proxy if field == "dataset" else time_as_node(source, self._dataset_node))
             fetcher.collate_fn = functools.partial(self._collate.call, collate)
             return function(*arguments)
         finally:
@@ -260,5 +260,5 @@ def _describe_length(dataset: Any, container: type) -> str:
     if container.__name__ == "ConcatDataset":
         size = fields["cumulative_sizes"][-1]
     else:
-        size = fields["_length"] if "_length" in fields else length(fields.get("indices"))
+        size = fields["_length"] if "_length" in fields else safe_length(fields.get("indices"))
     return descriptions.format_settings({"length": size})

@@ -6,13 +6,20 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from unstall.capture import hooks, iterators, session, versions, workers
+from unstall.capture import versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import SAME_THREAD, Concurrency, Node
-from unstall.capture.peeking import members
-from unstall.capture.recorder import Recorder
-from unstall.capture.sampler.account import Account
+from unstall.capture.hooks.hiding import hidden_partial
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection.objects import members
+from unstall.capture.recorder import workers
+from unstall.capture.recorder.process import ProcessRecorder
+from unstall.capture.recorder.workers import expect_workers
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.session import try_inspect
+from unstall.capture.sources import iterators
+from unstall.capture.sources.iterators import time_iterator
 from unstall.capture.weak_id_map import WeakIdMap
 
 _WORKER_ID_ARGUMENT, _FUNCTION_ARGUMENT = 0, 3  # of `_apply_udf`
@@ -24,7 +31,7 @@ _THREADED_STEPS = ("Prefetcher", "PinMemory")
 class _MapperNodes(NamedTuple):
     mapper: Node
     function: Node
-    account: Account | None
+    account: LoaderState | None
     """The account of the loader, into which the mapper's worker processes are recorded."""
 
 
@@ -35,22 +42,22 @@ _parallel_mappers: WeakIdMap[_MapperNodes] = WeakIdMap()
 def adapt(module: ModuleType) -> None:
     """Hook `torchdata.nodes`."""
     descriptions.track_creation_lines(module.Loader)
-    hooks.hook(module.Loader.__iter__, _iterate)
+    hook_function(module.Loader.__iter__, _iterate)
     if versions.is_known_version("torchdata"):
         workers.hook_processes()
         descriptions.track_creation_lines(module.BaseNode)
-        hooks.hook(module.map._ParallelMapperImpl._parallel_reset, _start_mapper_workers)
+        hook_function(module.map._ParallelMapperImpl._parallel_reset, _start_mapper_workers)
 
 
 class Worker(workers.Worker):
     """Records a worker process of a ParallelMapper, which is given one item at a time."""
 
-    def __init__(self, recorder: Recorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
+    def __init__(self, recorder: ProcessRecorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
         super().__init__(recorder, fields, process, forked=forked)
         self.shows_batches = False
-        node = self.consumer.add_input("function", "", concurrency=Concurrency(processes=fields["workers"]))
+        node = self.consumer_node.add_input("function", "", concurrency=Concurrency(processes=fields["workers"]))
         arguments = list(process._args)
-        arguments[_FUNCTION_ARGUMENT] = hooks.without_frames(self.produce, node.call, arguments[_FUNCTION_ARGUMENT])
+        arguments[_FUNCTION_ARGUMENT] = hidden_partial(self.produce, node.call, arguments[_FUNCTION_ARGUMENT])
         process._args = tuple(arguments)
         self.begin_epoch()
 
@@ -58,16 +65,16 @@ class Worker(workers.Worker):
 def _iterate(make_iterator: Callable[[Any], Any], loader: Any) -> Any:
     if (epoch := generic.start_epoch(loader, "torchdata", "Loader", _summarise)) is None:
         return _open_pipeline(make_iterator, loader, None)
-    iterator = epoch.open(lambda _: _open_pipeline(make_iterator, loader, epoch.feed.account), None)
-    return iterators.timed_as_bound(iterator, epoch)
+    iterator = epoch.open(lambda _: _open_pipeline(make_iterator, loader, epoch.loader.state), None)
+    return time_iterator(iterator, epoch)
 
 
-def _open_pipeline(make_iterator: Callable[[Any], Any], loader: Any, account: Account | None) -> Any:
+def _open_pipeline(make_iterator: Callable[[Any], Any], loader: Any, account: LoaderState | None) -> Any:
     """Add the nodes of the whole pipeline, and then create its iterator."""
     consumer, node = nodes.current_consumer(), None
     if consumer is not None and versions.is_known_version("torchdata"):
         slot = f"torchdata.{descriptions.creation_line(loader)}"
-        node = session.optional(_add_nodes, loader.root, consumer, slot, SAME_THREAD, account)
+        node = try_inspect(_add_nodes, loader.root, consumer, slot, SAME_THREAD, account)
     return make_iterator(loader) if node is None else node.run_timed(make_iterator, loader)
 
 
@@ -77,14 +84,14 @@ def _start_mapper_workers(original: Callable[..., Any], mapper: Any, /, *args: A
         return original(mapper, *args, **kwargs)
     if mapper.method == "process":
 
-        def plan_worker(process: Any) -> tuple[Account, dict[str, Any]] | None:
+        def plan_worker(process: Any) -> tuple[LoaderState, dict[str, Any]] | None:
             number, path = process._args[_WORKER_ID_ARGUMENT], known.mapper.path
             fields = {"adapter": __name__, "worker": number, "workers": mapper.num_workers, "path": path}
             return None if known.account is None else (known.account, fields)
 
-        with workers.planned(plan_worker):
+        with expect_workers(plan_worker):
             return original(mapper, *args, **kwargs)
-    function, mapper.map_fn = mapper.map_fn, hooks.without_frames(known.function.call, mapper.map_fn)
+    function, mapper.map_fn = mapper.map_fn, hidden_partial(known.function.call, mapper.map_fn)
     try:
         return original(mapper, *args, **kwargs)
     finally:
@@ -118,7 +125,7 @@ def _find_map_function(step: Any) -> Any:
     return getattr(function, "map_fn", function) if vars(step).get("prebatch") else function
 
 
-def _add_nodes(step: Any, consumer: Node, slot: str, concurrency: Concurrency, account: Account | None) -> Node:
+def _add_nodes(step: Any, consumer: Node, slot: str, concurrency: Concurrency, account: LoaderState | None) -> Node:
     """Add the nodes of a step and of all its inputs, and return the step's own."""
     fields, name, location = vars(step), type(step).__name__, descriptions.find_location(step)
     function = _find_map_function(step)

@@ -7,10 +7,13 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import concealing, hooks, session, versions
+from unstall.capture import versions
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import Node
-from unstall.capture.peeking import members
+from unstall.capture.hooks import hiding
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection.objects import members
+from unstall.capture.session import try_inspect
 
 _MAX_CACHED_CHAINS = 1024  # a dataset may compose other transforms for every item
 _chains: dict[tuple[object, ...], list[Node]] = {}
@@ -19,15 +22,15 @@ _chains: dict[tuple[object, ...], list[Node]] = {}
 def adapt(module: ModuleType) -> None:
     """Hook the module's `Compose`."""
     compose = module.Compose
-    hooks.hook(compose.__call__ if "__call__" in vars(compose) else compose.forward, _call_compose)
+    hook_function(compose.__call__ if "__call__" in vars(compose) else compose.forward, _call_compose)
     descriptions.track_creation_lines(compose)
 
 
 def _call_compose(original: Callable[..., Any], compose: Any, /, *args: Any, **kwargs: Any) -> Any:
     caller = nodes.timed_node()
-    if caller is None or not args or not versions.is_known_version("torchvision") or concealing.is_under_compiler():
+    if caller is None or not args or not versions.is_known_version("torchvision") or hiding.is_under_compiler():
         return original(compose, *args, **kwargs)
-    return original(session.optional(_make_timed_copy, compose, caller, args) or compose, *args, **kwargs)
+    return original(try_inspect(_make_timed_copy, compose, caller, args) or compose, *args, **kwargs)
 
 
 def _make_timed_copy(compose: Any, caller: Node, inputs: tuple[Any, ...]) -> SimpleNamespace | None:

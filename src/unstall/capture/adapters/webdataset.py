@@ -7,10 +7,13 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import hooks, iterators, session, versions
+from unstall.capture import session, versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import Node
+from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.session import try_inspect
+from unstall.capture.sources.iterators import time_as_node
 
 
 def adapt(module: ModuleType) -> None:
@@ -19,15 +22,15 @@ def adapt(module: ModuleType) -> None:
     # A pipeline may regroup the samples outside its inner loader.
     generic.time_as_loader(pipeline.__iter__, "webdataset", _summarise, keeps_batches=False, as_node=False)
     if versions.is_known_version("webdataset"):
-        hooks.hook(pipeline.iterator1, _connect_stages)
-        hooks.hook(pipeline.__init__, _extend_and_remember_lines)
-        hooks.hook(pipeline.append, _extend_and_remember_lines)
+        hook_function(pipeline.iterator1, _connect_stages)
+        hook_function(pipeline.__init__, _extend_and_remember_lines)
+        hook_function(pipeline.append, _extend_and_remember_lines)
 
 
 def _connect_stages(connect: Callable[[Any], Any], pipeline: Any) -> Any:
     """Let the library's own method connect the stages, while each stage's iterator is timed as a node."""
     consumer = nodes.current_consumer()
-    chain = None if consumer is None else session.optional(_add_stage_nodes, pipeline.pipeline, consumer)
+    chain = None if consumer is None else try_inspect(_add_stage_nodes, pipeline.pipeline, consumer)
     if consumer is None or not chain:
         return connect(pipeline)
     positions = iter(range(len(chain)))
@@ -37,7 +40,7 @@ def _connect_stages(connect: Callable[[Any], Any], pipeline: Any) -> Any:
         # A stage without a node is opened as the one that it feeds, so that a DataLoader's node comes under that.
         opener = next(filter(None, chain[position:]), consumer)
         iterator, node = opener.run_timed(pipeline.invoke, stage, *source), chain[position]
-        return iterators.passing(iterator, node) if node and hasattr(type(iterator), "__next__") else iterator
+        return time_as_node(iterator, node) if node and hasattr(type(iterator), "__next__") else iterator
 
     return connect(SimpleNamespace(pipeline=pipeline.pipeline, invoke=invoke))
 

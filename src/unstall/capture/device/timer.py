@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 
 from unstall.capture import session
 from unstall.capture.device.cuda import StreamTimer, device_bytes, pinned_bytes
-from unstall.capture.sampler import tracer
+from unstall.capture.sampler.tracer import can_trace
 from unstall.runfile import layout
-from unstall.runfile.codes import Device
+from unstall.runfile.codes import DeviceMetric
 from unstall.runfile.writer import StreamWriter
 
 # A pair of events costs some tens of microseconds. Of batches that come more quickly than this, a random part gets one.
@@ -80,7 +80,7 @@ class DeviceTimer:
         _stop_watching_copies()
         if self._start_event is not None:
             start_ns, event, self._start_event = self._start_ns, self._start_event, None
-            self._stream.end(event, lambda lost_ns: self._write_row(start_ns, Device.LOST, lost_ns, 0))
+            self._stream.end(event, lambda lost_ns: self._write_row(start_ns, DeviceMetric.LOST, lost_ns, 0))
             if start_ns >= self._memory_due_ns:
                 self._record_memory(start_ns)
 
@@ -95,7 +95,7 @@ class DeviceTimer:
         self._memory_due_ns = now + self._memory_interval_ns
         self._memory_interval_ns = min(2 * self._memory_interval_ns, _MAX_MEMORY_INTERVAL_NS)
         if (pinned := pinned_bytes(self._cuda)) is not None:
-            self._write_row(now, Device.PINNED, 0, pinned)
+            self._write_row(now, DeviceMetric.PINNED, 0, pinned)
         for index in range(self._cuda.device_count()):
             if index not in self._described_gpus and device_bytes(self._cuda, index):
                 self._describe_gpu(index)
@@ -165,7 +165,7 @@ class _CopyTimer:
             self._start_watching(in_step=True)
 
     def _start_watching(self, *, in_step: bool) -> None:
-        if tracer.is_available():
+        if can_trace():
             if self._open_copy is not None:
                 self._stream.discard(self._open_copy.start_event)
             self._events_left, self._in_step, self._open_copy = _MAX_PROFILE_EVENTS, in_step, None
@@ -188,7 +188,7 @@ class _CopyTimer:
         if self._open_copy is not None or type(tensor) is not torch.Tensor or not stream.may_call_cuda():
             return
         if tensor.is_cpu and tensor.layout == torch.strided:
-            metric = Device.PINNED_COPY if tensor.is_pinned() else Device.COPY
+            metric = DeviceMetric.PINNED_COPY if tensor.is_pinned() else DeviceMetric.COPY
             size_bytes = tensor.numel() * tensor.element_size()
             bytes_before = device_bytes(stream.cuda, stream.index) or 0
             self._open_copy = _OpenCopy(stream.begin(), metric, size_bytes, bytes_before)

@@ -10,10 +10,12 @@ from types import BuiltinFunctionType, FunctionType, MethodType
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import hooks, places, session
-from unstall.capture.peeking import members
+from unstall.capture import session
+from unstall.capture.hooks.in_place import hook_function, unhooked_function
+from unstall.capture.inspection.locations import file_origin, short_path, source_file, user_call_line
+from unstall.capture.inspection.objects import members
 from unstall.capture.weak_id_map import WeakIdMap
-from unstall.runfile import allow_list
+from unstall.common.masking import allow_list
 
 # A node's label has room for this many settings, and a setting for this many numbers.
 _MAX_SETTINGS, _MAX_NUMBERS = 6, 4
@@ -32,13 +34,13 @@ _creation_lines: WeakIdMap[str] = WeakIdMap()
 @session.guarded
 def remember_creation_line(step: object) -> None:
     """Remember the line of the user's code that is creating this object, unless one is known already."""
-    if _creation_lines.get(id(step)) is None and (line := places.user_line()) is not None:
+    if _creation_lines.get(id(step)) is None and (line := user_call_line()) is not None:
         _creation_lines.put(step, line)
 
 
 def track_creation_lines(cls: Any) -> None:
     """Remember the creation line of each new object of a class."""
-    hooks.hook(cls.__init__, _init_and_remember_line)
+    hook_function(cls.__init__, _init_and_remember_line)
 
 
 def _init_and_remember_line(init: Callable[..., None], step: object, /, *args: Any, **kwargs: Any) -> None:
@@ -57,9 +59,9 @@ def find_location(step: object, fallback: str | None = None) -> str | None:
         return line
     if (function := _find_work_function(_unwrap(step))) is None:
         return fallback
-    file = places.file_of(function.__code__, function.__globals__)
-    definition = f"{places.short(file)}:{function.__code__.co_firstlineno}"
-    return definition if places.origin(file) == "user" else fallback or definition
+    file = source_file(function.__code__, function.__globals__)
+    definition = f"{short_path(file)}:{function.__code__.co_firstlineno}"
+    return definition if file_origin(file) == "user" else fallback or definition
 
 
 def find_name(step: object) -> str:
@@ -82,7 +84,7 @@ def find_settings(step: object) -> str:
     names = [name for name in attributes if type(name) is str and not _STATE_ATTRIBUTES.fullmatch(name)]
     inits = [_unwrap(vars(base).get("__init__")) for base in type(step).__mro__]
     codes = [init.__code__ for init in inits if type(init) is FunctionType]
-    if codes and places.origin(codes[0].co_filename) == "library":
+    if codes and file_origin(codes[0].co_filename) == "library":
         # What the user could not have passed is the library's own bookkeeping.
         parameters = {name for code in codes for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
         names = [name for name in names if name in parameters]
@@ -137,7 +139,7 @@ def _unwrap(step: Any) -> Any:
             step = step.func
         elif type(step) is FunctionType and hasattr(step, "__wrapped__"):
             step = step.__wrapped__
-    return hooks.unhooked(step) if type(step) is FunctionType else step
+    return unhooked_function(step) if type(step) is FunctionType else step
 
 
 def _find_work_function(step: Any) -> FunctionType | None:

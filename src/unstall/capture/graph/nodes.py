@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 from unstall.capture import session
 from unstall.capture.graph.structure import ElementStructure
+from unstall.capture.session import try_inspect
 from unstall.capture.weak_id_map import WeakIdMap
 
 # A larger or deeper graph could not be read, and would cost memory in every worker.
@@ -194,7 +195,7 @@ class Node:
             if self._examined >= _FIRST_EXAMINED:
                 self._until_examined = min(max(self._examined**2 // 8, _MIN_EXAMINING_GAP), _MAX_EXAMINING_GAP)
             budget.calls -= _EXAMINING_COST_CALLS
-            session.optional(self.structure.add, element, self.unwrap)
+            try_inspect(self.structure.add, element, self.unwrap)
 
     def take_extremes(self) -> tuple[int, int]:
         """Return the shortest and the longest time for one element since the last call, in nanoseconds."""
@@ -279,8 +280,8 @@ def current_consumer() -> Node | None:
     if (node := local.state.node) is not None:
         return node
     recorder = session.current.recorder if session.current is not None else None
-    account = None if recorder is None or recorder.closed else recorder.lanes.local.lane.account
-    return None if account is None else account.anchor
+    account = None if recorder is None or recorder.closed else recorder.sampler.local.thread.loader
+    return None if account is None else account.root_node
 
 
 # For each bound object, its node under each consumer. The key None has the latest.

@@ -9,11 +9,11 @@ from collections import UserDict
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from unstall.capture import peeking
+from unstall.capture.inspection import objects
 from unstall.capture.inspection.batches import MAX_NESTING, BatchPart, BatchWalk
-from unstall.capture.peeking import members
+from unstall.capture.inspection.objects import cache_by_class, class_package, is_safe_to_read, is_tensor_class, members
+from unstall.common.masking.text import mask_label
 from unstall.libraries import LIBRARIES
-from unstall.runfile import masking
 
 # The description is a label in a drawing, so it is kept short.
 _MAX_FIELDS, _MAX_KEY_LENGTH, _MAX_TEXT_LENGTH = 12, 32, 400
@@ -94,7 +94,7 @@ class _Describer:
             return _Description("str" if cls is str else self._with_shape(cls.__name__, [len(value)]), len(value))
         if len(part.path) >= MAX_NESTING or self._walk.is_cut:
             return _CUT_SHORT
-        if issubclass(cls, (list, tuple)) and peeking.class_attribute(cls, "_fields") is None:
+        if issubclass(cls, (list, tuple)) and objects.class_attribute(cls, "_fields") is None:
             return self._describe_sequence(part)
         if issubclass(cls, dict):
             return self._describe_fields(part, "{}")
@@ -102,9 +102,9 @@ class _Describer:
             return self._describe_fields(BatchPart(store, part.path), "{}")
         if description := self._describe_library_object(value):
             return description
-        if issubclass(cls, tuple) or peeking.class_attribute(cls, "__dataclass_fields__") is not None:
+        if issubclass(cls, tuple) or objects.class_attribute(cls, "__dataclass_fields__") is not None:
             fields = members(value, _MAX_FIELDS + 1)
-            by_name = dict(zip(peeking.class_attribute(cls, "_fields") or fields, fields.values(), strict=False))
+            by_name = dict(zip(objects.class_attribute(cls, "_fields") or fields, fields.values(), strict=False))
             pattern, size_bytes = self._describe_fields(BatchPart(by_name, part.path), "()")
             return _Description(cls.__name__ + pattern, size_bytes if by_name else None)
         return _Description(cls.__name__, None)
@@ -136,7 +136,7 @@ class _Describer:
         dtype_name = str(getattr(dtype, "name", dtype)).removeprefix("torch.")
         self.arrays.append((dtype_name, shape))
         item_bytes = getattr(dtype, "itemsize", None) or getattr(dtype, "size", None)
-        is_dense = not peeking.is_tensor(type(array)) or "strided" in str(array.layout)
+        is_dense = not is_tensor_class(type(array)) or "strided" in str(array.layout)
         is_flat = is_dense and dtype_name not in ("object", "string")
         size_bytes = math.prod(shape) * item_bytes if item_bytes and is_flat else None
         return _Description(self._with_shape(dtype_name, shape) if shape else dtype_name, size_bytes)
@@ -193,11 +193,11 @@ def _total_bytes(parts: list[_Description]) -> int | None:
     return sum(sizes) if len(sizes) == len(parts) else None
 
 
-@peeking.by_class
+@cache_by_class
 def _readable_bases(cls: type) -> set[tuple[str, str]]:
     """Return the package and name of each base of a class, or none if reading its objects would run user code."""
-    is_safe = peeking.is_plain(cls, *(name for name in _ATTRIBUTES_READ if peeking.class_attribute(cls, name)))
-    return {(peeking.package_of(base), base.__name__) for base in cls.__mro__} if is_safe else set()
+    is_safe = is_safe_to_read(cls, *(name for name in _ATTRIBUTES_READ if objects.class_attribute(cls, name)))
+    return {(class_package(base), base.__name__) for base in cls.__mro__} if is_safe else set()
 
 
 def _format_key(key: object, brackets: str) -> str:
@@ -205,5 +205,5 @@ def _format_key(key: object, brackets: str) -> str:
     if type(key) is not str:
         # `members` gives any key but a string or an integer as its class and its position.
         return f"{(key[0] if type(key) is tuple else type(key)).__name__}: "
-    label = masking.label(key[:_MAX_TEXT_LENGTH])[:_MAX_KEY_LENGTH]
+    label = mask_label(key[:_MAX_TEXT_LENGTH])[:_MAX_KEY_LENGTH]
     return f"{json.dumps(label, ensure_ascii=False)}: " if brackets == "{}" else f"{label}="

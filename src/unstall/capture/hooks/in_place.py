@@ -19,9 +19,9 @@ from types import CellType, CodeType, FunctionType, MethodType, SimpleNamespace
 from typing import Any, NamedTuple
 
 from unstall.capture import session
-from unstall.capture.graph.beside import Beside
 from unstall.capture.hooks import hiding
 from unstall.capture.inspection import locations
+from unstall.capture.weak_id_map import WeakIdMap
 
 SUSPENDING_FLAGS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 _STARRED_FLAGS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
@@ -54,7 +54,7 @@ class _Hook:
     def __init__(self, original: FunctionType, wrapper: Callable[..., Any], routing_code: CodeType) -> None:
         self.original, self.wrapper, self.routing_code = original, wrapper, routing_code
         self.call: Callable[..., Any] = MethodType(wrapper, original)
-        self.shortcuts: Beside[Callable[[Any], Any]] = Beside()
+        self.shortcuts: WeakIdMap[Callable[[Any], Any]] = WeakIdMap()
         # The routing code runs with the program's globals, so even `id` has to come from here.
         self.find_shortcut, self.id = self.shortcuts.get, id
         self.hide_frames: Callable[[], object] = hiding.hide_frames
@@ -99,7 +99,7 @@ def add_shortcut(next_method: Any, original: object, iterator: object, advance: 
     """Have a hooked `__next__` call `advance(iterator)` for one iterator, in place of the wrapper of `original`."""
     for hook in _installed_hooks(next_method) if type(next_method) is FunctionType else ():
         if hook.original is original:
-            hook.shortcuts.keep(iterator, advance)
+            hook.shortcuts.put(iterator, advance)
 
 
 def hide_from_compiler(dynamo: Any) -> None:

@@ -11,9 +11,9 @@ from collections.abc import Callable, Iterator, Mapping
 from types import CoroutineType
 from typing import Any, NamedTuple
 
-from unstall.capture import versions
 from unstall.capture.inspection import objects
 from unstall.capture.inspection.objects import CONTAINER_TYPES, SCALAR_TYPES, members, safe_length, safe_shape
+from unstall.capture.versions import is_known_version
 from unstall.libraries import find_library
 from unstall.runfile.codes import UNKNOWN, CallFlag
 
@@ -176,7 +176,7 @@ def _is_unfinished(batch: object) -> bool:
     bases = {(objects.class_package(base), base.__name__) for base in type(batch).__mro__}
     for library in (find_library(package) for package, _ in bases):
         if library.lazy_batch_field is not None:  # in a known version, the adapter times the batch's reads
-            return not versions.is_known(library.name) and members(batch).get(library.lazy_batch_field, True) is True
+            return not is_known_version(library.name) and members(batch).get(library.lazy_batch_field, True) is True
     futures = {("concurrent", "Future"), ("_asyncio", "Future"), ("asyncio", "Future")}
     return type(batch) is CoroutineType or not bases.isdisjoint(futures)
 

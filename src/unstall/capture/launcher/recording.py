@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from unstall.capture import attach, session
+from unstall.capture.attach import join_run
 from unstall.capture.launcher import jobs, liveness
 from unstall.capture.launcher.claim import claim_folder, print_notice
 from unstall.capture.launcher.manifest import build_manifest
@@ -65,7 +66,7 @@ def record_into(
         liveness.hold_lease() as lease,
         start_monitor_process(folder, lease, root, precise=precise, task=task) as monitor,
     ):
-        attach.join(str(folder), lease)
+        join_run(str(folder), lease)
         attach.mark_attached(str(folder))
         current_recorder()  # this opens the stream, so that a block without a loader has one too
         try:

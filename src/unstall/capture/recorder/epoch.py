@@ -11,9 +11,8 @@ from time import monotonic_ns
 from typing import Any
 
 from unstall.capture import session
-from unstall.capture.device import clock
-from unstall.capture.graph import nodes
-from unstall.capture.graph.nodes import Node, budget
+from unstall.capture.device.timer import DeviceTimer, create_device_timer
+from unstall.capture.graph.nodes import Node, budget, current_consumer
 from unstall.capture.recorder import prefetch_threads
 from unstall.capture.recorder.loader import LoaderRecorder
 from unstall.capture.recorder.process import QuickBatchBuffer
@@ -49,7 +48,7 @@ class Epoch:
         self._counter = loader.sample_counter
         self._trusts_items = loader.trusts_items
         self._rows = recorder.writer.rows[layout.CALLS]
-        self._device_clock: clock.Clock | None = None
+        self._device_clock: DeviceTimer | None = None
 
         self._id = next(recorder.ids) & 0xFFFFFFFF
         self._quick_buffer = QuickBatchBuffer(recorder.writer, loader.state, self._id)
@@ -64,8 +63,8 @@ class Epoch:
     def as_node(self, name: str | None = None) -> Node:
         """Make the loader one node of the graph, for when no adapter describes what is in it. Return that node."""
         loader = self.loader
-        consumer = nodes.anchor() or loader.tree.root
-        self._node = node = consumer.input(str(loader.key), name or loader.name, "", loader.location)
+        consumer = current_consumer() or loader.tree.root
+        self._node = node = consumer.add_input(str(loader.key), name or loader.name, "", loader.location)
         self.advance_by(self.advance)
         return node
 
@@ -79,7 +78,7 @@ class Epoch:
         """Time `make_iterator(iterable)`, which may start workers and is part of the wait. Return the iterator."""
         thread = self._local.thread
         if self._node is not None:
-            make_iterator = functools.partial(self._node.run, make_iterator)
+            make_iterator = functools.partial(self._node.run_timed, make_iterator)
         if (outer := thread.loader) is not None:  # within another loader's call, only that one is timed
             self.loader.link_to_outer(outer)
             outer.inner_counts.clear()
@@ -89,7 +88,7 @@ class Epoch:
         start = monotonic_ns()
         try:
             if self._device_clock is not None:
-                self._device_clock.before(batch=False)
+                self._device_clock.before_call(batch=False)
             thread.loader = self.loader_state
             thread.begin_call(self.loader_state)
             iterator = make_iterator(iterable)
@@ -108,7 +107,7 @@ class Epoch:
             return self._pull_untimed(thread, iterator)
         try:
             if self._device_clock is not None:
-                self._device_clock.before(batch=True)
+                self._device_clock.before_call(batch=True)
             thread.loader = state = self.loader_state
             if is_due:
                 self._begin_measuring(thread)
@@ -127,7 +126,7 @@ class Epoch:
             raise
         thread.loader = None
         if self._device_clock is not None:
-            self._device_clock.after()
+            self._device_clock.after_call()
         samples = state.items
         if samples < 0 or not self._trusts_items:
             state.items = UNKNOWN
@@ -146,7 +145,7 @@ class Epoch:
         thread, start = self._local.thread, monotonic_ns()
         try:
             if self._device_clock is not None:
-                self._device_clock.before(batch=False)
+                self._device_clock.before_call(batch=False)
             thread.loader = self.loader_state
             if start >= thread.due_ns:
                 thread.begin_call(self.loader_state)
@@ -273,7 +272,7 @@ class Epoch:
         if self.recorder.closed:
             return
         if self._device_clock is not None:
-            self._device_clock.after()
+            self._device_clock.after_call()
         if self._quick_buffer.values:
             self._quick_buffer.drain()
         if end >= thread.due_ns or kind == CallKind.OPENED:
@@ -287,7 +286,7 @@ class Epoch:
     def _find_device_clock(self, thread: ThreadState) -> None:
         if self._device_clock is None and thread.is_main:
             loader = self.loader
-            loader.device_clock = loader.device_clock or clock.create(self.recorder.writer, loader.id)
+            loader.device_clock = loader.device_clock or create_device_timer(self.recorder.writer, loader.id)
             self._device_clock = loader.device_clock
 
     def _row(self, start: int, end: int, kind: int, flags: int = 0, samples: int = UNKNOWN) -> tuple[int, ...]:

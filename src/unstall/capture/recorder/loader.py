@@ -9,16 +9,16 @@ from collections.abc import Callable
 from typing import Any
 from zlib import crc32
 
-from unstall.capture import versions
-from unstall.capture.device.clock import Clock
-from unstall.capture.graph.beside import Beside
+from unstall.capture.device.timer import DeviceTimer
 from unstall.capture.hooks import hiding
 from unstall.capture.inspection.batches import SampleCounter
 from unstall.capture.inspection.locations import user_call_lines
 from unstall.capture.recorder.freeing import FreeingTimer
 from unstall.capture.recorder.process import ProcessRecorder
 from unstall.capture.sampler.loader_state import LoaderState
-from unstall.capture.snapshots.inspector import Inspector
+from unstall.capture.snapshots.snapshotter import Snapshotter
+from unstall.capture.versions import unknown_version_note
+from unstall.capture.weak_id_map import WeakIdMap
 from unstall.runfile.codes import UNKNOWN
 
 # A user may give these settings as True, or as one of NumPy's integers.
@@ -45,9 +45,9 @@ class LoaderRecorder:
         self.state = LoaderState(self.id)
         self.tree = recorder.forest.tree(self.key, self.id)
         self.state.root_node = self.tree.root
-        self.inspector = Inspector(recorder.writer, self.state, recorder.age_seconds)
+        self.inspector = Snapshotter(recorder.writer, self.state, recorder.age_seconds)
         self.freeing_timer = FreeingTimer()
-        self.device_clock: Clock | None = None
+        self.device_clock: DeviceTimer | None = None
 
         self.sample_counter = SampleCounter()
         self.count_fn: Callable[[Any], int] | None = None
@@ -59,7 +59,7 @@ class LoaderRecorder:
         """False for a wrapper that is known to regroup the samples of the loader inside."""
         self._outer_id: int | None = None
 
-        if note := versions.note_if_unknown(str(description.get("library"))):
+        if note := unknown_version_note(str(description.get("library"))):
             recorder.note(note)
         description |= {key: int(description[key]) for key in _INTEGER_SETTINGS if description.get(key) is not None}
         if "rank" not in description:
@@ -106,12 +106,12 @@ class CreationSite:
 
 _unused_sites: dict[tuple[str, ...], weakref.WeakSet[CreationSite]] = {}
 # These are not kept on the loaders, because frameworks copy, pickle and rebuild loaders from their attributes.
-_sites_by_loader: Beside[CreationSite] = Beside()
+_sites_by_loader: WeakIdMap[CreationSite] = WeakIdMap()
 
 
 def creation_site(loader: object) -> CreationSite:
     """Return where one of the program's loaders was made, which is taken to be where this is first called for it."""
-    return _sites_by_loader.get(id(loader)) or _sites_by_loader.keep(loader, CreationSite())
+    return _sites_by_loader.get(id(loader)) or _sites_by_loader.put(loader, CreationSite())
 
 
 def find_rank_and_world_size() -> tuple[int, int | None]:

@@ -14,13 +14,14 @@ from time import monotonic_ns
 from typing import TYPE_CHECKING
 
 from unstall.capture import session, versions
-from unstall.capture.graph.forest import Forest
+from unstall.capture.graph.writer import GraphWriter
 from unstall.capture.hooks.builtin_functions import before_os_exit
 from unstall.capture.sampler.background_sampler import BackgroundSampler
 from unstall.capture.sampler.background_thread import BackgroundThread
 from unstall.capture.sampler.clocks import GarbageCollectionClock
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.thread_state import Sampler, SamplingRate
+from unstall.capture.versions import imported_versions, unknown_interpreter_note
 from unstall.runfile import layout
 from unstall.runfile.codes import TimeKind
 from unstall.runfile.writer import StreamWriter
@@ -46,7 +47,9 @@ class ProcessRecorder:
         self.closed = False
         self.writer = StreamWriter(owner.folder, kind, **process_fields)
         self.sampler = Sampler(self.writer, rate or SamplingRate())
-        self.forest = Forest(self.writer, self.note, self.sampler.rate.run_age_seconds, in_trial=self.sampler.in_trial)
+        self.forest = GraphWriter(
+            self.writer, self.note, self.sampler.rate.run_age_seconds, in_trial=self.sampler.in_trial
+        )
         self.ids = itertools.count(1)
         self.epoch_counts: Counter[object] = Counter()
         """How many epochs have begun, by the key of their loader."""
@@ -58,7 +61,7 @@ class ProcessRecorder:
         self._flush_lock = threading.RLock()
         self._flushes_since_progress = 0
         if not versions.is_known_interpreter() and not owner.in_worker:
-            self.note(versions.note_on_unknown_interpreter())
+            self.note(unknown_interpreter_note())
         self.writer.flush()
         self.gc_clock = GarbageCollectionClock()
         _close_on_exit()
@@ -100,7 +103,7 @@ class ProcessRecorder:
         if not self.closed and self._flush_lock.acquire(timeout=_CLOSE_TIMEOUT_SECONDS):
             try:
                 if not self.session.in_worker:
-                    self.writer.event("versions", **session.try_inspect(versions.imported) or {})
+                    self.writer.event("versions", **session.try_inspect(imported_versions) or {})
                 self.forest.write(last=True)
                 self.writer.event("end", time=monotonic_ns(), error=error)
                 self._flush()

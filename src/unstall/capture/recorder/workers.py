@@ -23,7 +23,7 @@ from unstall.capture.sampler import clocks, threads
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.stacks import stack_root
 from unstall.capture.sampler.thread_state import SamplingRate
-from unstall.capture.snapshots.inspector import Inspector
+from unstall.capture.snapshots.snapshotter import Snapshotter
 from unstall.capture.sources import named_functions
 from unstall.libraries import find_library
 from unstall.runfile import layout
@@ -190,7 +190,7 @@ class Worker:
         self.batches_made = 0
         self._batches_before_epoch = 0
         self._hand_off_due_ns = 0
-        self._inspector = Inspector(recorder.writer, self.loader_state, fields["age"], forked=forked)
+        self._inspector = Snapshotter(recorder.writer, self.loader_state, fields["age"], forked=forked)
         self._thread = recorder.sampler.local.thread
         self._start_up_began_ns: int | None = None
         self._cpu_ns_by_sender: dict[int | None, int] = {}

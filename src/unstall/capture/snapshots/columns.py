@@ -8,9 +8,10 @@ from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-from unstall.capture import peeking, versions
+from unstall.capture import versions
+from unstall.capture.inspection import objects
 from unstall.capture.inspection.batches import BatchWalk
-from unstall.capture.peeking import SCALARS
+from unstall.capture.inspection.objects import SCALAR_TYPES, is_safe_to_read
 
 # These bound the time for one batch.
 _MAX_COLUMNS, _MAX_CHECKED_ITEMS = 300, 16
@@ -50,7 +51,7 @@ def survey_batch(batch: object) -> BatchContents:
                 column = _add_tensor(contents, value)
         elif issubclass(cls, getattr(numpy, "ndarray", ())):
             column = _add_array(contents, value)
-        elif cls in SCALARS:
+        elif cls in SCALAR_TYPES:
             contents.bytes += _scalar_bytes(value)
         elif cls in (list, tuple) and value and _holds_like_scalars(value):
             contents.bytes += len(value) * _scalar_bytes(value[0])
@@ -75,7 +76,7 @@ def select_sample_columns(columns: list[Any], samples: int) -> list[Any]:
 
 def _is_container(cls: type) -> bool:
     """Return whether such an object holds nothing but its members."""
-    is_dataclass = peeking.class_attribute(cls, "__dataclass_fields__") is not None
+    is_dataclass = objects.class_attribute(cls, "__dataclass_fields__") is not None
     return issubclass(cls, (dict, list, tuple)) or Mapping in cls.__mro__ or is_dataclass
 
 
@@ -85,7 +86,7 @@ def _scalar_bytes(value: Any) -> int:
 
 def _holds_like_scalars(items: Any) -> bool:
     """Return whether the first items and the last are all strings or numbers of one type."""
-    return type(items[0]) in SCALARS and len(set(map(type, (*items[:_MAX_CHECKED_ITEMS], items[-1])))) == 1
+    return type(items[0]) in SCALAR_TYPES and len(set(map(type, (*items[:_MAX_CHECKED_ITEMS], items[-1])))) == 1
 
 
 def _add_array(contents: BatchContents, array: Any) -> Any:
@@ -115,7 +116,7 @@ def _add_tensor(contents: BatchContents, tensor: Any) -> Any:
 
 def _has_one_plain_buffer(tensor: Any) -> bool:
     cls, torch = type(tensor), sys.modules["torch"]
-    if not peeking.is_plain(cls, *_TENSOR_ATTRIBUTES) or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+    if not is_safe_to_read(cls, *_TENSOR_ATTRIBUTES) or cls.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
         return False
     return tensor.layout == torch.strided and not tensor.is_nested and not tensor.is_quantized
 

@@ -11,12 +11,13 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from unstall.capture import places, versions
-from unstall.capture.peeking import SCALARS, members
+from unstall.capture import versions
+from unstall.capture.inspection.locations import file_origin
+from unstall.capture.inspection.objects import SCALAR_TYPES, members
 
 # These bound the search, since a dataset may refer to most of the program.
 _MAX_VISITS, _MAX_DEPTH, _MAX_ATTRIBUTES, _MAX_ITEMS, _MAX_GENERATORS = 400, 6, 64, 16, 32
-_LEAF_TYPES = (*SCALARS, type(None))
+_LEAF_TYPES = (*SCALAR_TYPES, type(None))
 # Data pipes give all workers one seed on purpose, so that they shuffle alike before they split the data.
 _SHARED_SEED_MODULE = "torch.utils.data.datapipes"
 # In torch's native generator, the reference counts come first, and then the engine's position.
@@ -128,7 +129,7 @@ def _user_globals(value: Any) -> dict[str, Any] | None:
     else:
         namespace = getattr(sys.modules.get(str(type(value).__module__)), "__dict__", {})
     file = namespace.get("__file__")
-    is_users = namespace.get("__name__") == "__main__" or (file and places.origin(str(file)) == "user")
+    is_users = namespace.get("__name__") == "__main__" or (file and file_origin(str(file)) == "user")
     return namespace if is_users else None
 
 

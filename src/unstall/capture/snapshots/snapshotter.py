@@ -10,9 +10,12 @@ from typing import Any
 
 from unstall.capture import session
 from unstall.capture.budget import TimeBudget
-from unstall.capture.sampler import kernel, threads
-from unstall.capture.sampler.account import Account
-from unstall.capture.sampler.lanes import Lane
+from unstall.capture.sampler import clocks
+from unstall.capture.sampler.clocks import read_proc_file
+from unstall.capture.sampler.loader_state import LoaderState
+from unstall.capture.sampler.thread_state import ThreadState
+from unstall.capture.sampler.threads import native_thread_ids, own_native_ids
+from unstall.capture.session import try_inspect
 from unstall.capture.snapshots import columns, values
 from unstall.runfile.writer import StreamWriter
 
@@ -45,7 +48,7 @@ class Snapshotter:
     `age_seconds` is how long the run has lasted so far. A `forked` worker also counts the pages that it copies.
     """
 
-    def __init__(self, writer: StreamWriter, account: Account, age_seconds: float, *, forked: bool = False) -> None:
+    def __init__(self, writer: StreamWriter, account: LoaderState, age_seconds: float, *, forked: bool = False) -> None:
         self._writer, self._account = writer, account
         self._copied_pages = _CopiedPages() if forked else None
         self._taken = 0
@@ -61,31 +64,31 @@ class Snapshotter:
         """Allow extra snapshots if this is one of the first epochs. They are counted from 0 over the whole run."""
         if number < CLOSELY_WATCHED_EPOCHS:
             self._budget.grant(free_runs=_FIRST_SNAPSHOTS, credit_ns=_FIRST_CREDIT_NS // (1 + number))
-            self._account.files.begin()
+            self._account.open_files.enable()
 
     @session.guarded
-    def after_batch(self, lane: Lane, batch: object, samples: int, **position: int) -> None:
+    def after_batch(self, lane: ThreadState, batch: object, samples: int, **position: int) -> None:
         """Take a snapshot if one is due. Call this on the producing thread, outside the timed call.
 
         `batch` is None if a worker has seen it already, and `samples` is negative if it is unknown.
         """
         account = self._account
-        account.files.settle()
+        account.open_files.count_closed_files()
         if not self._budget.allows(now := monotonic_ns()):
             return
         copied = self._copied_pages.read_bytes() if self._copied_pages else None  # it has a schedule of its own
         cpu_start, totals = thread_time_ns(), account.estimate()
         self._writer.event(
             "look",
-            source=account.source,
+            source=account.source_id,
             time=now,
             loading=totals.wall,
             loading_cpu=totals.cpu,
             loading_queued=totals.queued,
-            batch=None if batch is None else session.optional(self._describe_batch, batch, samples),
+            batch=None if batch is None else try_inspect(self._describe_batch, batch, samples),
             copied=copied,
             gil=vars(account.gil).copy(),
-            files=account.files.summary(),
+            files=account.open_files.summary(),
             **_read_process_counters(lane),
             **position,
         )
@@ -118,7 +121,7 @@ class _CopiedPages:
     """Counts the pages of its parent that a worker has copied. Create it just after the fork."""
 
     def __init__(self) -> None:
-        resident = _RESIDENT_KB.search(kernel.read(b"/proc/self/status"))
+        resident = _RESIDENT_KB.search(read_proc_file(b"/proc/self/status"))
         self._inherited_bytes = int(resident["anonymous"]) << 10 if resident else None
         self._copied_bytes = 0
         self._check_at_bytes = _FIRST_COPY_CHECK_BYTES
@@ -132,7 +135,7 @@ class _CopiedPages:
             return None
         faulted_bytes = resource.getrusage(resource.RUSAGE_SELF).ru_minflt * resource.getpagesize()
         if faulted_bytes >= self._check_at_bytes:
-            sizes = {name: int(kb) << 10 for name, kb in _ROLLUP_KB.findall(kernel.read(b"/proc/self/smaps_rollup"))}
+            sizes = {name: int(kb) << 10 for name, kb in _ROLLUP_KB.findall(read_proc_file(b"/proc/self/smaps_rollup"))}
             if b"Anonymous" not in sizes:
                 return None
             allocated = max(sizes[b"Anonymous"] - self._inherited_bytes, 0)
@@ -142,18 +145,18 @@ class _CopiedPages:
         return self._copied_bytes
 
 
-def _read_process_counters(lane: Lane) -> dict[str, int]:
+def _read_process_counters(lane: ThreadState) -> dict[str, int]:
     """Return the kernel's totals for this process as fields of a snapshot, without those that the system lacks."""
     process_cpu_ns, thread_cpu_ns = process_time_ns(), thread_time_ns()
     major_faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
     counters = {"cpu": process_cpu_ns, "own_cpu": thread_cpu_ns, "major_faults": major_faults}
-    if lane.meter.queue.is_counted:
-        counters["queued"] = lane.meter.queue.waited_ns()
-    if io := _IO_COUNTERS.search(kernel.read(b"/proc/self/io")):
+    if lane.stopwatch.run_queue.is_counted:
+        counters["queued"] = lane.stopwatch.run_queue.waited_ns()
+    if io := _IO_COUNTERS.search(read_proc_file(b"/proc/self/io")):
         counters["read"], counters["storage_read"] = int(io["read"]), int(io["storage"])
-    if resident := _RESIDENT_KB.search(kernel.read(b"/proc/self/status")):
+    if resident := _RESIDENT_KB.search(read_proc_file(b"/proc/self/status")):
         counters["memory"] = (int(resident["anonymous"]) + int(resident["shared"])) << 10
-    if kernel.LINUX:
+    if clocks.LINUX:
         others_are_busy = process_cpu_ns > (1 + _BUSY_THREAD_SHARE) * thread_cpu_ns
         counters["native_threads"] = _count_busy_native_threads(thread_cpu_ns) if others_are_busy else 0
     return counters
@@ -165,5 +168,5 @@ def _count_busy_native_threads(thread_cpu_ns: int) -> int:
         tasks = set(map(int, os.listdir("/proc/self/task")))
     except OSError:
         return 0
-    native = tasks.difference(threads.native_ids().values(), threads.own)
-    return sum((kernel.cpu_ns(task) or 0) > _BUSY_THREAD_SHARE * thread_cpu_ns for task in native)
+    native = tasks.difference(native_thread_ids().values(), own_native_ids)
+    return sum((clocks.thread_cpu_ns(task) or 0) > _BUSY_THREAD_SHARE * thread_cpu_ns for task in native)

@@ -6,7 +6,7 @@ import itertools
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from unstall.capture.peeking import SCALARS
+from unstall.capture.inspection.objects import SCALAR_TYPES
 
 # These bound the time for fingerprinting one batch. The last three are for each sample in each column.
 _MAX_FINGERPRINTED_SAMPLES, _MAX_FINGERPRINTED_COLUMNS = 128, 6
@@ -56,7 +56,7 @@ def _encode_scalars(column: Any) -> list[bytes]:
     if not isinstance(column, (list, tuple)):
         return _split_rows(column)
     shortened = (value[:_MAX_TEXT_LENGTH] if type(value) in (str, bytes) else value for value in column)
-    return [ascii(value).encode() if type(value) in SCALARS else b"" for value in shortened]
+    return [ascii(value).encode() if type(value) in SCALAR_TYPES else b"" for value in shortened]
 
 
 def _encode_rows(array: Any) -> list[bytes]:

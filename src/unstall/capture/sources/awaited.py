@@ -11,7 +11,6 @@ from time import monotonic_ns
 from typing import Any, NamedTuple
 
 from unstall.capture import session
-from unstall.capture.graph.beside import Beside
 from unstall.capture.hooks import hiding
 from unstall.capture.hooks.in_place import hook_function
 from unstall.capture.recorder import asyncio_waits
@@ -19,6 +18,7 @@ from unstall.capture.recorder.epoch import Epoch
 from unstall.capture.sampler.clocks import ThreadTimes
 from unstall.capture.sampler.stacks import MAX_STACK_DEPTH
 from unstall.capture.sources import iterators
+from unstall.capture.weak_id_map import WeakIdMap
 from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind, TimeKind
 
 # For each kind of coroutine or generator: the attribute that has its frame, and the one that has what it awaits.
@@ -30,7 +30,7 @@ class _Timing(NamedTuple):
     original_anext: object
 
 
-_timings: Beside[_Timing] = Beside()
+_timings: WeakIdMap[_Timing] = WeakIdMap()
 
 
 async def await_batch(epoch: Epoch, awaitable: Awaitable[Any], frames_owner: object = None) -> Any:
@@ -57,7 +57,7 @@ async def await_batch(epoch: Epoch, awaitable: Awaitable[Any], frames_owner: obj
 def time_async_iterator(iterator: Any, epoch: Epoch | None, *, is_private: bool) -> Any:
     """Have the iterator's elements timed as batches, and return what to give the program: it, or a stand-in."""
     if epoch is not None and iterators.can_hook(type(iterator), "__anext__"):
-        _timings.keep(iterator, _Timing(epoch, hook_function(type(iterator).__anext__, _anext)))
+        _timings.put(iterator, _Timing(epoch, hook_function(type(iterator).__anext__, _anext)))
         return iterator
     return async_stand_in(iterator, epoch, is_private=is_private)
 

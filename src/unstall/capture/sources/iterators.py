@@ -10,11 +10,10 @@ from collections.abc import Callable, Iterator
 from types import FunctionType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from unstall.capture.graph.beside import Beside
-from unstall.capture.graph.binding import node_of
-from unstall.capture.graph.nodes import Node
+from unstall.capture.graph.nodes import Node, bound_node
 from unstall.capture.hooks import hiding, in_place
 from unstall.capture.inspection.objects import cache_by_class
+from unstall.capture.weak_id_map import WeakIdMap
 
 if TYPE_CHECKING:
     from unstall.capture.recorder.epoch import Epoch
@@ -33,7 +32,7 @@ class _Timing(NamedTuple):
     """The `__next__` that is timed. That of a subclass may call its base's, which is hooked too."""
 
 
-_timings: Beside[_Timing] = Beside()
+_timings: WeakIdMap[_Timing] = WeakIdMap()
 
 
 def time_iterator(iterator: Any, timer: Epoch | Worker) -> Any:
@@ -42,9 +41,9 @@ def time_iterator(iterator: Any, timer: Epoch | Worker) -> Any:
     if not hasattr(cls, "__next__"):  # Python is about to say so
         return iterator
     if not can_hook(cls, "__next__") or _is_timed_for_another_loader(iterator, timer):
-        timer.advance_by(next, node_of(iterator))
+        timer.advance_by(next, bound_node(iterator))
         return stand_in(iterator, timer.pull)
-    timer.advance_by(hook_next(cls), node_of(iterator))
+    timer.advance_by(hook_next(cls), bound_node(iterator))
     route_next(iterator, timer)
     return iterator
 
@@ -58,7 +57,7 @@ def hook_next(cls: Any) -> Any:
 def route_next(iterator: object, timer: Epoch | Worker) -> None:
     """Make `next(iterator)` call `timer.pull`. The timer's `advance` must be built on what `hook_next` returns."""
     cls: Any = type(iterator)
-    _timings.keep(iterator, _Timing(timer, original_next := hook_next(cls)))
+    _timings.put(iterator, _Timing(timer, original_next := hook_next(cls)))
     in_place.add_shortcut(cls.__next__, original_next, iterator, timer.pull)
 
 
@@ -80,7 +79,7 @@ def _next(original: Callable[[Any], Any], iterator: object) -> Any:
     timing = _timings.get(id(iterator))
     if timing is not None and timing.original_next is original:
         return timing.timer.pull(iterator)
-    return original(iterator) if (node := node_of(iterator)) is None else node.call(original, iterator)
+    return original(iterator) if (node := bound_node(iterator)) is None else node.call(original, iterator)
 
 
 def _next_with_arguments(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

@@ -67,10 +67,10 @@ def _hook_if_defined(namespace: dict[str, Any], path: str, source_name: str) -> 
     # Any other callable, such as a partial or a jitted function, has no code of its own to hook.
     if type(function) is not FunctionType:
         return
-    from unstall.capture.adapters import generators
+    from unstall.capture.adapters.generators import hook_generators
     from unstall.capture.sources import function_calls
 
     is_inherited = bool(class_name) and name not in scopes[0] and function is value
     subclass = cls if is_inherited else None
     function_calls.time_function(function, source_name, subclass, lambda: hook_in_namespace(namespace))
-    generators.enable()
+    hook_generators()
