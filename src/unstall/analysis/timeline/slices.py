@@ -76,6 +76,11 @@ class LoaderUse:
     training: list[LoaderRecording]
     """The loaders whose next call ends a step of this one."""
 
+    @property
+    def thread_fetches(self) -> bool:
+        """Whether the background thread makes the batches itself, so that arrows start there."""
+        return self.is_background and not self.workers
+
 
 @dataclass(frozen=True)
 class LoaderThreads:
@@ -96,60 +101,73 @@ class _ThinnedTrack:
     details: dict[str, RowArray]
 
 
+@dataclass(frozen=True)
+class _Relay:
+    """The trainer's waits for a background thread."""
+
+    trainer: _ThinnedTrack
+    matches: RowArray
+    """For each call of the background thread, the index of the wait that took its batch, or UNKNOWN."""
+
+
 def slice_loader(use: LoaderUse, limit: int, first_arrow: int) -> LoaderThreads:
     """Slice a loader's tracks, keeping `limit` calls of each and the fetches that match them.
 
     Arrows are numbered from `first_arrow`, and each call uses up one number.
     """
-    calls = use.consumer.calls
-    caller = _thin_caller(use, limit)
-    # The trainer takes each batch at the end of the call itself, unless a background thread relays it.
-    is_trained_on = np.ones(len(calls), bool)
+    caller, relay = _thin_caller(use, limit), None
     if use.is_background:
-        relayed = relay_track(use.consumer.relayed[use.consumer.relayed["kind"] == CallKind.RELAYED])
-        relays = flow_events.match_relays(calls, relayed.end)
-        caller, trainer = _thin_relays(caller, relayed, relays, limit)
-        is_trained_on = relays != UNKNOWN
-    if use.consumer.inner_sources and use.workers:
-        # A wrapper that reads ahead or rebatches hands on another batch than the one that it has just received.
-        is_trained_on &= calls["ticket"] == flow_events.number_calls(calls)[1]
-
+        caller, relay = _match_relay(use, caller, limit)
     fetches = flow_events.match_fetches(use.source, use.consumer, use.workers)
-    thread_fetches = use.is_background and not use.workers
-    if thread_fetches:
-        has_arrow = (relays != UNKNOWN) & (_gather(relayed.end, relays, 0) >= calls["start"] + _MIN_ARROW_NS)
-    else:
-        fetch_starts = np.concatenate([np.zeros(0, np.int64), *(worker.work["start"] for worker in use.workers)])
-        has_arrow = (fetches != UNKNOWN) & (calls["end"] >= _gather(fetch_starts, fetches, 0) + _MIN_ARROW_NS)
-    arrows = np.where(has_arrow & caller.kept, first_arrow + np.arange(len(calls)), _NO_ARROW)
-    step_arrows = np.where(is_trained_on, arrows, _NO_ARROW)
-    received = Slices("received", calls["end"], calls["end"], caller.details, arrows)[arrows != step_arrows]
-
-    if use.is_background:
-        fetching = _call_slices(caller, _CALL_NAMES | {CallKind.BATCH: "fetch"}, arrows if thread_fetches else None)
-        steps = _step_slices(trainer, _scatter(step_arrows, relays, len(relayed), _NO_ARROW))
-        own_threads = [
-            TraceThread(f"main thread: {use.label}", [[*_call_slices(trainer, _CALL_NAMES), steps]], is_main=True),
-            TraceThread(f"background thread: {use.label}", [fetching, [received]]),
-        ]
-    else:
-        is_main = 2 * int(np.count_nonzero(calls["flags"] & CallFlag.OFF_MAIN)) <= len(calls)
-        layers = [
-            [*_call_slices(caller, _CALL_NAMES), _step_slices(caller, step_arrows)],
-            [*_slices_within_steps(caller), received],
-        ]
-        own_threads = [TraceThread(f"{'main' if is_main else 'other'} thread: {use.label}", layers, is_main)]
-
+    has_arrow = _can_have_arrow(use, caller.track, fetches, relay)
+    arrows = np.where(has_arrow & caller.kept, first_arrow + np.arange(len(caller.track)), _NO_ARROW)
+    threads = _slice_workers(use.workers, fetches, arrows, caller, limit)
+    threads[use.consumer.stream.name] = _slice_consumer(use, caller, relay, arrows)
     is_batch = caller.track.is_batch
-    lacks_arrow = is_batch & caller.kept & ~has_arrow & (thread_fetches | _has_workers(use))
+    lacks_arrow = is_batch & caller.kept & ~has_arrow & (use.thread_fetches | _has_workers(use))
     return LoaderThreads(
-        by_stream={
-            **_slice_workers(use.workers, fetches, arrows, caller, limit),
-            use.consumer.stream.name: own_threads,
-        },
+        by_stream=threads,
         merged_batches=int(np.count_nonzero(is_batch & ~caller.kept)),
         batches_without_arrow=int(np.count_nonzero(lacks_arrow)),
     )
+
+
+def _can_have_arrow(use: LoaderUse, calls: Track, fetches: RowArray, relay: _Relay | None) -> RowArray:
+    """Return which calls gave a batch that is matched at both ends, with enough time between them for an arrow."""
+    if relay and use.thread_fetches:
+        matches, departures = relay.matches, calls.start
+        arrivals = _gather(relay.trainer.track.end, matches, 0)
+    else:
+        fetch_starts = np.concatenate([np.zeros(0, np.int64), *(worker.work["start"] for worker in use.workers)])
+        matches, departures, arrivals = fetches, _gather(fetch_starts, fetches, 0), calls.end
+    has_arrow: RowArray = (matches != UNKNOWN) & (arrivals >= departures + _MIN_ARROW_NS)
+    return has_arrow
+
+
+def _slice_consumer(use: LoaderUse, caller: _ThinnedTrack, relay: _Relay | None, arrows: RowArray) -> list[TraceThread]:
+    """Slice the threads of the process that reads the loader.
+
+    An arrow ends at the step that trains on its batch. If that step is not known, it ends where the batch was received.
+    """
+    calls = use.consumer.calls
+    has_step = relay.matches != UNKNOWN if relay else np.ones(len(calls), bool)
+    if use.consumer.inner_sources and use.workers:
+        # A wrapper that reads ahead or rebatches hands on another batch than the one that it has just received.
+        has_step &= calls["ticket"] == caller.details["batch"]
+    step_arrows = np.where(has_step, arrows, _NO_ARROW)
+    received = Slices("received", calls["end"], calls["end"], caller.details, arrows)[arrows != step_arrows]
+    if relay is None:
+        is_main = 2 * int(np.count_nonzero(calls["flags"] & CallFlag.OFF_MAIN)) <= len(calls)
+        waits_and_steps = [*_call_slices(caller, _CALL_NAMES), _step_slices(caller, step_arrows)]
+        layers = [waits_and_steps, [*_slices_within_steps(caller), received]]
+        return [TraceThread(f"{'main' if is_main else 'other'} thread: {use.label}", layers, is_main)]
+    trainer = relay.trainer
+    steps = _step_slices(trainer, _scatter(step_arrows, relay.matches, len(trainer.track), _NO_ARROW))
+    fetching = _call_slices(caller, _CALL_NAMES | {CallKind.BATCH: "fetch"}, arrows if use.thread_fetches else None)
+    return [
+        TraceThread(f"main thread: {use.label}", [[*_call_slices(trainer, _CALL_NAMES), steps]], is_main=True),
+        TraceThread(f"background thread: {use.label}", [fetching, [received]]),
+    ]
 
 
 def _thin_caller(use: LoaderUse, limit: int) -> _ThinnedTrack:
@@ -170,10 +188,10 @@ def _thin_caller(use: LoaderUse, limit: int) -> _ThinnedTrack:
     return _ThinnedTrack(track, track.thin(limit), details)
 
 
-def _thin_relays(
-    caller: _ThinnedTrack, relayed: Track, relays: RowArray, limit: int
-) -> tuple[_ThinnedTrack, _ThinnedTrack]:
-    """Return the thinned tracks of a background thread and of its trainer. A batch kept on one is kept on both."""
+def _match_relay(use: LoaderUse, caller: _ThinnedTrack, limit: int) -> tuple[_ThinnedTrack, _Relay]:
+    """Match a background thread's batches to the trainer's waits. A batch that is kept on one side is kept on both."""
+    relayed = relay_track(use.consumer.relayed[use.consumer.relayed["kind"] == CallKind.RELAYED])
+    relays = flow_events.match_relays(use.consumer.calls, relayed.end)
     kept = relayed.thin(limit) | (_scatter(caller.kept, relays, len(relayed), 0) != 0)
     details = {name: _scatter(column, relays, len(relayed), UNKNOWN) for name, column in caller.details.items()}
     # What the trainer takes right after an epoch's last batch is an end marker, and no step follows it.
@@ -184,7 +202,8 @@ def _thin_relays(
         kind=np.where(is_marker, CallKind.EXHAUSTED, relayed.kind),
         step_end=np.where(is_marker, relayed.end, relayed.step_end),
     )
-    return replace(caller, kept=caller.kept | (_gather(kept, relays, 0) != 0)), _ThinnedTrack(trainer, kept, details)
+    caller = replace(caller, kept=caller.kept | (_gather(kept, relays, 0) != 0))
+    return caller, _Relay(_ThinnedTrack(trainer, kept, details), relays)
 
 
 def _has_workers(use: LoaderUse) -> RowArray:
