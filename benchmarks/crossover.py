@@ -28,12 +28,13 @@ PARTS = 20  # of a run; their spread gives the interval
 
 
 def helpers_cpu() -> float:
+    """Return the CPU seconds of the launcher and of all threads but the calling one."""
     threads = [(os.getpid(), t.id) for t in psutil.Process().threads() if t.id != threading.get_native_id()]
     return cpu_seconds([*threads, (os.getppid(), os.getppid())])
 
 
 def alternate(pipeline: str, photos: str, duration: float, control: bool) -> None:
-    """Runs under `unstall run`, and prints the seconds per batch of each side in each part of the run."""
+    """Print the seconds per batch of each side in each part of the run. This runs under `unstall run`."""
     torch.set_num_threads(1)
     recording, session.current = session.current, None
     plain = iter(make_loader(pipeline, photos))
@@ -47,11 +48,11 @@ def alternate(pipeline: str, photos: str, duration: float, control: bool) -> Non
     for part in range(1, PARTS + 1):
         seconds, batches = [0.0, 0.0], 0
         while not batches or recorded + seconds[1] < duration * part / PARTS:
-            for at in (0, 1, 1, 0):
+            for side in (0, 1, 1, 0):
                 start = time.thread_time()
-                for _ in map(advance[at], itertools.repeat(sides[at], TURNS[pipeline])):
+                for _ in map(advance[side], itertools.repeat(sides[side], TURNS[pipeline])):
                     pass
-                seconds[at] += time.thread_time() - start
+                seconds[side] += time.thread_time() - start
             batches += 2 * TURNS[pipeline]
         recorded += seconds[1]
         before, helpers = helpers, helpers_cpu()

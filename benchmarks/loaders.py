@@ -43,7 +43,7 @@ PIPELINES = {"python": (decode, augment), "native": (compress, digest), "latency
 
 
 def staged(pipeline, second=40, side=None):
-    """`side` only tells the configurations apart."""
+    """Yield batches for ever. `side` only tells the configurations apart."""
     larger, smaller = PIPELINES[pipeline]
     while True:
         larger(60)

@@ -82,8 +82,10 @@ def started(tool: str, pipeline: str, photos: str) -> Iterator[Side]:
             root.wait()
 
 
-def one_pair(tool: str, pipeline: str, photos: str, duration: float, cores: queue.Queue[int]) -> tuple[float, float]:
-    """CPU seconds per batch without the tool and with it. The first turn, which starts the workers, is left out."""
+def measure_pair(
+    tool: str, pipeline: str, photos: str, duration: float, cores: queue.Queue[int]
+) -> tuple[float, float]:
+    """Return the CPU seconds per batch without the tool and with it, leaving out the turn that starts the workers."""
     core = cores.get()
     with started("nothing", pipeline, photos) as plain, started(tool, pipeline, photos) as profiled:
         take_turn([plain, profiled])
@@ -93,7 +95,7 @@ def one_pair(tool: str, pipeline: str, photos: str, duration: float, cores: queu
         deadline, batches = time.monotonic() + 2 * duration, 0
         while time.monotonic() < deadline:
             take_turn([plain, profiled])
-            batches += PIPELINES[pipeline][0]
+            batches += PIPELINES[pipeline].batches_per_turn
         after = [cpu_seconds(side.threads()) for side in (plain, profiled)]
     cores.put(core)
     return (after[0] - before[0]) / batches, (after[1] - before[1]) / batches
@@ -104,7 +106,7 @@ def measure(tool: str, pipeline: str, photos: str, duration: float, repeats: int
     for core in sorted(os.sched_getaffinity(0))[:MAX_AT_ONCE]:
         cores.put(core)
     with ThreadPoolExecutor(cores.qsize()) as pool:
-        return list(pool.map(lambda _: one_pair(tool, pipeline, photos, duration, cores), range(max(repeats, 2))))
+        return list(pool.map(lambda _: measure_pair(tool, pipeline, photos, duration, cores), range(max(repeats, 2))))
 
 
 def main() -> None:
@@ -126,7 +128,7 @@ def main() -> None:
             plain_seconds = []
             for tool in options.tools:
                 is_peer = tool not in ("nothing", "unstall")
-                if is_peer and PIPELINES[pipeline][1] and not options.peers_with_workers:
+                if is_peer and PIPELINES[pipeline].workers and not options.peers_with_workers:
                     rows[tool].append("not run")
                     continue
                 repeats = options.peer_repeats if is_peer else options.repeats

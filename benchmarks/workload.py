@@ -10,19 +10,25 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL import Image, ImageOps
 from torch.utils.data import DataLoader, Dataset
 
-# Batches in a turn, which lasts some 20 to 50 ms, and workers.
+
+class Pipeline(NamedTuple):
+    batches_per_turn: int  # so many that a turn lasts some 20 to 50 ms
+    workers: int
+
+
 PIPELINES = {
-    "jpeg": (1, 0),
-    "jpeg-2-workers": (2, 2),
-    "jpeg-split": (1, 0),
-    "trivial": (1000, 0),
-    "trivial-2-workers": (300, 2),
+    "jpeg": Pipeline(1, 0),
+    "jpeg-2-workers": Pipeline(2, 2),
+    "jpeg-split": Pipeline(1, 0),
+    "trivial": Pipeline(1000, 0),
+    "trivial-2-workers": Pipeline(300, 2),
 }
 BATCHES = 10**7
 
@@ -41,7 +47,7 @@ class Photos(Dataset):
 
 
 class SplitPhotos(Photos):
-    """The same work in stages of like size, which takes the most samples to tell apart."""
+    """Does the work of `Photos` in stages of like size, which takes the most samples to tell apart."""
 
     def decode(self, index: int) -> Image.Image:
         with Image.open(self.paths[index % len(self.paths)]) as photo:
@@ -71,7 +77,7 @@ def bare_timing(loader: Iterable, waits: list[float]) -> Iterator:
 
 
 def make_loader(pipeline: str, photos: str) -> DataLoader:
-    workers = PIPELINES[pipeline][1]
+    workers = PIPELINES[pipeline].workers
     if pipeline.startswith("jpeg"):
         return DataLoader((SplitPhotos if pipeline == "jpeg-split" else Photos)(photos), 16, num_workers=workers)
     # With workers the batches are plain lists, which need no shared memory.
@@ -90,7 +96,7 @@ def main(address: str, pipeline: str, tool: str, photos: str) -> None:
         driver.connect(address)
         batches = bare_timing(loader, waits) if tool == "bare timing wrapper" else iter(loader)
         while driver.recv(1):
-            for _ in itertools.islice(batches, PIPELINES[pipeline][0]):
+            for _ in itertools.islice(batches, PIPELINES[pipeline].batches_per_turn):
                 if tool == "TraceML":
                     with traceml_ai.trace_step(model):
                         pass

@@ -9,20 +9,25 @@ import sys
 from support import TESTS, profile
 
 PROGRAMS = TESTS / "differential" / "programs"
-# Loads each pickle where unstall cannot be imported, and calls or reads what was in it.
+# This loads each pickle of each folder where unstall cannot be imported, and calls or reads what was in it.
 LOADING = """
 import pathlib, pickle, sys
 sys.modules["unstall"] = None
 from observing import seed_all, use
-for path in sorted(pathlib.Path().glob("*.pickle")):
-    value = pickle.loads(path.read_bytes())
-    seed_all()
-    print(path.name, use(value))
+for folder in ("plain", "profiled"):
+    for path in sorted(pathlib.Path(folder).glob("*.pickle")):
+        value = pickle.loads(path.read_bytes())
+        seed_all()
+        print(path.name, use(value))
+    print("end of the folder")
 """
 
 
 def assert_same(tmp_path, program, *arguments, options=(), status=0):
-    """Output, status and pickles. The programs print their batches and random state, and stderr goes to stdout."""
+    """Assert that a program has the same output, status and pickles when it is profiled, and return that run.
+
+    The programs print their batches and their random state, and send their stderr to stdout.
+    """
     env = {"PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1", "PYTHONPATH": f"{PROGRAMS}{os.pathsep}{program.parent}"}
 
     def python(*words, cwd):
@@ -40,6 +45,8 @@ def assert_same(tmp_path, program, *arguments, options=(), status=0):
     assert not differences, "\n".join(differences[:60])
     assert profiled.status == status and "unstall: warning" not in profiled.stderr, profiled.stderr
     if list(folders[1].glob("*.pickle")):
-        loaded = [python("-c", LOADING, cwd=folder) for folder in folders]
-        assert (loaded[1].returncode, loaded[1].stdout) == (0, loaded[0].stdout), loaded[1].stderr
+        loaded = python("-c", LOADING, cwd=tmp_path)
+        assert loaded.returncode == 0, loaded.stderr
+        from_plain, from_profiled, _ = loaded.stdout.split("end of the folder\n")
+        assert from_profiled == from_plain
     return profiled

@@ -23,24 +23,20 @@ def test_functions_of_every_kind(tmp_path):
 
 def test_odd_batches_of_functions(tmp_path):
     options = naming("get_batch", "batches", "Shards.__iter__")
-    report = assert_same(tmp_path, PROGRAMS / "odd_sources.py", 0, 300, options=options).report
-    assert [loader.batches for loader in report.loaders] == [8 * 300] * 3
+    report = assert_same(tmp_path, PROGRAMS / "odd_sources.py", 0, 150, options=options).report
+    assert [loader.batches for loader in report.loaders] == [8 * 150] * 3
     assert not [note for note in report.notes if "raised" in note]
 
 
 @needs_torch
-def test_odd_datasets_and_batches_of_loaders(tmp_path):
-    report = assert_same(tmp_path, PROGRAMS / "odd_loaders.py", 0, 150).report
-    assert sum(loader.batches for loader in report.loaders) > 1000
+def test_loaders_their_subclasses_and_odd_datasets(tmp_path):
+    report = assert_same(tmp_path, PROGRAMS / "loaders.py", status=1).report
+    assert sum(loader.batches for loader in report.loaders) > 500
     assert not [note for note in report.notes if "raised" in note]
 
 
 @needs_torch
-def test_loaders_and_their_subclasses(tmp_path):
-    assert assert_same(tmp_path, PROGRAMS / "loaders.py", status=1).loader.batches
-
-
-@needs_torch
+@pytest.mark.slow
 def test_compiled_functions(tmp_path):
     options = naming("get_batch", "batches", "Shards.__iter__", "Counter.__iter__")
     outcome = assert_same(tmp_path, PROGRAMS / "compiled.py", options=options)

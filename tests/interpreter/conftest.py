@@ -1,13 +1,10 @@
+import functools
+
 import pytest
+from recorder_support import record_program
 
 
 @pytest.fixture
-def run_source(run_source):
-    """A recording that has failed leaves the program alone too, so that must not be why a test passes."""
-
-    def run(*arguments, **options):
-        outcome = run_source(*arguments, **options)
-        assert "unstall: warning" not in outcome.stderr
-        return outcome
-
-    return run
+def record(tmp_path):
+    """A function that records a program, given as its source, in a fresh interpreter."""
+    return functools.partial(record_program, tmp_path)

@@ -3,7 +3,7 @@
 import pytest
 
 TAKES_OVER = """
-import contextlib, gc, os, threading, time, unstall
+import gc, os, sys, threading, time, unstall
 files = {}
 
 def take_over(first):
@@ -15,6 +15,7 @@ def take_over(first):
         os.pwrite(files[path], b"mine", 0)
 
 def check():
+    gc.collect()
     for path, descriptor in files.items():
         assert os.path.samestat(os.fstat(descriptor), os.stat(path))
         assert os.read(descriptor, 99) == b"mine"
@@ -24,53 +25,46 @@ def load(count):
 """
 
 
-def batches(report):
-    return sum(loader.batches for loader in report.loaders)
-
-
 @pytest.mark.parametrize("first", [0, 3])
-def test_recording_goes_on_and_leaves_the_new_files_alone(run_source, first):
-    program = f"""
+def test_recording_goes_on_and_leaves_the_new_files_alone(record, first):
+    recorded = record(f"""{TAKES_OVER}
 def on_a_thread():
-    load(20)
+    load(10)
     take_over({first})
-load(20)
+load(10)
 thread = threading.Thread(target=on_a_thread)
 thread.start(), thread.join()
-load(200)
-gc.collect()
+load(60)
 check()
-"""
-    report = run_source(TAKES_OVER + program).report
-    assert (report.complete, batches(report)) == (True, 240)
+""")
+    assert (recorded.stream.end.error, recorded.batches) == (None, 80)
 
 
-def test_so_it_does_inside_record(run_source):
-    outcome = run_source(f"""{TAKES_OVER}
+def test_a_record_block_goes_on_and_leaves_the_new_files_alone(record):
+    recorded = record(f"""{TAKES_OVER}
 with unstall.record("inner") as recording:
-    load(20)
+    load(10)
     take_over(3)
-    load(20)
-gc.collect()
+    load(10)
 check()
 report = recording.report()
 print(report.complete, sum(loader.batches for loader in report.loaders))
 """)
-    assert outcome.stdout == "True 40\n"
+    assert recorded.stdout == "True 20\n"
 
 
-def test_a_warning_does_not_go_to_a_file_that_has_stderr_s_number(run_source):
-    program = """
+def test_a_warning_does_not_go_to_a_file_that_has_the_number_of_stderr(record):
+    recorded = record(f"""{TAKES_OVER}
 from unstall.capture import session
 load(5)
 take_over(2)
 session.current.fail(OSError(28, "No space left on device"))
 load(5)
 check()
-"""
-    assert not run_source(TAKES_OVER + program).report.complete
+""")
+    assert recorded.stream.end is None
 
 
-def test_stderr_may_stay_closed(run_source):
-    outcome = run_source(TAKES_OVER + "import sys\nload(5)\nsys.stderr.close()\nos.close(2)\nload(100)\nprint('done')")
-    assert (outcome.stdout, batches(outcome.report)) == ("done\n", 105)
+def test_stderr_may_stay_closed(record):
+    recorded = record(TAKES_OVER + "load(5)\nsys.stderr.close()\nos.close(2)\nload(30)\nprint('done')")
+    assert (recorded.stdout, recorded.batches) == ("done\n", 35)

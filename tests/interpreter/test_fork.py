@@ -1,12 +1,12 @@
 """A fork finds no thread of unstall's, and recording goes on after it."""
 
 import signal
+import sys
 
 import pytest
 
 FORKS = """
-import os, time, unstall, warnings
-warnings.simplefilter("always")
+import os, sys, time, unstall, warnings
 
 def fork():
     if (child := os.fork()) == 0:
@@ -15,59 +15,57 @@ def fork():
 """
 
 
-@pytest.mark.parametrize("action", ["always", "error"])
-def test_no_warning_in_the_trainer(run_source, action):
-    program = f"""
-warnings.simplefilter({action!r})
-for _ in unstall.watch(fork() for _ in range(100)):
-    fork()
-"""
-    outcome = run_source(FORKS + program)
-    assert "Warning" not in outcome.stderr and outcome.loader.batches == 100
+def test_only_a_thread_of_the_program_earns_a_warning(record):
+    recorded = record(f"""{FORKS}
+import threading
+with warnings.catch_warnings(record=True) as caught:
+    warnings.simplefilter("always")
+    for _ in unstall.watch(fork() for _ in range(20)):
+        fork()
+    print(len(caught))
+    threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
+    list(unstall.watch(fork() for _ in range(3)))
+print([warning.filename for warning in caught] == [__file__] * (3 if sys.version_info >= (3, 12) else 0))
+""")
+    assert (recorded.stdout, recorded.batches) == ("0\nTrue\n", 23)
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
-def test_no_warning_for_workers_or_in_them(run_source, context):
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="Python warns about threads from 3.12 on")
+def test_no_warning_for_workers_or_in_them(record):
     pytest.importorskip("torch")
-    program = f"""
+    program = f"""{FORKS}
 from torch.utils.data import DataLoader
+warnings.simplefilter("always")
 
 def collate(items):
     fork()
     return items
 
 if __name__ == "__main__":
-    # One batch each: after its first, a worker has a thread of its own that sends them.
-    list(DataLoader(range(2), num_workers=2, collate_fn=collate, multiprocessing_context={context!r}))
+    for context in ("fork", "spawn"):
+        # Each worker makes one batch: after its first, it has a thread of its own that sends them.
+        list(DataLoader(range(2), num_workers=2, collate_fn=collate, multiprocessing_context=context))
 """
-    outcome = run_source(FORKS + program, env={"OMP_NUM_THREADS": "1"})
-    assert "fork()" not in outcome.stderr and outcome.loader.batches == 2
-
-
-def test_a_warning_that_the_program_has_earned_stays(run_source):
-    program = """
-import sys, threading
-threading.Thread(target=time.sleep, args=(60,), daemon=True).start()
-with warnings.catch_warnings(record=True) as caught:
-    list(unstall.watch(fork() for _ in range(3)))
-print([warning.filename for warning in caught] == [__file__] * (3 if sys.version_info >= (3, 12) else 0))
-"""
-    assert run_source(FORKS + program).stdout == "True\n"
+    recorded = record(program, env={"OMP_NUM_THREADS": "1"})
+    assert "fork()" not in recorded.stderr and recorded.batches == 4
 
 
 @pytest.mark.parametrize("meanwhile", ["time.sleep(0.01)", "fork(); time.sleep(0.01)"])
-def test_batches_are_written_after_a_fork_without_another_batch(run_source, meanwhile):
-    program = f"""
+def test_batches_are_written_after_a_fork_without_another_batch(record, meanwhile):
+    program = f"""{FORKS}
 import glob
-size = lambda: os.path.getsize(glob.glob("run0/consumer-*")[0])
+from unstall.capture import session
+size = lambda: os.path.getsize(glob.glob("run/consumer-*")[0])
 batches = iter(unstall.watch(range(9)))
 for _ in range(5):
     next(batches)
 fork()
-for _ in range(2):
-    before, deadline = size(), time.monotonic() + 3
-    while size() == before and time.monotonic() < deadline:
+for note in ("one flush", "and the next"):
+    before, deadline = size(), time.monotonic() + 30
+    session.current.recorder.note(note)
+    while size() == before:
+        assert time.monotonic() < deadline
         {meanwhile}
 os.kill(os.getpid(), 9)
 """
-    assert run_source(FORKS + program, status=-signal.SIGKILL).loader.batches == 5
+    assert record(program, status=-signal.SIGKILL).batches == 5

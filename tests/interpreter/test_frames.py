@@ -1,4 +1,4 @@
-"""A look at other threads' frames is safe, and keeps nothing."""
+"""Getting other threads' frames is safe, and keeps nothing alive."""
 
 import gc
 import sys
@@ -11,7 +11,7 @@ from unstall.capture import versions
 from unstall.capture.sampler.threads import current_frames
 
 
-def test_it_keeps_no_variable_alive():
+def test_getting_the_frames_keeps_no_variable_alive():
     def step():
         batch = set()
         current_frames()

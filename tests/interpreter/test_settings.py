@@ -10,7 +10,7 @@ POOLED = """
 import gc, sys, time, unstall
 from concurrent.futures import ThreadPoolExecutor
 
-def load(work, seconds=0.5):
+def load(work, seconds=0.2):
     def repeat():
         until = time.monotonic() + 0.02
         while time.monotonic() < until:
@@ -20,7 +20,7 @@ def load(work, seconds=0.5):
 """
 
 
-def test_the_switch_interval_is_the_program_s_own(run_source):
+def test_the_switch_interval_is_the_programs_own(record):
     program = """
 from sys import getswitchinterval as get
 seen = set()
@@ -36,14 +36,14 @@ print(seen)
 load(change)
 seen.clear()
 load(look)
-time.sleep(0.8)
+time.sleep(0.1)
 look()
 print([round(interval, 5) for interval in seen])
 """
-    assert run_source(POOLED + program).stdout == "{0.005}\n[0.003]\n"
+    assert record(POOLED + program).stdout == "{0.005}\n[0.003]\n"
 
 
-def test_the_collector_is_on_or_off_as_the_program_set_it(run_source):
+def test_the_collector_is_on_or_off_as_the_program_set_it(record):
     program = """
 import threading
 from unstall.capture.sampler.threads import current_frames
@@ -61,18 +61,18 @@ done = False
 sys.setswitchinterval(1e-6)
 threading.Thread(target=look_without_rest).start()
 try:
-    load(switch, 1)
+    load(switch, 0.4)
 finally:
     done = True
 """
-    assert run_source(POOLED + program).loader.batches == 50
+    assert record(POOLED + program).batches == 20
 
 
-def test_builtins_stay_builtins(run_source, tmp_path):
+def test_builtins_stay_builtins(record, tmp_path):
     pytest.importorskip("dill")
     program = """
 import _signal, cloudpickle, copy, dill, inspect, os, pickle, posix, signal
-load(time.time, 0.3)
+load(time.time)
 for function in (os._exit, sys.getswitchinterval, sys.setswitchinterval, signal.set_wakeup_fd, _signal.signal):
     print(function, type(function), function.__qualname__, function.__module__, function.__doc__)
     print(function.__text_signature__, function.__text_signature__ and inspect.signature(function))
@@ -85,6 +85,6 @@ for call in (os._exit, lambda: sys.setswitchinterval(0), lambda: signal.signal(s
 print(os._exit is posix._exit, flush=True)
 os._exit(status=3)
 """
-    outcome = run_source(POOLED + program, status=3)
+    recorded = record(POOLED + program, status=3)
     plain = subprocess.run([sys.executable, "train.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert (outcome.stdout, outcome.loader.batches) == (plain.stdout, 15)
+    assert (recorded.stdout, recorded.batches) == (plain.stdout, 10)

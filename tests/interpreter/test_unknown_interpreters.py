@@ -4,47 +4,45 @@ import pytest
 
 from unstall.capture import versions
 
-READS_AND_DECODES = """
-def decode():
-    return [sum(range(50_000))]
+PRETENDS = """
+import sys, time, unstall
+import unstall.capture.sources.watched  # modules choose their code by the true version
+unstall.watch
+{pretence}
+touched = set()
+sys.addaudithook(lambda event, _: touched.add(event))
 
 def read():
-    time.sleep(0.01)
-    return decode()
+    time.sleep({seconds})
+    return [sum(range(50_000))]
 
-for _ in unstall.watch(read() for _ in range(60)):
-    time.sleep(0.001)
+for _ in unstall.watch(read() for _ in range(30)):
+    pass
+print(sorted(touched & {{"sys._current_frames", "sys.setprofile", "sys.settrace", "sys.monitoring.register_callback"}}))
 """
 
 
 @pytest.mark.parametrize(
     ("pretence", "name"),
-    [
-        ("sys.version_info = (3, 99, 0)", "CPython 3.99"),
-        ("sys.implementation.name = 'other'", "other 3."),
-        ("sys.abiflags = 't'", "free-threaded CPython"),
-    ],
+    [("sys.implementation.name = 'other'", "other 3."), ("sys.abiflags = 't'", "free-threaded CPython")],
 )
-def test_internals_are_left_alone(run_source, pretence, name):
-    outcome = run_source(f"""
-import sys, time, unstall
-import unstall.capture.recorder.epoch  # modules choose their code by the true version
-unstall.watch
-{pretence}
-touched = set()
-sys.addaudithook(lambda event, _: touched.add(event))
-{READS_AND_DECODES}
-print(sorted(touched & {{"sys._current_frames", "sys.setprofile", "sys.settrace", "sys.monitoring.register_callback"}}))
-""")
+def test_internals_are_left_alone(record, pretence, name):
+    recorded = record(PRETENDS.format(pretence=pretence, seconds=0.003))
+    assert (recorded.stdout, recorded.batches, recorded.stream.stacks) == ("[]\n", 30, {})
+    assert [name in note for note in recorded.stream.notes] == [True]
+
+
+def test_the_report_has_a_verdict_and_blames_no_stage(run_source):
+    outcome = run_source(PRETENDS.format(pretence="sys.version_info = (3, 99, 0)", seconds=0.02))
     report, loader = outcome.report, outcome.loader
-    assert (outcome.stdout, loader.batches, loader.verdict) == ("[]\n", 60, "input-bound")
+    assert (outcome.stdout, loader.batches, loader.verdict) == ("[]\n", 30, "input-bound")
     assert [stage.name for stage in loader.stages] == ["not sampled"]
     assert not any(finding.function for finding in report.findings)
-    assert any(name in note for note in report.notes)
+    assert any("CPython 3.99" in note for note in report.notes)
 
 
-def test_many_threads_at_once_are_counted_exactly(run_source):
-    outcome = run_source("""
+def test_many_threads_at_once_are_counted_exactly(record):
+    recorded = record("""
         import unstall
         from concurrent.futures import ThreadPoolExecutor
 
@@ -52,7 +50,7 @@ def test_many_threads_at_once_are_counted_exactly(run_source):
             return descend(depth - 1) if depth else [0, 0]
 
         def train(number):
-            for _ in range(20):
+            for _ in range(10):
                 batches = (pool.submit(descend, 30).result() if n % 50 == 0 else descend(30) for n in range(1000))
                 for _ in unstall.watch(batches, name=f"loader{number}"):
                     pass
@@ -60,7 +58,5 @@ def test_many_threads_at_once_are_counted_exactly(run_source):
         with ThreadPoolExecutor(2) as pool, ThreadPoolExecutor(4) as trainers:
             list(trainers.map(train, range(4)))
     """)
-    report = outcome.report
-    assert report.complete and "warning" not in outcome.stderr
-    assert sum(loader.batches for loader in report.loaders) == 80_000
-    assert any("no stages" in note for note in report.notes) != versions.is_known_interpreter()
+    assert (recorded.stream.end.error, recorded.batches) == (None, 40_000)
+    assert any("no stages" in note for note in recorded.stream.notes) != versions.is_known_interpreter()

@@ -5,6 +5,7 @@ import warnings
 import weakref
 
 import observing
+import odd_loaders
 from torch.utils import data
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -49,8 +50,19 @@ class Counting(data.DataLoader):
         return next(self.inner)
 
 
+def read_until_it_fails(loader):
+    observing.say(len(loader))
+    iterator = iter(loader)
+    with observing.failing(type(loader.dataset).__name__):
+        for batch in iterator:
+            observing.say(batch)
+    if loader.num_workers:  # the exception has left the iterator in a cycle, where its shutdown would wait for seconds
+        iterator._shutdown_workers()
+
+
 if __name__ == "__main__":
     observing.merge_output()
+    odd_loaders.show_epochs(range(80))
     observing.seed_all()
     for kind in (data.DataLoader, Doubling, Counting):
         loader = kind(data.Subset(Rows(), range(30)), 4, shuffle=True)
@@ -63,18 +75,9 @@ if __name__ == "__main__":
     for method in (data.DataLoader.__init__, data.DataLoader.__iter__, Doubling.__iter__, _BaseDataLoaderIter.__next__):
         observing.function(method)
     observing.function(data.Subset.__init__)
-    for context in (None, "fork", "spawn"):
-        settings = {"num_workers": 1, "multiprocessing_context": context} if context else {}
-        gc.collect()  # or a forked worker might finalise an earlier iterator, which an exception has left in a cycle
-        with observing.failing(context):
-            list(data.DataLoader(data.ConcatDataset([data.Subset(Rows(broken=17), range(30))]), 4, **settings))
     for settings in ({}, {"num_workers": 1, "multiprocessing_context": "fork"}):
-        gc.collect()
-        with observing.failing("a stream"):
-            loader = data.DataLoader(TooLong(), **settings)
-            observing.say(len(loader))
-            for batch in loader:
-                observing.say(batch)
+        for dataset in (data.ConcatDataset([data.Subset(Rows(broken=17), range(30))]), TooLong()):
+            read_until_it_fails(data.DataLoader(dataset, **settings))
     cyclic = Rows()
     cyclic.iterator, reference = iter(data.DataLoader(cyclic)), weakref.ref(cyclic)
     next(cyclic.iterator)

@@ -46,22 +46,33 @@ def random_state():
     say("random state", digest(states))
 
 
-def function(one):
-    code = one.__code__
+def function(subject):
+    code = subject.__code__
     kinds = (inspect.isfunction, inspect.isgeneratorfunction, inspect.iscoroutinefunction, inspect.isasyncgenfunction)
-    say(one.__module__, one.__qualname__, inspect.signature(one, follow_wrapped=False), [is_(one) for is_ in kinds])
+    say(
+        subject.__module__,
+        subject.__qualname__,
+        inspect.signature(subject, follow_wrapped=False),
+        [is_(subject) for is_ in kinds],
+    )
     say(code.co_name, code.co_varnames[: code.co_argcount + code.co_kwonlyargcount], code.co_posonlyargcount)
-    say(inspect.getfullargspec(one), sorted(vars(one)), digest((one.__doc__, inspect.getsource(one))))
+    say(inspect.getfullargspec(subject), sorted(vars(subject)), digest((subject.__doc__, inspect.getsource(subject))))
 
 
-def iterator(one):
-    say(type(one).__name__, repr(one), inspect.isgenerator(one), iter(one) is one, digest(dir(one)))
-    say([hasattr(one, name) for name in ("__len__", "__length_hint__", "send", "close", "__dict__")])
-    say(sorted(getattr(one, "__dict__", ())))
+def iterator(subject):
+    say(
+        type(subject).__name__,
+        repr(subject),
+        inspect.isgenerator(subject),
+        iter(subject) is subject,
+        digest(dir(subject)),
+    )
+    say([hasattr(subject, name) for name in ("__len__", "__length_hint__", "send", "close", "__dict__")])
+    say(sorted(getattr(subject, "__dict__", ())))
     with failing("a new attribute", trace=False):
-        one.label = "mine"
-        say(vars(one)["label"])
-        del one.label
+        subject.label = "mine"
+        say(vars(subject)["label"])
+        del subject.label
 
 
 @contextlib.contextmanager

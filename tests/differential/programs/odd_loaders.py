@@ -1,7 +1,6 @@
 """Odd datasets and batches through a DataLoader."""
 
 import random
-import sys
 
 import observing
 import odd
@@ -18,7 +17,7 @@ class NoticingMode(torch.overrides.TorchFunctionMode):
 def epochs(seed):
     chance = random.Random(seed)
     make, (dataset, can_shuffle) = odd.changing_batches(chance), odd.dataset(chance)
-    workers, samples = int(seed % 8 == 0), []
+    workers, samples = int(seed % 16 == 0), []
 
     def collate(items):
         samples.append(items)
@@ -37,12 +36,12 @@ def epochs(seed):
     return [batch if workers else type(batch).__name__ for _ in range(2) for batch in loader], samples
 
 
-observing.merge_output()
-torch.set_num_threads(1)
-for seed in range(*map(int, sys.argv[1:])):
-    observing.seed_all(seed)
-    with observing.failing(seed, trace=False), NoticingMode() if seed % 5 == 0 else torch.enable_grad():
-        observing.say(seed, observing.digest(epochs(seed)))
-    observing.say(sorted(odd.calls.items()))
-    observing.random_state()
-    odd.calls.clear()
+def show_epochs(seeds):
+    torch.set_num_threads(1)
+    for seed in seeds:
+        observing.seed_all(seed)
+        with observing.failing(seed, trace=False), NoticingMode() if seed % 5 == 0 else torch.enable_grad():
+            observing.say(seed, observing.digest(epochs(seed)))
+        observing.say(sorted(odd.calls.items()))
+        observing.random_state()
+        odd.calls.clear()

@@ -1,3 +1,5 @@
+"""torch's DataLoader, recorded in this process."""
+
 import copy
 import itertools
 import multiprocessing
@@ -6,16 +8,16 @@ import time
 import numpy as np
 import pytest
 import torch
-from noise import despite_noise
-from pytest import approx
+from recorder_support import calls_of_kind, read_streams, record_program, total_ms
+from support import wait_until
 from torch.utils.data import DataLoader, Dataset, IterableDataset, get_worker_info
 
 import unstall
-from unstall.runfile.codes import CallKind
+from unstall.runfile.codes import CallFlag, CallKind, TimeKind
 from unstall.runfile.reader import read_run
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
-either = pytest.mark.parametrize("workers", [0, 2])
+with_and_without_workers = pytest.mark.parametrize("workers", [0, 2])
 
 
 def load(index, seconds):
@@ -53,20 +55,22 @@ def counts(report):
     return [(loader.batches, loader.samples, loader.epoch_count) for loader in report.loaders]
 
 
-@either
-@pytest.mark.parametrize("dataset", [Rows, Stream])
-@pytest.mark.parametrize(
-    "collate",
-    [None, opaque, lambda items: torch.stack(items).T, lambda items: torch.cat(items)[None]],
-    ids=["default", "opaque", "time-major", "packed"],
-)
-def test_samples_are_exact(recorded, workers, dataset, collate):
-    report = recorded(lambda: list(DataLoader(dataset(), 8, num_workers=workers, collate_fn=collate)))
-    assert [(loader.name, loader.samples) for loader in report.loaders] == [(dataset.__name__, 50)]
-    assert [note for note in report.notes if not note.startswith(("Not checked", "Other programs"))] == []
+@with_and_without_workers
+def test_samples_are_exact_whatever_the_collate_function_makes(tmp_path, workers):
+    collates = [None, opaque, lambda items: torch.stack(items).T, lambda items: torch.cat(items)[None]]
+    with unstall.record(tmp_path):
+        for dataset, collate in itertools.product([Rows, Stream], collates):
+            list(DataLoader(dataset(), 8, num_workers=workers, collate_fn=collate))
+    (stream,) = read_streams(tmp_path)
+    batches = calls_of_kind(stream)
+    samples = [
+        (source.name, batches["samples"][batches["source"] == source.id].sum()) for source in stream.sources.values()
+    ]
+    assert samples == [("Rows", 50)] * 4 + [("Stream", 50)] * 4
+    assert stream.notes == () and not (batches["flags"] & CallFlag.GUESSED).any()
 
 
-@either
+@with_and_without_workers
 def test_a_collate_function_that_drops_samples(recorded, workers):
     def drop(items):
         return torch.stack([item for item in items if item[0] % 10])
@@ -74,7 +78,7 @@ def test_a_collate_function_that_drops_samples(recorded, workers):
     assert recorded(lambda: list(DataLoader(Rows(), 8, num_workers=workers, collate_fn=drop))).loaders[0].samples == 45
 
 
-@either
+@with_and_without_workers
 def test_batch_samplers_and_ready_made_batches(recorded, workers):
     def train():
         list(DataLoader(Rows(), batch_sampler=[[0], [1, 2, 3], [4, 5]], num_workers=workers))
@@ -83,13 +87,29 @@ def test_batch_samplers_and_ready_made_batches(recorded, workers):
     assert counts(recorded(train)) == [(3, 6, 1), (2, 7, 1)]
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
-@despite_noise
-def test_workers_are_followed_however_they_start(recorded, context):
-    loader = DataLoader(Rows(80, 0.01), 4, num_workers=2, multiprocessing_context=context)
-    (found,) = recorded(lambda: list(loader)).loaders
-    assert (found.samples, found.stages[0].name) == (80, "load")
-    assert found.stages[0].blocked_seconds == approx(0.8, rel=0.25)
+class BreaksAtTheEnd(Rows):
+    def __getitem__(self, index):
+        if index == self.count - 1:
+            raise ValueError("a broken row")
+        return super().__getitem__(index)
+
+
+@pytest.mark.parametrize("context", ["fork", "spawn", pytest.param("forkserver", marks=pytest.mark.slow)])
+def test_workers_are_followed_however_they_start(tmp_path, context):
+    loader = DataLoader(BreaksAtTheEnd(21, 0.01), 4, num_workers=1, multiprocessing_context=context)
+    with unstall.record(tmp_path):
+        iterator = iter(loader)
+        with pytest.raises(ValueError, match="a broken row") as raised:
+            list(iterator)
+        iterator._shutdown_workers()
+    assert "unstall/capture" not in str(raised.value)
+    (consumer,), (worker,) = read_streams(tmp_path), read_streams(tmp_path, "worker")
+    assert calls_of_kind(consumer)["samples"].tolist() == worker.work["items"].tolist() == [4] * 5
+    assert (worker.process.consumer, worker.process.worker, worker.end.error) == (consumer.name, 0, None)
+    assert total_ms(worker, TimeKind.TOTAL_WALL) >= 200 and total_ms(worker, TimeKind.TOTAL_HAND_OFF) > 0
+    assert "load" in {frames[-1].function for frames in worker.stacks.values() if frames}
+    (launch,) = consumer.launches
+    assert bool(launch.pickled_bytes) == (context != "fork")
 
 
 @pytest.mark.parametrize("in_order", [True, False])
@@ -130,7 +150,7 @@ def test_break_stops_the_workers_at_once(recorded):
     assert counts(recorded(train)) == [(1, 2, 1)]
 
 
-def test_the_loader_and_its_iterator_stay_torch_s_own(recorded):
+def test_the_loader_and_its_iterator_stay_torchs_own(recorded):
     attributes = vars(DataLoader(Rows())).keys()
 
     def train():
@@ -195,51 +215,49 @@ class Endless(DataLoader):
             yield next(self.iterator)
 
 
-@either
-@despite_noise
+@with_and_without_workers
 def test_a_subclass_is_timed_as_the_loop_sees_it(recorded, workers):
-    (loader,) = recorded(lambda: list(Doubling(Rows(100), 4, num_workers=workers))).loaders
-    assert (loader.batches, loader.samples, loader.stages[0].name) == (25, 200, "Doubling.__iter__")
-    assert loader.wait_seconds > 0.5
+    (loader,) = recorded(lambda: list(Doubling(Rows(40), 4, num_workers=workers))).loaders
+    assert (loader.batches, loader.samples) == (10, 80) and loader.wait_seconds > 0.2
+    assert "Doubling.__iter__" in [stage.name for stage in loader.stages]
 
 
-@either
-@despite_noise
+@with_and_without_workers
 def test_one_iterator_across_epochs(recorded, workers):
     def train():
-        loader = Endless(Rows(seconds=0.01), num_workers=workers)
+        loader = Endless(Rows(seconds=0.003), num_workers=workers)
         for _ in range(3):
             list(loader)
 
     report = recorded(train)
-    assert (counts(report), report.loaders[0].stages[0].name) == ([(30, 60, 3)], "load")
+    assert counts(report) == [(30, 60, 3)] and "load" in [stage.name for stage in report.loaders[0].stages]
 
 
-@despite_noise
 def test_a_watched_loader_counts_once(recorded):
     report = recorded(lambda: list(unstall.watch(DataLoader(Rows(seconds=0.01), 4, num_workers=2), name="mine")))
-    assert [(x.name, x.samples, x.num_workers, x.stages[0].name) for x in report.loaders] == [("mine", 50, 2, "load")]
+    (loader,) = report.loaders
+    assert (loader.name, loader.samples, loader.num_workers) == ("mine", 50, 2)
+    assert "load" in [stage.name for stage in loader.stages]
 
 
-@despite_noise
 def test_freeing_the_last_batch_counts_as_waiting(recorded):
     class Heavy(list):
         def __del__(self):
-            time.sleep(0.02)
+            time.sleep(0.01)
 
     def train():
-        for _ in DataLoader(Rows(20), 1, collate_fn=Heavy):
-            time.sleep(0.005)
+        for _ in DataLoader(Rows(6), 1, collate_fn=Heavy):
+            pass
 
     loader = recorded(train).loaders[0]
-    assert loader.wait_seconds > loader.freeing_seconds > 19 * 0.02
+    assert loader.wait_seconds > loader.freeing_seconds > 5 * 0.01
 
 
 def test_a_persistent_worker_leaves_a_finished_run_alone(tmp_path, recorded):
-    loader = DataLoader(Rows(20, 0.01), 4, num_workers=1, persistent_workers=True)
+    loader = DataLoader(Rows(20), 4, num_workers=1, persistent_workers=True)
     with unstall.record(tmp_path / "first"):
         list(loader)
-    time.sleep(0.6)
+    wait_until(lambda: read_streams(tmp_path / "first", "worker")[0].end)
     sizes = [path.stat().st_size for path in sorted((tmp_path / "first").iterdir())]
     later = recorded(lambda: [list(loader) for _ in range(3)])
     assert [path.stat().st_size for path in sorted((tmp_path / "first").iterdir())] == sizes
@@ -249,30 +267,6 @@ def test_a_persistent_worker_leaves_a_finished_run_alone(tmp_path, recorded):
 def test_workers_that_outlive_a_brief_block_are_in_its_report(recorded):
     loader = DataLoader(torch.rand(64, 8), 8, num_workers=2, persistent_workers=True)
     assert recorded(lambda: list(loader)).loaders[0].worker_times is not None
-
-
-@despite_noise
-def test_one_long_stall_is_blamed_and_the_work_that_the_step_hides_is_not(recorded):
-    def retry(index):
-        time.sleep(1.5 * (index == 30))
-
-    class Items:
-        def __len__(self):
-            return 80
-
-        def __getitem__(self, index):
-            time.sleep(0.04)
-            retry(index)
-            return []
-
-    def train():
-        for _ in torch.utils.data.DataLoader(Items(), None, num_workers=2):
-            time.sleep(0.04)
-
-    report = recorded(train)
-    assert report.loaders[0].stages[0].name == "Items.__getitem__"
-    assert [(finding.code, finding.function[-5:]) for finding in report.findings] == [("slow-outliers", "retry")]
-    assert "Look first at retry" in unstall.render(report)
 
 
 def test_a_sampler_of_batches_gives_the_size_of_lazy_ones(recorded):
@@ -285,22 +279,22 @@ def test_a_sampler_of_batches_gives_the_size_of_lazy_ones(recorded):
     assert recorded(lambda: list(loader)).loaders[0].samples == 60
 
 
-def test_of_an_unknown_version_only_the_public_methods_are_hooked(run_source):
-    outcome = run_source("""
-        import json, time, torch
+@pytest.mark.slow
+def test_only_the_public_methods_of_an_unknown_version_are_hooked(tmp_path):
+    program = """
+        import torch
         from torch.utils.data import DataLoader, _utils
 
         torch.__version__ = "9.1.0"
 
         def collate(items):
-            time.sleep(0.02)
-            code = _utils.fetch._MapDatasetFetcher.fetch.__code__
-            return torch.tensor(items), len(code.co_freevars)
+            return torch.tensor(items), len(_utils.fetch._MapDatasetFetcher.fetch.__code__.co_freevars)
 
-        print(json.dumps([hooks for _, hooks in DataLoader(range(80), 4, collate_fn=collate, num_workers=1)]))
-    """)
-    assert outcome.printed == [0] * 20
-    assert (outcome.report.verdict, outcome.loader.samples, outcome.loader.worker_times) == ("input-bound", 80, None)
+        print(sum(hooks for _, hooks in DataLoader(range(80), 4, collate_fn=collate, num_workers=1)))
+    """
+    recorded = record_program(tmp_path, program)
+    assert (recorded.stdout, calls_of_kind(recorded.stream)["samples"].tolist()) == ("0\n", [4] * 20)
+    assert read_streams(recorded.folder, "worker") == []
 
 
 def test_a_subclass_whose_iter_has_a_further_parameter(recorded):

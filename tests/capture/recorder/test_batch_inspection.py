@@ -1,3 +1,5 @@
+"""Walking through a batch, and counting its samples."""
+
 from collections import UserDict, namedtuple
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -6,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from unstall.capture.inspection.batches import SampleCounter
+from unstall.capture.inspection.batches import BatchWalk, SampleCounter
 from unstall.runfile.codes import UNKNOWN, CallFlag
 
 Pair = namedtuple("Pair", "inputs labels")
@@ -88,3 +90,33 @@ def test_a_batch_that_only_its_own_code_could_count_has_the_size_that_the_loader
     assert counter.survey(Unreadable(), UNKNOWN, collated=False) == UNKNOWN
     assert (counter.survey(Unreadable(), 5, 8, collated=True), counter.flags) == (5, 0)
     assert (counter.survey(Unreadable(), UNKNOWN, 8, collated=False), counter.flags) == (8, CallFlag.GUESSED)
+
+
+def test_batches_that_hide_their_size_are_soon_surveyed_only_now_and_then():
+    counter = SampleCounter()
+    assert [counter.survey(object(), 8, collated=True) for _ in range(32)] == [8] * 32
+    assert [counter.survey(ones(6), 8, collated=True) for _ in range(33)] == [*[8] * 31, 6, 6]
+
+
+def test_a_small_batch_is_believed_only_once_the_batches_have_shown_their_size():
+    counter = SampleCounter()
+    assert [counter.survey(ones(size), 8, collated=True) for size in (3, 8, 3)] == [8, 8, 3]
+
+
+def walk_through(batch, **limits):
+    walk, labels = BatchWalk(batch, **limits), []
+    for part in walk:
+        labels.append(part.label)
+        if not isinstance(part.value, int):
+            walk.enter(part)
+    return labels, walk.is_cut
+
+
+def test_a_walk_goes_level_by_level_and_says_when_it_is_cut():
+    batch = {"pair": [Slotted(1), 2], "step": 3}
+    labels = ["batch", "batch['pair']", "batch['step']", "batch['pair'][0]", "batch['pair'][1]"]
+    assert walk_through(batch) == ([*labels, "batch['pair'][0].pixels"], False)
+    assert walk_through(batch, max_parts=4) == (labels[:4], True)
+    cycle = []
+    cycle.append(cycle)
+    assert walk_through(cycle) == (["batch" + "[0]" * depth for depth in range(7)], True)

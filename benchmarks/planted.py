@@ -7,6 +7,7 @@ import argparse
 import ctypes
 import json
 import multiprocessing
+import signal
 import time
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -29,17 +30,17 @@ def calls(amount):
 
 
 def native(amount):
-    """One long call that holds the GIL."""
+    """Make one long call that holds the GIL."""
     return sum(range(amount))
 
 
 def operator(amount):
-    """The same, but entered through an operator in the last expression, where Python runs no signal handler."""
+    """Hold the GIL in an operator of the last expression, where Python runs no signal handler."""
     return -1.5 in range(amount)
 
 
 def released(amount):
-    """Native work without the GIL."""
+    """Do native work without the GIL."""
     return zlib.crc32(memoryview(NOISE)[: min(amount, len(NOISE))], zlib.adler32(memoryview(NOISE)[:amount]))
 
 
@@ -52,7 +53,7 @@ def nap(microseconds):
 
 
 def stuck(microseconds):
-    """Blocked with the GIL held, as on a page fault in a mapped file."""
+    """Block with the GIL held, as on a page fault in a mapped file."""
     with_gil.usleep(microseconds)
 
 
@@ -62,6 +63,7 @@ BLOCKING = {function.__name__: function for function in (sleep, nap, stuck)}
 
 
 def amount_for(name, milliseconds):
+    """Return the argument with which a stage takes this long."""
     if name in BLOCKING:
         return round(milliseconds * 1000)
     trial = 2_000_000 if name == "released" else 20_000
@@ -88,8 +90,8 @@ class Planted(torch.utils.data.Dataset):
             function(amount)
             times.append(time.perf_counter())
         with self.seconds.get_lock():
-            for at in range(len(self.stages)):
-                self.seconds[at] += times[at + 1] - times[at]
+            for stage in range(len(self.stages)):
+                self.seconds[stage] += times[stage + 1] - times[stage]
         return index
 
     def __getitems__(self, indices):
@@ -106,7 +108,10 @@ def main():
     parser.add_argument("--threads", type=int, default=0)
     parser.add_argument("--context")
     parser.add_argument("--seconds", type=float, default=4)
+    parser.add_argument("--take-signal", action="store_true", help="handle SIGURG, so that unstall has no timer")
     options = parser.parse_args()
+    if options.take_signal:
+        signal.signal(signal.SIGURG, print)
     lengths = {name: float(ms) for name, _, ms in (stage.partition("=") for stage in options.stages)}
     item_ms = sum(lengths.values())
     length = round(options.seconds * 1000 / item_ms) * max(options.workers, 1)
@@ -116,7 +121,11 @@ def main():
     )
     for _ in loader:
         time.sleep(0.005)
-    print(json.dumps({name: dataset.seconds[at] / sum(dataset.seconds) for at, name in enumerate(lengths)}))
+    print(
+        json.dumps(
+            {name: seconds / sum(dataset.seconds) for name, seconds in zip(lengths, dataset.seconds, strict=True)}
+        )
+    )
 
 
 if __name__ == "__main__":
