@@ -9,7 +9,7 @@ from types import FrameType
 from typing import NamedTuple
 
 from unstall.capture import versions
-from unstall.capture.sampler import clocks, switch_interval, threads
+from unstall.capture.sampler import clocks, threads
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.thread_state import Sampler, ThreadState
 from unstall.runfile import layout
@@ -69,7 +69,7 @@ class BackgroundSampler:
         try:
             return self._sample_period(deadline_ns)
         finally:
-            switch_interval.restore()
+            threads.restore_switch_interval()
 
     def write_stuck_stacks(self, *, is_worker: bool) -> None:
         """Write where a process stands that has stopped finishing calls.
@@ -106,9 +106,9 @@ class BackgroundSampler:
             if now + gap_ns >= deadline_ns:
                 return self._sleep(deadline_ns - now)
             if is_dense:
-                switch_interval.lower()
+                threads.lower_switch_interval()
             else:
-                switch_interval.restore()
+                threads.restore_switch_interval()
             sleeps_before, _ = clocks.count_context_switches()
             if not self._sleep(gap_ns):
                 break
@@ -151,7 +151,7 @@ class BackgroundSampler:
         self._count_gil_contention(loader, others, len(helpers), weight_ns, gil_wait_ns)
         if helpers or thread.timer is None:
             self._saw_untimed_thread = True
-            if switch_interval.is_lowered():
+            if threads.is_switch_interval_lowered():
                 self._thread_samples += _CONTESTED_SAMPLE_WEIGHT if _trainer_runs_beside(thread, others) else 1
                 untimed = {helper: others[helper] for helper in helpers} or {thread.id: frame}
                 scaled_ns = int((weight_ns + gil_wait_ns) / self._dense_share)

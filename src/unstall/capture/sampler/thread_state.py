@@ -12,11 +12,12 @@ from typing import NamedTuple, Protocol
 
 from unstall.capture import session, versions
 from unstall.capture.budget import TimeBudget, slowdown_after
-from unstall.capture.sampler import clocks, switch_interval, tracer
+from unstall.capture.sampler import clocks, tracer
 from unstall.capture.sampler.background_thread import resume_background_threads
 from unstall.capture.sampler.clocks import ScheduleCounts, ThreadStopwatch, ThreadTimes
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.stacks import StackTable
+from unstall.capture.sampler.threads import restore_switch_interval
 from unstall.capture.sampler.timer import SampleTimer, has_wakeup_descriptor
 from unstall.runfile import layout
 from unstall.runfile.codes import CallFlag, TimeKind
@@ -124,7 +125,7 @@ class Sampler:
         """End all sampling and tracing."""
         self.is_stopped = True
         if not forked:
-            switch_interval.restore()
+            restore_switch_interval()
         for thread in self.living_threads():
             thread.stop(forked=forked)
 

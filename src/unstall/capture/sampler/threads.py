@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import gc
+import os
 import sys
 import threading
 from collections import deque
@@ -13,6 +15,7 @@ from typing import Any
 
 from unstall import libraries
 from unstall.capture import versions
+from unstall.capture.hooks.builtin_functions import replace_builtin
 from unstall.capture.inspection.locations import frame_module, walk_stack
 from unstall.capture.sampler.stacks import MAX_STACK_DEPTH
 from unstall.libraries import find_library
@@ -24,6 +27,13 @@ _SENDING_MODULES = ("multiprocessing.queues", "multiprocessing.resource_sharer")
 # A thread that blocks in one of these waits for workers, or for another thread that does.
 _WORKER_WAIT_MODULES = (*libraries.WORKER_WAIT_MODULES, "multiprocessing.connection", "multiprocessing.queues")
 _WORKER_CONTROL_FUNCTIONS = {name for library in libraries.LIBRARIES for name in library.worker_control_functions}
+
+_LOWERED_INTERVAL_SECONDS = 0.0001
+_ROUNDING_SECONDS = 5e-7  # the setter rounds down to whole microseconds
+
+_get_interval, _set_interval = sys.getswitchinterval, sys.setswitchinterval
+_interval_lock = threading.RLock()
+_program_interval: float | None = None  # kept here while the interpreter's is lowered
 
 own_native_ids: set[int] = set()
 """The kernel's ids of unstall's threads, which `threading` does not know."""
@@ -116,3 +126,59 @@ def _stack(frame: FrameType) -> Iterator[FrameType]:
 
 def _is_in_pool(frame: FrameType) -> bool:
     return any(frame_module(outer).startswith(_POOL_MODULES) for outer in _stack(frame))
+
+
+def is_switch_interval_lowered() -> bool:
+    return _program_interval is not None
+
+
+def lower_switch_interval() -> None:
+    """Switch threads quickly, until the interval is restored or the program sets one. The program still reads its own.
+
+    A thread that asks for the GIL gets it where it is next released, or after the switch interval. At the usual 5 ms,
+    `current_frames` would find other threads only where they release it.
+    """
+    global _program_interval
+    _hook_sys_functions()
+    with _interval_lock:
+        if _program_interval is None:
+            _program_interval = _get_interval()
+            _set_interval(min(_program_interval + _ROUNDING_SECONDS, _LOWERED_INTERVAL_SECONDS))
+
+
+def restore_switch_interval() -> None:
+    """Go back to the program's switch interval."""
+    global _program_interval
+    with _interval_lock:
+        if _program_interval is not None:
+            _set_interval(_program_interval + _ROUNDING_SECONDS)
+            _program_interval = None
+
+
+@functools.cache
+def _hook_sys_functions() -> None:
+    replace_builtin(_get_interval, _get_interval_for_program)
+    replace_builtin(_set_interval, _set_interval_for_program)
+
+
+def _get_interval_for_program(*args: Any, **kwargs: Any) -> float:
+    with _interval_lock:
+        actual = _get_interval(*args, **kwargs)
+        return actual if _program_interval is None else _program_interval
+
+
+def _set_interval_for_program(*args: Any, **kwargs: Any) -> None:
+    with _interval_lock:
+        restore_switch_interval()
+        _set_interval(*args, **kwargs)
+
+
+def _restore_interval_in_child() -> None:
+    global _interval_lock
+    _interval_lock = (
+        threading.RLock()
+    )  # the background thread, which the child does not have, may have held the old one
+    restore_switch_interval()
+
+
+os.register_at_fork(after_in_child=_restore_interval_in_child)
