@@ -79,7 +79,7 @@ class Setting:
 
 
 def train(setting: Setting) -> float:
-    """Samples per second, by the program's own clock."""
+    """Run the pipeline and return its samples per second, by the program's own clock."""
     torch.set_num_threads(1)
     loader = DataLoader(
         Items(setting.kind, 8 * setting.batches, setting.top),

@@ -43,7 +43,7 @@ PIPELINES = {
 }
 
 
-def changed(setting: Setting, change: dict) -> Setting:
+def apply_change(setting: Setting, change: dict) -> Setting:
     if "accelerator_speedup" in change:
         return replace(setting, step=setting.step / 2)
     if "speedup" in change or "removed" in change:
@@ -51,7 +51,7 @@ def changed(setting: Setting, change: dict) -> Setting:
     return replace(setting, **change)
 
 
-def in_new_process(setting: Setting, folder: str | None = None) -> float:
+def train_in_new_process(setting: Setting, folder: str | None = None) -> float:
     def run() -> None:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: setting.cores])
         if folder is None:
@@ -68,31 +68,38 @@ def in_new_process(setting: Setting, folder: str | None = None) -> float:
     return rate.value
 
 
-def by_rule_of_thumb(loader: unstall.Loader, before: Setting, after: Setting) -> float:
-    making = sum(stage.seconds for stage in loader.stages) / loader.batches
-    making *= 1 - loader.stages[0].share * (1 - after.top)
+def predict_by_rule_of_thumb(loader: unstall.Loader, before: Setting, after: Setting) -> float:
+    fetch_seconds = sum(stage.seconds for stage in loader.stages) / loader.batches
+    fetch_seconds *= 1 - loader.stages[0].share * (1 - after.top)
     step = loader.step_percentiles.p50 * after.step / before.step
-    return 8 / (max(making / min(after.num_workers, after.cores), step) if after.num_workers else making + step)
+    return 8 / (
+        max(fetch_seconds / min(after.num_workers, after.cores), step) if after.num_workers else fetch_seconds + step
+    )
 
 
-def one_pair(setting: Setting, change: dict, folder: str) -> tuple[float, object, float, float]:
-    in_new_process(setting, folder)
+def predict_and_measure(setting: Setting, change: dict, folder: str) -> tuple[float, object, float, float]:
+    train_in_new_process(setting, folder)
     loader = unstall.load(folder).loaders[0]
     prediction = next(p for p in loader.what_if if change.items() <= p.change.items())
-    after = changed(setting, change)
-    return loader.samples_per_second, prediction, in_new_process(after), by_rule_of_thumb(loader, setting, after)
+    after = apply_change(setting, change)
+    return (
+        loader.samples_per_second,
+        prediction,
+        train_in_new_process(after),
+        predict_by_rule_of_thumb(loader, setting, after),
+    )
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--repeats", type=int, default=1, help="of each pair; every one counts as an outcome")
+    parser.add_argument("--repeats", type=int, default=1, help="how often to try each change; every try is an outcome")
     options = parser.parse_args()
     warnings.filterwarnings("ignore", "This DataLoader will create")
     rows, outcomes = [], {}
     pairs = [(kind, setting, c) for kind, group in PIPELINES.items() for setting, changes in group for c in changes]
     for kind, setting, change in pairs * options.repeats:
         with tempfile.TemporaryDirectory() as folder:
-            before, prediction, measured, thumb = one_pair(setting, change, folder)
+            before, prediction, measured, thumb = predict_and_measure(setting, change, folder)
         error, inside = prediction.samples_per_second / measured - 1, prediction.low <= measured <= prediction.high
         for key in (kind, "all"):
             outcomes.setdefault(key, []).append((abs(error), inside, abs(thumb / measured - 1)))
@@ -112,10 +119,10 @@ def main() -> None:
         progress("  ".join(rows[-1]))
     print_table(["pipeline", "change", "before", "predicted", "measured", "error", "inside"], rows)
     summary = []
-    for kind, found in sorted(outcomes.items(), key=lambda item: item[0] == "all"):
-        errors, inside, thumbs = zip(*found, strict=True)
+    for kind, results in sorted(outcomes.items(), key=lambda item: item[0] == "all"):
+        errors, inside, thumbs = zip(*results, strict=True)
         figures = (statistics.median(errors), max(errors), statistics.mean(inside), statistics.median(thumbs))
-        summary.append([kind, str(len(found)), *(f"{figure:.0%}" for figure in figures)])
+        summary.append([kind, str(len(results)), *(f"{figure:.0%}" for figure in figures)])
     print_table(["pipelines", "outcomes", "median error", "worst", "inside the interval", "rule of thumb"], summary)
 
 

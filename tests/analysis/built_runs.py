@@ -15,10 +15,8 @@ MS = 1_000_000
 TRAINS = CallFlag.PROBED | CallFlag.GRAPH
 EVALUATES = CallFlag.PROBED | CallFlag.NO_GRAD
 
-_TABLES = {
-    name: getattr(layout, name.upper())
-    for name in ["calls", "work", "weights", "usage", "machine", "flow", "device", "gpu"]
-}
+_TABLE_NAMES = ("calls", "work", "weights", "usage", "machine", "flow", "device", "gpu")
+_TABLES = {name: getattr(layout, name.upper()) for name in _TABLE_NAMES}
 _UNKNOWN_UNLESS_GIVEN = {"samples", "ticket", "receive", "memory", "peak", "cpu", "read", "storage_read"}
 
 

@@ -1,6 +1,7 @@
 """The figures of the file calls that `--io` recorded, and which loader and stage each call belongs to."""
 
 from dataclasses import astuple
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -18,23 +19,28 @@ COLUMNS = [(name, "q") for name in ("start", "end", "file", "offset", "size", "t
 NO_IO = Io(read_bytes=None, storage_read_bytes=None)
 
 
-def call(operation, path, size=0, offset=-1, *, start=None, milliseconds=1, thread=None, stack=None):
-    return locals()
+class Call(NamedTuple):
+    operation: str
+    path: str
+    size: int = 0
+    offset: int = -1
+    start: int | None = None
+    milliseconds: int = 1
+    thread: int | None = None
+    stack: list | None = None
 
 
 def add_log(run, calls, pid=1, is_cut_short=False):
     """Add the file calls of a process. Unless they say otherwise they are 2 ms apart, on the main thread."""
-    file_ids = {path: number for number, path in enumerate(dict.fromkeys(entry["path"] for entry in calls))}
+    file_ids = {path: number for number, path in enumerate(dict.fromkeys(call.path for call in calls))}
     rows, stacks = [], {}
-    for position, entry in enumerate(calls):
-        start = 2 * position if entry["start"] is None else entry["start"]
-        [operation] = operation_codes(entry["operation"])
-        times = start * MS, (start + entry["milliseconds"]) * MS
-        rows.append(
-            (*times, file_ids[entry["path"]], entry["offset"], entry["size"], entry["thread"] or pid, operation)
-        )
-        if entry["stack"] is not None:
-            stacks[position] = tuple(CallerFrame(*caller) for caller in entry["stack"])
+    for position, call in enumerate(calls):
+        start = 2 * position if call.start is None else call.start
+        [operation] = operation_codes(call.operation)
+        times = start * MS, (start + call.milliseconds) * MS
+        rows.append((*times, file_ids[call.path], call.offset, call.size, call.thread or pid, operation))
+        if call.stack is not None:
+            stacks[position] = tuple(CallerFrame(*caller) for caller in call.stack)
     paths = {number: path for path, number in file_ids.items()}
     run.fields["io"] = (
         *run.fields.get("io", ()),
@@ -62,8 +68,8 @@ def worker_profile(calls):
 
 def test_the_figures_of_all_calls():
     reads = [(100, 0, 1), (300, 100, 2), (50, 900, 3), (20, -1, 4), (0, 950, 5), (-5, 950, 6)]
-    calls = [call("open", "/d/a"), *(call("read", "/d/a", size, offset, milliseconds=ms) for size, offset, ms in reads)]
-    calls += [call("write", "/d//b", 7), call("write", "/d/./b", -28), call("mmap", "/d/a", 4096)]
+    calls = [Call("open", "/d/a"), *(Call("read", "/d/a", size, offset, milliseconds=ms) for size, offset, ms in reads)]
+    calls += [Call("write", "/d//b", 7), Call("write", "/d/./b", -28), Call("mmap", "/d/a", 4096)]
     figures = run_io(calls).calls
     assert (figures.files, figures.operations) == (2, {"open": 1, "read": 6, "write": 2, "mmap": 1})
     assert (figures.read_bytes, figures.written_bytes, figures.mapped_bytes) == (470, 7, 4096)
@@ -75,8 +81,8 @@ def test_the_figures_of_all_calls():
 
 
 def test_reads_are_sequential_within_each_file_and_from_the_start_after_an_opening():
-    calls = [call("read", path, 10, offset) for offset in (0, 10) for path in ("/a", "/b")]
-    assert run_io([*calls, call("open", "/a"), call("read", "/a", 10, 0)]).calls.sequential_fraction == 1
+    calls = [Call("read", path, 10, offset) for offset in (0, 10) for path in ("/a", "/b")]
+    assert run_io([*calls, Call("open", "/a"), Call("read", "/a", 10, 0)]).calls.sequential_fraction == 1
 
 
 @pytest.mark.parametrize(
@@ -92,11 +98,11 @@ def test_reads_are_sequential_within_each_file_and_from_the_start_after_an_openi
     ],
 )
 def test_files_are_grouped_into_patterns(paths, patterns):
-    assert [kind.name for kind in run_io([call("stat", path) for path in paths]).kinds] == patterns
+    assert [kind.name for kind in run_io([Call("stat", path) for path in paths]).kinds] == patterns
 
 
 def test_files_are_listed_slowest_first():
-    calls = [call("stat", path, milliseconds=ms) for path, ms in [("/a", 0), ("/b", 2), ("/c", 3), ("/b", 2)]]
+    calls = [Call("stat", path, milliseconds=ms) for path, ms in [("/a", 0), ("/b", 2), ("/c", 3), ("/b", 2)]]
     assert [(file.name, file.seconds) for file in run_io(calls).files] == [("/b", 0.004), ("/c", 0.003), ("/a", 0)]
 
 
@@ -105,24 +111,24 @@ def test_a_trainers_calls_belong_to_the_loader_while_it_loads_or_on_other_thread
     trainer.now = 100
     trainer.epoch(trainer.source(), [10] * 2, 90)
     placed = [(50, None), (105, None), (150, None), (205, None), (50, 9), (150, 9), (350, 9)]
-    add_log(run, [call("read", "/a", 2**n, start=start, thread=thread) for n, (start, thread) in enumerate(placed)])
-    add_log(run, [call("read", "/a", 1000, start=105)], pid=77)
+    add_log(run, [Call("read", "/a", 2**n, start=start, thread=thread) for n, (start, thread) in enumerate(placed)])
+    add_log(run, [Call("read", "/a", 1000, start=105)], pid=77)
     assert run.report().loaders[0].io.read_bytes == 2 + 8 + 32
 
 
 def test_a_call_without_a_stack_goes_with_the_nearest_like_it():
     in_images, in_labels = ([("/lib/python3/io.py", 1, "read"), ("/p/train.py", line, "load")] for line in (12, 48))
     calls = [
-        call("read", "/d/a.jpg", 1),
-        call("read", "/d/a.jpg", 2, stack=in_images),
-        call("read", "/d/a.jpg", 4),
-        call("read", "/d/a.jpg", 8, stack=in_labels),
-        call("read", "/d/a.jpg", 16),
-        call("pread", "/d/b.jpg", 32),
-        call("read", "/e/quick.csv", 64, stack=[("/p/train.py", 3, "<listcomp>"), ("/p/train.py", 3, "look_up")]),
-        call("read", "/f/native", 128, thread=9, stack=[]),
-        call("read", "/g/unseen", 256, stack=[]),
-        call("read", "/h/library", 512, stack=in_images[:1]),
+        Call("read", "/d/a.jpg", 1),
+        Call("read", "/d/a.jpg", 2, stack=in_images),
+        Call("read", "/d/a.jpg", 4),
+        Call("read", "/d/a.jpg", 8, stack=in_labels),
+        Call("read", "/d/a.jpg", 16),
+        Call("pread", "/d/b.jpg", 32),
+        Call("read", "/e/quick.csv", 64, stack=[("/p/train.py", 3, "<listcomp>"), ("/p/train.py", 3, "look_up")]),
+        Call("read", "/f/native", 128, thread=9, stack=[]),
+        Call("read", "/g/unseen", 256, stack=[]),
+        Call("read", "/h/library", 512, stack=in_images[:1]),
     ]
     io = worker_profile(calls).loader.io
     assert {(stage.name, stage.location): stage.read_bytes for stage in io.stages} == {
@@ -138,13 +144,13 @@ def test_a_call_without_a_stack_goes_with_the_nearest_like_it():
 
 @pytest.mark.parametrize(("times", "expected"), [(2, []), (3, [ReopenedFiles("a.h5", 1, 3, 0.003, 0.009)])])
 def test_a_file_that_is_opened_again_and_again(times, expected):
-    calls = [call("open", "/d/a.h5"), call("read", "/d/a.h5", 5)] * times
-    calls += [call("open", "/d/b.h5"), *[call("open", "/d/missing", -2)] * 5]
+    calls = [Call("open", "/d/a.h5"), Call("read", "/d/a.h5", 5)] * times
+    calls += [Call("open", "/d/b.h5"), *[Call("open", "/d/missing", -2)] * 5]
     assert list(worker_profile(calls).reopenings.values()) == expected
 
 
 def test_notes_say_if_nothing_was_seen_or_not_all_was_kept():
     run, _ = one_trainer(io=True)
     assert ["saw no call on a data file" in note for note in run.report().notes] == [True]
-    add_log(run, [call("stat", "/a")], is_cut_short=True)
+    add_log(run, [Call("stat", "/a")], is_cut_short=True)
     assert ["more file calls than are kept" in note for note in run.report().notes] == [True]

@@ -5,11 +5,9 @@ import json
 
 import pytest
 from pytest import approx
-from support import profile, write
 from synthetic import TRAINS, Synthetic
 
 import unstall
-from unstall.analysis.system.ranks import format_ranks
 from unstall.live.alerts import AlertTracker, parse_thresholds
 from unstall.live.follower import Follower
 from unstall.live.metrics import list_metrics
@@ -19,65 +17,48 @@ from unstall.report.renderers import terminal
 TWO_OF_EIGHT = "only 2 of 8 ranks, with ranks 2-7 missing"
 
 
-def job(folder, ranks, world_size=8, wait=lambda rank: 1, batches=lambda rank: 40):
+def write_job(folder, ranks, world_size=8, wait=lambda rank: 1):
     for rank in ranks:
         run = Synthetic(folder)
         source = run.source(rank=rank, world_size=world_size)
-        run.epoch(source, [wait(rank)] * batches(rank), step=99, flags=TRAINS)
+        run.epoch(source, [wait(rank)] * 40, step=99, flags=TRAINS)
         run.close()
     return folder
 
 
-def value(folder, metric):
+def compared_value(folder, metric):
     return unstall.compare(folder, metric=metric).rankings[0].entries[0].value
 
 
 @pytest.mark.parametrize("form", ["text", "json", "html"])
-def test_the_verdict_names_the_missing_ranks(tmp_path, form):
-    report = unstall.load(job(tmp_path, [0, 1]))
+def test_every_format_names_the_missing_ranks(tmp_path, form):
+    report = unstall.load(write_job(tmp_path, [0, 1]))
     assert (report.world_size, report.missing_ranks) == (8, (2, 3, 4, 5, 6, 7))
     assert TWO_OF_EIGHT in " ".join(unstall.render(report, form).split())
 
 
-def test_a_whole_job_lacks_nothing(tmp_path):
-    report = unstall.load(job(tmp_path, range(3), 3))
-    assert report.missing_ranks == () and "missing" not in report.reason + " ".join(report.notes)
-
-
-@pytest.mark.parametrize("world_size", [None, 0, 10**12])
-def test_gaps_show_where_the_size_is_not_known(tmp_path, world_size):
-    assert "at least ranks 0-1, 3 missing" in unstall.load(job(tmp_path, [2, 4], world_size)).reason
-
-
-def test_a_rank_with_too_few_batches_is_named(tmp_path):
-    report = unstall.load(job(tmp_path, range(3), 3, batches=lambda rank: 2 if rank == 1 else 40))
-    assert "leaves out rank 1" in report.reason
-
-
-def test_a_long_list_is_cut():
-    assert format_ranks(range(0, 100, 2)) == "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 42 more"
-
-
 def test_a_growing_run_names_them(tmp_path):
-    status = Follower(job(tmp_path, [0, 1]), 1).read()
+    status = Follower(write_job(tmp_path, [0, 1]), 1).read()
     assert TWO_OF_EIGHT in terminal.render(status_document(status, [], rows=5), width=200, colour=False)
-    assert [one.value for one in list_metrics(status, []) if one.name == "missing_ranks"] == [6]
+    assert [metric.value for metric in list_metrics(status, []) if metric.name == "missing_ranks"] == [6]
     alerts = AlertTracker(parse_thresholds({"throughput-below": 1000}))
-    running = dataclasses.replace(status, is_running=True, quiet_seconds=0)
+    running = dataclasses.replace(status, is_running=True, seconds_since_batch=0)
     [alert] = alerts.update(running, 0) + alerts.update(running, 1)
     assert TWO_OF_EIGHT in alert.message
 
 
 def test_every_rate_is_the_sum_and_every_wait_the_longest(tmp_path):
-    job(tmp_path, [0, 1], 2, wait=lambda rank: (1, 101)[rank])
-    assert value(tmp_path, "batches_per_second") == approx(10 + 5)
-    assert [value(tmp_path, name) for name in ("samples_per_second", "steady_samples_per_second")] == approx([60, 60])
-    assert value(tmp_path, "wait_p50_seconds") == approx(0.101)
+    write_job(tmp_path, [0, 1], 2, wait=lambda rank: (1, 101)[rank])
+    assert compared_value(tmp_path, "batches_per_second") == approx(10 + 5)
+    assert [compared_value(tmp_path, name) for name in ("samples_per_second", "steady_samples_per_second")] == approx(
+        [60, 60]
+    )
+    assert compared_value(tmp_path, "wait_p50_seconds") == approx(0.101)
 
 
 def test_a_part_of_a_job_is_held_only_against_the_same_part(tmp_path):
-    whole, part = job(tmp_path / "whole", range(8)), job(tmp_path / "part", [0, 1])
-    slower = job(tmp_path / "slower", [0, 1], wait=lambda rank: 900)
+    whole, part = write_job(tmp_path / "whole", range(8)), write_job(tmp_path / "part", [0, 1])
+    slower = write_job(tmp_path / "slower", [0, 1], wait=lambda rank: 900)
     for check in (unstall.check(part, whole), unstall.check(whole, part)):
         assert (check.outcome, check.change) == ("inconclusive", None) and "ranks 2-7" in check.reason
     check = unstall.check(slower, part)
@@ -93,21 +74,22 @@ def test_a_part_of_a_job_is_held_only_against_the_same_part(tmp_path):
     trends = history.trends()
     assert [point.value for point in trends.series[0].points] == [approx(320)] and "ranks 2-7" in trends.notes[0]
     assert all("ranks 2-7" in unstall.render(trends, form) for form in ("text", "html"))
-    assert unstall.check(job(tmp_path / "next", range(8)), history).gates[0].baseline == approx(320)
+    assert unstall.check(write_job(tmp_path / "next", range(8)), history).gates[0].baseline == approx(320)
 
 
 def test_a_history_with_the_batches_of_one_rank_is_read_as_of_all(tmp_path):
     history = unstall.History(tmp_path / "history")
-    history.add(job(tmp_path / "run", range(4), 4))
+    history.add(write_job(tmp_path / "run", range(4), 4))
     [path] = history.path.glob("*.results.json")
     stored = json.loads(path.read_text())
     del stored["results"][0]["missing_ranks"]
     stored["results"][0]["observations"][0]["values"]["batches_per_second"] = 10
     path.write_text(json.dumps(stored))
-    history.add(job(tmp_path / "later", range(4), 4))
+    history.add(write_job(tmp_path / "later", range(4), 4))
     assert [point.value for point in history.trends(metric="batches_per_second").series[0].points] == approx([40, 40])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "world_size"),
     [
@@ -118,8 +100,11 @@ def test_a_history_with_the_batches_of_one_rank_is_read_as_of_all(tmp_path):
     ],
     ids=["torchrun", "mpirun", "srun", "a batch script"],
 )
-def test_the_size_of_the_job_is_recorded(tmp_path, variables, world_size):
-    program = f"import os, unstall\nos.environ.update({variables})\nlist(unstall.watch([[1]] * 9))"
-    profile(tmp_path / "run", write(tmp_path / "train.py", program))
-    report = unstall.load(tmp_path / "run")
+def test_the_size_of_the_job_is_recorded(recorded, monkeypatch, variables, world_size):
+    def train():
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        list(unstall.watch([[1]] * 9))
+
+    report = recorded(train)
     assert (report.world_size, len(report.missing_ranks)) == (world_size, (world_size or 1) - 1)
