@@ -6,9 +6,15 @@ import pytest
 from unstall.emulate.config.workload import Storage, StorageOptions
 
 
+@pytest.fixture(autouse=True)
+def without_dlio_variables(monkeypatch):
+    monkeypatch.delenv("DLIO_LOG_LEVEL", raising=False)
+    monkeypatch.delenv("DFTRACER_ENABLE", raising=False)
+
+
 @pytest.fixture(scope="session")
 def s3():
-    """The Storage of a bucket that exists, on a real S3 server on loopback. Tests share it: use a prefix each."""
+    """Start an S3 server on loopback, and return the Storage of its bucket. Each test must use its own prefix."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("AWS_ACCESS_KEY_ID", "dummy-key")

@@ -1,21 +1,21 @@
 """Generating, resuming, replacing, finding and removing a dataset."""
 
+import hashlib
 import multiprocessing
 import os
 import pickle
-import queue
 import signal
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
+from emulating import run_on_threads
 
 from unstall.common.errors import UnstallError
-from unstall.emulate.config.editing import find_node
 from unstall.emulate.config.workload import Dataset, Reader, Workload
-from unstall.emulate.config.yaml_file import read_yaml
-from unstall.emulate.data import formats, generation, marker, writers
+from unstall.emulate.data import formats, generation
+from unstall.emulate.data.listing import find_files
+from unstall.emulate.data.marker import MARKER_NAME, load_marker
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.storage.base import LocalStore
 
@@ -26,7 +26,7 @@ def workload_in(folder, **keys):
 
 
 def generate(workload, ranks=None):
-    return generation.generate(workload, ranks or Ranks(), lambda *_: None, print)
+    return generation.generate_dataset(workload, ranks or Ranks(), lambda *_: None, print)
 
 
 def contents(folder):
@@ -41,33 +41,16 @@ def plant(folder, *names):
 
 def rewrite_later(folder, name):
     plant(folder, name)
-    later = (folder / marker.NAME).stat().st_mtime + 5
+    later = (folder / MARKER_NAME).stat().st_mtime + 5
     os.utime(folder / name, (later, later))
-
-
-def on_ranks(count, function):
-    """Each rank is a thread. Returns their futures."""
-    mail = [[queue.SimpleQueue() for _ in range(count)] for _ in range(count)]
-
-    class ThreadRanks(Ranks):
-        def __init__(self, rank):
-            self.rank, self.size, self.hosts, self.neighbours = rank, count, ["host"] * count, list(range(count))
-
-        def all_gather(self, value):
-            for boxes in mail:
-                boxes[self.rank].put(value)
-            return [box.get(timeout=20) for box in mail[self.rank]]
-
-    with ThreadPoolExecutor(count) as pool:
-        return [pool.submit(function, ThreadRanks(rank)) for rank in range(count)]
 
 
 def fail_at(monkeypatch, format, position):
     real = formats.WRITERS[format]
 
-    def write(draft):
-        real(draft)
-        if draft.position == position:
+    def write(file):
+        real(file)
+        if file.position == position:
             raise OSError(28, "No space left on device")
 
     monkeypatch.setitem(formats.WRITERS, format, write)
@@ -76,15 +59,33 @@ def fail_at(monkeypatch, format, position):
 def test_names_are_those_of_dlio(tmp_path):
     workload = workload_in(tmp_path / "100%d", format="tfrecord", num_subfolders_train=3, file_prefix="a%s")
     reports = []
-    written = generation.generate(workload, Ranks(), lambda *report: reports.append(report), print)
-    made = contents(tmp_path / "100%d")
+    written = generation.generate_dataset(workload, Ranks(), lambda *report: reports.append(report), print)
+    files_by_name = contents(tmp_path / "100%d")
     train = [f"train/{number % 3}/a%s_{number:02}_of_10.tfrecord" for number in range(10)]
-    assert made.keys() > {*train, "valid/a%s_1_of_2.tfrecord", "index/train/a%s_07_of_10.tfrecord.idx"}
-    assert len(made) == 25
-    assert reports[-1] == (12, 12, written) and written == sum(map(len, made.values())) - len(made[marker.NAME])
-    files = pickle.loads(pickle.dumps(find_node(workload, "train")))
+    assert files_by_name.keys() > {*train, "valid/a%s_1_of_2.tfrecord", "index/train/a%s_07_of_10.tfrecord.idx"}
+    assert len(files_by_name) == 25
+    assert reports[-1] == (12, 12, written) and written == sum(map(len, files_by_name.values())) - len(
+        files_by_name[MARKER_NAME]
+    )
+    files = pickle.loads(pickle.dumps(find_files(workload, "train")))
     assert list(files) == [f"{tmp_path}/100%d/{name}" for name in train]
     assert (files[-1], files[1:3], files.warning) == (list(files)[9], list(files)[1:3], None)
+
+
+@pytest.mark.parametrize(
+    ("format", "digest"),
+    [
+        ("npy", "d6bc91165c64"),
+        ("csv", "eeec43a8d862"),
+        ("tfrecord", "891ddeb02ab6"),
+        ("indexed_binary", "39f9f28bf38e"),
+        ("synthetic", "78aedb25004b"),
+    ],
+)
+def test_a_seed_gives_the_same_bytes_in_every_release(tmp_path, format, digest):
+    generate(workload_in(tmp_path, format=format, num_samples_per_file=2, record_length_bytes_stdev=99, seed=3))
+    files = sorted((name, data) for name, data in contents(tmp_path).items() if name != MARKER_NAME)
+    assert hashlib.sha256(b"".join(name.encode() + data for name, data in files)).hexdigest()[:12] == digest
 
 
 @pytest.mark.parametrize("format", sorted(formats.WRITERS))
@@ -94,7 +95,7 @@ def test_bytes_do_not_depend_on_ranks_threads_or_a_resume(tmp_path, monkeypatch,
 
     total = generate(workload("plain"))
     threaded = replace(workload("shared"), reader=Reader(write_threads=2))
-    shares = [one.result() for one in on_ranks(3, lambda ranks: generate(threaded, ranks))]
+    shares = [future.result() for future in run_on_threads(3, lambda ranks: generate(threaded, ranks))]
     assert sum(shares) == total and min(shares) > 0
 
     with monkeypatch.context() as patch, pytest.raises(UnstallError, match=r"img_04_of_10.*No space left"):
@@ -108,47 +109,48 @@ def test_bytes_do_not_depend_on_ranks_threads_or_a_resume(tmp_path, monkeypatch,
 @pytest.mark.parametrize("format", ["npz", "hdf5"])
 def test_processes_write_many_small_files_as_threads_do_and_stop_at_an_error(tmp_path, monkeypatch, format):
     def workload(name):
-        return workload_in(tmp_path / name, format=format, num_files_train=520)
+        return workload_in(tmp_path / name, format=format)
 
-    monkeypatch.setattr(writers, "_writers", lambda *_: 2)
+    monkeypatch.setattr(generation, "_count_writers", lambda *_: 2)
+    monkeypatch.setattr(generation, "_MIN_FILES_PER_PROCESS", 6)
     reports = []
-    written = generation.generate(workload("forked"), Ranks(), lambda *report: reports.append(report), print)
-    assert reports[-1] == (522, 522, written)
+    written = generation.generate_dataset(workload("forked"), Ranks(), lambda *report: reports.append(report), print)
+    assert reports[-1] == (12, 12, written)
     assert generate(replace(workload("threaded"), reader=Reader(write_threads=2))) == written
     assert contents(tmp_path / "forked") == contents(tmp_path / "threaded")
 
     fail_at(monkeypatch, format, 4)
-    with pytest.raises(UnstallError, match=r"img_004_of_520.*No space left"):
+    with pytest.raises(UnstallError, match=r"img_04_of_10.*No space left"):
         generate(workload("failed"))
-    assert not [name for name in contents(tmp_path / "failed") if "img_004" in name or name.endswith("part")]
+    assert not [name for name in contents(tmp_path / "failed") if "img_04" in name or name.endswith("part")]
     assert not multiprocessing.active_children()
 
 
 def test_a_writing_process_that_is_told_to_stop_leaves_the_data_unfinished(tmp_path, monkeypatch):
-    monkeypatch.setattr(writers, "_writers", lambda *_: 2)
-    monkeypatch.setattr(writers, "_FILES_WORTH_A_PROCESS", 1)
-    monkeypatch.setitem(
-        formats.WRITERS, "npz", lambda draft: draft.position == 3 and signal.raise_signal(signal.SIGTERM)
-    )
+    monkeypatch.setattr(generation, "_count_writers", lambda *_: 2)
+    monkeypatch.setattr(generation, "_MIN_FILES_PER_PROCESS", 1)
+    monkeypatch.setitem(formats.WRITERS, "npz", lambda file: file.position == 3 and signal.raise_signal(signal.SIGTERM))
     with pytest.raises(UnstallError, match="told to stop"):
         generate(workload_in(tmp_path))
-    assert not read_yaml(LocalStore(str(tmp_path))).finished
+    assert not load_marker(LocalStore(str(tmp_path))).finished
 
 
-def test_one_ranks_failure_ends_all_and_the_data_is_refused(tmp_path, monkeypatch):
+def test_a_failure_on_one_rank_ends_all_and_the_data_is_refused(tmp_path, monkeypatch):
     fail_at(monkeypatch, "npz", 5)
-    errors = [str(one.exception()) for one in on_ranks(2, lambda ranks: generate(workload_in(tmp_path), ranks))]
+    errors = [
+        str(future.exception()) for future in run_on_threads(2, lambda ranks: generate(workload_in(tmp_path), ranks))
+    ]
     assert all(error.startswith("Rank 1") and "img_05_of_10" in error for error in errors)
     with pytest.raises(UnstallError, match=r"did not finish.*generate_data=true"):
-        find_node(workload_in(tmp_path), "train")
+        find_files(workload_in(tmp_path), "train")
 
 
 def test_an_interrupt_stops_a_large_file_and_leaves_none_of_it(tmp_path, monkeypatch):
     started = threading.Event()
 
-    def endless(draft):
+    def endless(file):
         started.set()
-        for _ in draft.content.pieces(10**15):
+        for _ in file.content.pieces(10**15):
             pass
 
     def interrupt(*_):
@@ -157,8 +159,8 @@ def test_an_interrupt_stops_a_large_file_and_leaves_none_of_it(tmp_path, monkeyp
 
     monkeypatch.setitem(formats.WRITERS, "npz", endless)
     with pytest.raises(KeyboardInterrupt):
-        generation.generate(workload_in(tmp_path), Ranks(), interrupt, print)
-    assert list(contents(tmp_path)) == [marker.NAME]
+        generation.generate_dataset(workload_in(tmp_path), Ranks(), interrupt, print)
+    assert list(contents(tmp_path)) == [MARKER_NAME]
 
 
 def test_a_rerun_writes_only_what_is_missing(tmp_path):
@@ -177,9 +179,9 @@ def test_other_parameters_replace_only_unstalls_files(tmp_path):
     plant(tmp_path / "a", "train/notes.txt")
     for name in "ab":
         generate(workload_in(tmp_path / name, num_files_train=3))
-    found, fresh = contents(tmp_path / "a"), contents(tmp_path / "b")
-    del found[marker.NAME], fresh[marker.NAME]
-    assert found == {**fresh, "train/notes.txt": b"theirs"}
+    kept, fresh = contents(tmp_path / "a"), contents(tmp_path / "b")
+    del kept[MARKER_NAME], fresh[MARKER_NAME]
+    assert kept == {**fresh, "train/notes.txt": b"theirs"}
     assert {path.name for path in (tmp_path / "a").rglob("*") if path.is_dir()} == {"train", "valid"}
     assert generate(workload_in(tmp_path / "b", num_files_train=3, seed=11)) > 0
     assert not set(fresh.values()) & set(contents(tmp_path / "b").values())
@@ -188,13 +190,13 @@ def test_other_parameters_replace_only_unstalls_files(tmp_path):
 def test_someone_elses_files_are_refused_if_some_and_kept_if_all(tmp_path, capsys):
     workload = workload_in(tmp_path, num_files_train=2, num_files_eval=0)
     plant(tmp_path, "train/img_1_of_2.npz")
-    for attempt in (generation.check, generate):
+    for attempt in (generation.check_generation, generate):
         with pytest.raises(UnstallError, match=r"has 1 of the 2 files.*did not make .*img_1_of_2\.npz"):
             attempt(workload)
     plant(tmp_path, "train/img_0_of_2.npz")
     assert generate(workload) == 0
     assert "kept as they are" in capsys.readouterr().out
-    generation.remove(workload)
+    generation.remove_dataset(workload)
     assert contents(tmp_path) == {"train/img_0_of_2.npz": b"theirs", "train/img_1_of_2.npz": b"theirs"}
 
 
@@ -204,19 +206,19 @@ def test_a_file_written_over_ours_is_no_longer_ours(tmp_path):
     larger = workload_in(tmp_path, record_length_bytes=900)
     with pytest.raises(UnstallError, match=r"img_00_of_10\.npz was changed"):
         generate(larger)
-    assert "replaced or copied" in find_node(larger, "train").warning
-    generation.remove(workload_in(tmp_path))
+    assert "replaced or copied" in find_files(larger, "train").warning
+    generation.remove_dataset(workload_in(tmp_path))
     assert contents(tmp_path) == {"train/img_00_of_10.npz": b"theirs"}
 
 
 def test_an_old_file_moved_over_ours_is_not_ours_either(tmp_path):
     generate(workload_in(tmp_path))
     plant(tmp_path, "train/img_00_of_10.npz")
-    theirs, finished = tmp_path / "train/img_00_of_10.npz", (tmp_path / marker.NAME).stat().st_ctime
+    theirs, finished = tmp_path / "train/img_00_of_10.npz", (tmp_path / MARKER_NAME).stat().st_ctime
     os.utime(theirs, (1e9, 1e9))
-    while theirs.stat().st_ctime <= finished:  # the file system's clock moves in steps
+    while theirs.stat().st_ctime <= finished:  # The file system's clock moves in steps.
         os.utime(theirs, (1e9, 1e9))
-    generation.remove(workload_in(tmp_path))
+    generation.remove_dataset(workload_in(tmp_path))
     assert contents(tmp_path) == {"train/img_00_of_10.npz": b"theirs"}
 
 
@@ -225,7 +227,7 @@ def test_remove_leaves_folders_that_were_there(tmp_path):
     for name in ("old", "new"):
         workload = workload_in(tmp_path / name, format="tfrecord", num_subfolders_train=4)
         generate(workload)
-        generation.remove(workload)
+        generation.remove_dataset(workload)
     assert sorted(tmp_path.rglob("*")) == [tmp_path / "old", tmp_path / "old/valid"]
 
 
@@ -235,9 +237,9 @@ def test_too_little_disk_is_refused_but_replaced_files_count_as_free(tmp_path, m
     assert not (tmp_path / "data").exists()
     generate(workload_in(tmp_path))
     monkeypatch.setattr(LocalStore, "free_bytes", lambda _: 0)
-    generation.check(workload_in(tmp_path, seed=1))
+    generation.check_generation(workload_in(tmp_path, seed=1))
     with pytest.raises(UnstallError, match="needs about"):
-        generation.check(workload_in(tmp_path, num_files_train=11))
+        generation.check_generation(workload_in(tmp_path, num_files_train=11))
 
 
 @pytest.mark.parametrize(
@@ -250,22 +252,42 @@ def test_too_little_disk_is_refused_but_replaced_files_count_as_free(tmp_path, m
         ({"num_subfolders_train": 2}, "has 0 subfolders, but dataset.num_subfolders_train is 2"),
     ],
 )
-def test_data_that_is_not_the_workloads_is_refused(tmp_path, keys, message):
+def test_data_that_does_not_match_the_workload_is_refused(tmp_path, keys, message):
     generate(workload_in(tmp_path))
     with pytest.raises(UnstallError, match=message):
-        find_node(workload_in(tmp_path, **keys), "train")
+        find_files(workload_in(tmp_path, **keys), "train")
 
 
-@pytest.mark.parametrize("text", ["", "[]", '{"finished": true}', "[" * 100_000])
+def test_a_dataset_with_other_content_is_not_removed(tmp_path):
+    generate(workload_in(tmp_path))
+    generation.remove_dataset(workload_in(tmp_path, record_length_bytes=900))
+    assert len(contents(tmp_path)) == 13
+
+
+def test_a_compression_that_the_format_lacks_is_pointed_out(tmp_path, capsys):
+    generate(workload_in(tmp_path, compression="xz"))
+    assert capsys.readouterr().out == "The format npz has no xz compression, so the files are not compressed.\n"
+    assert generate(workload_in(tmp_path)) == 0
+
+
+def test_a_marker_of_another_version_is_refused(tmp_path):
+    generate(workload_in(tmp_path))
+    path = tmp_path / MARKER_NAME
+    path.write_text(path.read_text().replace('"version": 1', '"version": 2'))
+    with pytest.raises(UnstallError, match="another version of unstall"):
+        find_files(workload_in(tmp_path), "train")
+
+
+@pytest.mark.parametrize("text", ["", "[]", '{"finished": true}', "[" * 100_000], ids=len)
 def test_a_damaged_marker_is_named(tmp_path, text):
-    (tmp_path / marker.NAME).write_text(text)
+    (tmp_path / MARKER_NAME).write_text(text)
     with pytest.raises(UnstallError, match=r"unstall-dataset\.json is damaged"):
         generate(workload_in(tmp_path))
 
 
 def test_part_of_a_larger_dataset_is_used_with_a_warning(tmp_path):
     generate(workload_in(tmp_path))
-    files = find_node(workload_in(tmp_path, num_files_train=2, record_length_bytes=400.7), "train")
+    files = find_files(workload_in(tmp_path, num_files_train=2, record_length_bytes=400.7), "train")
     assert [os.path.basename(path) for path in files] == ["img_00_of_10.npz", "img_01_of_10.npz"]
     assert "has 10 npz files; only 2 are used" in files.warning
 
@@ -273,30 +295,31 @@ def test_part_of_a_larger_dataset_is_used_with_a_warning(tmp_path):
 def test_any_names_are_found_and_sorted_by_base_name(tmp_path):
     plant(tmp_path, "train/dog/é.JPEG", "train/dog/a.jpeg", "train/cat/b.jpeg", "train/cat/._b.jpeg", "train/cat/c.txt")
     workload = workload_in(tmp_path, format="jpeg", num_files_train=3, num_subfolders_train=2)
-    files = pickle.loads(pickle.dumps(find_node(workload, "train")))
+    files = pickle.loads(pickle.dumps(find_files(workload, "train")))
     assert list(files) == [f"{tmp_path}/train/{name}" for name in ("dog/a.jpeg", "cat/b.jpeg", "dog/é.JPEG")]
     with pytest.raises(UnstallError, match=r"has 2 subfolders.*Set it to 2"):
-        find_node(workload_in(tmp_path, format="jpeg"), "train")
+        find_files(workload_in(tmp_path, format="jpeg"), "train")
     with pytest.raises(UnstallError, match=r"valid has 0 jpeg files.*generate_data=true"):
-        find_node(workload, "valid")
+        find_files(workload, "valid")
 
 
 def test_skip_listing_checks_some_names_and_keeps_none(tmp_path):
     workload = workload_in(tmp_path, num_files_train=10**6, skip_listing=True, listing_validation_interval=400_000)
     plant(tmp_path, *(f"train/img_{number:07}_of_1000000.npz" for number in (0, 800_000, 999_999)))
     with pytest.raises(UnstallError, match=r"img_0400000_of_1000000\.npz is missing"):
-        find_node(workload, "train")
+        find_files(workload, "train")
     plant(tmp_path, "train/img_0400000_of_1000000.npz")
-    files = find_node(workload, "train")
+    files = find_files(workload, "train")
     assert len(files) == 10**6 and files[123].endswith("img_0000123_of_1000000.npz")
     assert len(pickle.dumps(files)) < 1000
 
 
+@pytest.mark.slow
 def test_a_bucket_is_resumed_and_replaced_like_a_folder(s3):
     workload = replace(workload_in("folder", num_files_train=3, num_files_eval=0, num_subfolders_train=2), storage=s3)
     total = generate(workload)
-    files = find_node(workload, "train")
-    files.store.remove(files[1])
+    files = find_files(workload, "train")
+    files.store.remove([files[1]])
     assert (generate(workload), generate(workload)) == (total / 3, 0)
     generate(replace(workload_in("folder", num_files_train=1, num_files_eval=0), storage=s3))
-    assert files.store.names(files.store.path("train")) == ["img_0_of_1.npz"]
+    assert list(files.store.list_folder(files.store.path("train"))) == ["img_0_of_1.npz"]

@@ -1,4 +1,4 @@
-"""Each format against its own library, in both directions."""
+"""Check each format's writer and reader against the format's own library."""
 
 import bz2
 import csv
@@ -22,26 +22,14 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from PIL import Image
 
 from unstall.common.errors import UnstallError, UsageError
-from unstall.emulate.config.editing import find_node
-from unstall.emulate.config.workload import (
-    Column,
-    Dataset,
-    Hdf5,
-    Parquet,
-    Reader,
-    Storage,
-    StorageOptions,
-    Workflow,
-    Workload,
-)
-from unstall.emulate.data import formats, generation, needs, reading, sizes
-from unstall.emulate.data.access import Access
-from unstall.emulate.data.formats.base import Context
-from unstall.emulate.data.layout import sample_bytes
+from unstall.emulate.config.workload import Column, Dataset, Hdf5, Parquet, Reader, Storage, StorageOptions, Workload
+from unstall.emulate.data import formats, generation, layout, reading
+from unstall.emulate.data.formats.base import ReadContext
+from unstall.emulate.data.listing import find_files
 from unstall.emulate.ranks import Ranks
 
 FORMATS = ["npz", "npy", "hdf5", "jpeg", "png", "csv", "tfrecord", "indexed_binary", "mmap_indexed_binary", "parquet"]
-both_ways = pytest.mark.parametrize("decode", [False, True])
+with_and_without_decoding = pytest.mark.parametrize("decode", [False, True])
 
 
 def workload_in(folder, format, **keys):
@@ -53,8 +41,8 @@ def workload_in(folder, format, **keys):
 
 def generated(folder, format, storage=None, **keys):
     workload = replace(workload_in(folder, format, **keys), storage=storage or Storage())
-    generation.generate(workload, Ranks(), lambda *_: None, print)
-    return workload, find_node(workload, "train")
+    generation.generate_dataset(workload, Ranks(), lambda *_: None, print)
+    return workload, find_files(workload, "train")
 
 
 def reading_with(workload, **keys):
@@ -62,7 +50,7 @@ def reading_with(workload, **keys):
 
 
 def read(workload, files, samples, decode=True):
-    reader = reading.reader_for(workload, files, decode=decode)
+    reader = reading.create_reader(workload, files, decode=decode)
     try:
         return reader.read(samples)
     finally:
@@ -70,18 +58,18 @@ def read(workload, files, samples, decode=True):
 
 
 def decoded(workload, files):
-    """The samples of the first file, as unstall's reader has them before it drops them."""
-    context = Context(workload, files, Access(files.store, workload.reader), True)
-    file = formats.opener(workload.dataset)(context, 0, context.access.open(files[0]))
-    samples = [np.array(file.read(row)).ravel().tolist() for row in range(context.per_file)]
+    """Return the samples of the first file, as unstall's reader decodes them."""
+    context = ReadContext(workload, files, decode=True)
+    file = formats.get_opener(workload.dataset)(context, 0, context.access.open(files[0]))
+    samples = [np.array(file.read(row)).ravel().tolist() for row in range(context.samples_per_file)]
     file.close()
     return samples
 
 
 def example_class():
-    """tf.train.Example, as far as these files use it."""
+    """Build the part of tf.train.Example that these files use."""
     file = descriptor_pb2.FileDescriptorProto(name="example.proto", syntax="proto3")
-    layout = {
+    messages = {
         "Bytes": [("value", 1, 12, 3)],
         "Ints": [("value", 1, 3, 3)],
         "Feature": [("bytes_list", 1, "Bytes", 1), ("int64_list", 3, "Ints", 1)],
@@ -89,7 +77,7 @@ def example_class():
         "Features": [("feature", 1, "Entry", 3)],
         "Example": [("features", 1, "Features", 1)],
     }
-    for name, fields in layout.items():
+    for name, fields in messages.items():
         message = file.message_type.add(name=name)
         for field, number, kind, label in fields:
             typed = {"type": 11, "type_name": kind} if isinstance(kind, str) else {"type": kind}
@@ -110,13 +98,13 @@ def tfrecord_samples(path):
         offset, length = map(int, line.split())
         payload, head = data[offset + 12 : offset + length - 4], struct.pack("<Q", length - 16)
         assert data[offset : offset + length] == head + masked_crc(head) + payload + masked_crc(payload)
-        features = {one.key: one.value for one in example_class().FromString(payload).features.feature}
+        features = {entry.key: entry.value for entry in example_class().FromString(payload).features.feature}
         (image,) = features["image"].bytes_list.value
         assert features["size"].int64_list.value == [len(image)]
         yield list(image)
 
 
-def by_its_library(format, path):
+def read_with_library(format, path):
     if format in ("npz", "npy"):
         return np.moveaxis(np.load(path)["x"] if format == "npz" else np.load(path), -1, 0)
     if format == "hdf5":
@@ -138,11 +126,11 @@ def by_its_library(format, path):
 @pytest.mark.parametrize("format", FORMATS)
 def test_the_formats_library_and_our_reader_see_the_same_samples(tmp_path, format):
     workload, files = generated(tmp_path, format)
-    samples = [np.ravel(sample).tolist() for sample in by_its_library(format, files[0])]
+    samples = [np.ravel(sample).tolist() for sample in read_with_library(format, files[0])]
     assert np.shape(samples) == (3, 10_000)
     assert format == "parquet" or decoded(workload, files) == samples
     on_disk = sum(path.stat().st_size for path in tmp_path.rglob("img*"))
-    assert sizes.dataset_bytes(workload.dataset, "train") == pytest.approx(on_disk, rel=0.1)
+    assert layout.split_bytes(workload.dataset, "train") == pytest.approx(on_disk, rel=0.1)
 
 
 @pytest.mark.parametrize("format", FORMATS)
@@ -161,27 +149,27 @@ def test_compressibility_is_the_part_that_is_zeros(tmp_path):
 
 def test_shapes_with_a_spread_are_those_of_dlio(tmp_path):
     workload, files = generated(tmp_path, "npz", num_files_eval=1, record_length_bytes_stdev=3000)
-    archives = [np.load(path) for path in (*files, *find_node(workload, "valid"))]
-    assert [one["x"].shape for one in archives] == [(119, 110, 3), (76, 99, 3), (109, 89, 3)]
+    archives = [np.load(path) for path in (*files, *find_files(workload, "valid"))]
+    assert [archive["x"].shape for archive in archives] == [(119, 110, 3), (76, 99, 3), (109, 89, 3)]
     assert (archives[0]["y"].tolist(), archives[0]["y"].dtype) == ([0, 0, 0], np.int64)
 
 
 @pytest.mark.parametrize("format", ["npy", "npz", "hdf5", "tfrecord", "indexed_binary", "csv"])
 def test_a_sample_of_many_pieces_is_streamed(tmp_path, format, monkeypatch):
-    monkeypatch.setattr("unstall.emulate.data.content.PIECE", 1024)
-    monkeypatch.setattr("unstall.emulate.data.formats.hdf5.PIECE", 256)
+    monkeypatch.setattr("unstall.emulate.data.formats.base.PIECE_BYTES", 1024)
+    monkeypatch.setattr("unstall.emulate.data.formats.hdf5._SLAB_BYTES", 1024)
     workload, files = generated(tmp_path, format, record_dims=(7, 30, 11), record_element_type="int16")
-    samples = [np.ravel(sample).tolist() for sample in by_its_library(format, files[0])]
+    samples = [np.ravel(sample).tolist() for sample in read_with_library(format, files[0])]
     assert np.shape(samples) == (3, 2310 * (2 if format in ("tfrecord", "indexed_binary") else 1))
     assert np.count_nonzero(samples) > 0.98 * np.size(samples)
     assert decoded(workload, files) == samples
-    assert sample_bytes(workload.dataset) == 4620
+    assert layout.sample_bytes(workload.dataset) == 4620
 
 
 def test_hdf5_has_the_layout_that_is_asked_for(tmp_path):
-    layout = Hdf5(num_dset_per_record=2, chunk_dims=(2, 4, 5), max_shape=(None, 20))
+    options = Hdf5(num_dset_per_record=2, chunk_dims=(2, 4, 5), max_shape=(None, 20))
     workload, files = generated(
-        tmp_path, "hdf5", record_dims=(2, 8, 10), record_element_type="float32", hdf5=layout, compression="gzip"
+        tmp_path, "hdf5", record_dims=(2, 8, 10), record_element_type="float32", hdf5=options, compression="gzip"
     )
     with h5py.File(files[0]) as file:
         second = file["records_1"]
@@ -190,7 +178,7 @@ def test_hdf5_has_the_layout_that_is_asked_for(tmp_path):
         assert (second.dtype, second.compression, second.compression_opts) == (np.float32, "gzip", 4)
         assert second[:].tobytes() != file["records_0"][:].tobytes()
     assert read(workload, files, [0], decode=False) == read(workload, files, [0]) > 2 * 640
-    assert reading.amplification(workload) == 2
+    assert reading.read_amplification(workload) == 2
 
 
 @pytest.mark.parametrize(
@@ -212,7 +200,7 @@ def test_compressed_csv(tmp_path, compression, ending, unpack):
 def test_compressed_npz(tmp_path):
     workload, files = generated(tmp_path, "npz", compression="zip", compressibility=0.5)
     assert os.path.getsize(files[0]) < 17_000
-    assert decoded(workload, files) == by_its_library("npz", files[0]).reshape(3, -1).tolist()
+    assert decoded(workload, files) == read_with_library("npz", files[0]).reshape(3, -1).tolist()
 
 
 PLANTED = np.arange(12, dtype=np.uint8).reshape(3, 2, 2)
@@ -261,7 +249,7 @@ def test_files_from_elsewhere_are_read(tmp_path, format, plant):
     (tmp_path / "train").mkdir()
     plant(tmp_path / "train" / f"theirs.{format}")
     workload = workload_in(tmp_path, format, num_files_train=1)
-    files = find_node(workload, "train")
+    files = find_files(workload, "train")
     assert decoded(workload, files) == PLANTED.reshape(3, 4).tolist()
     assert read(workload, files, range(3), decode=False) == read(workload, files, range(3))
     more = replace(workload, dataset=replace(workload.dataset, num_samples_per_file=5))
@@ -269,7 +257,7 @@ def test_files_from_elsewhere_are_read(tmp_path, format, plant):
         read(more, files, [4])
 
 
-@both_ways
+@with_and_without_decoding
 def test_parquet_columns_and_their_selection(tmp_path, decode):
     kinds = {"float32": 2000, "int64": 1, "string": 9, "binary": 5, "bool": 1, "list": 1, "uint16": 3, "float16": 1}
     columns = tuple(Column(name=f"a.{kind}", dtype=kind, size=size) for kind, size in kinds.items())
@@ -280,7 +268,7 @@ def test_parquet_columns_and_their_selection(tmp_path, decode):
     assert table.schema.types[:3] == [pa.list_(pa.float32(), 2000), pa.int64(), pa.string()]
     assert {len(text) for text in table["a.string"].to_pylist()} == {9}
     assert [footer.row_group(group).num_rows for group in range(3)] == [40, 40, 20]
-    assert sample_bytes(workload.dataset) == 8035
+    assert layout.sample_bytes(workload.dataset) == 8035
 
     def bytes_of_second_group(workload):
         return read(workload, files, range(80), decode) - read(workload, files, range(40), decode)
@@ -297,7 +285,7 @@ def test_parquet_columns_and_their_selection(tmp_path, decode):
         bytes_of_second_group(replace(workload, storage=Storage(storage_options=StorageOptions(columns=("other",)))))
 
 
-@both_ways
+@with_and_without_decoding
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_missing_cut_or_foreign_file_is_named(tmp_path, format, decode):
     workload, files = generated(tmp_path, format)
@@ -320,21 +308,28 @@ def test_decoding_finds_a_flipped_bit(tmp_path, format):
         read(workload, files, [0])
 
 
-@both_ways
+@with_and_without_decoding
 def test_bytes_read_follow_read_type_and_match_the_amplification(tmp_path, decode):
     workload, files = generated(tmp_path, "npy")
     once, kept = 2 * os.path.getsize(files[0]), reading_with(workload, read_type="memory")
-    assert (read(workload, files, range(6), decode), reading.amplification(workload)) == (3 * once, 3)
-    assert (read(kept, files, range(6), decode), reading.amplification(kept)) == (once, 1)
+    assert (read(workload, files, range(6), decode), reading.read_amplification(workload)) == (3 * once, 3)
+    assert (read(kept, files, range(6), decode), reading.read_amplification(kept)) == (once, 1)
     assert read(kept, files, [0, 3, 1, 4, 2, 5], decode) == 3 * once
-    assert reading.amplification(reading_with(kept, sample_shuffle="seed")) == 3
+    assert reading.read_amplification(reading_with(kept, sample_shuffle="seed")) == 3
+
+
+def test_a_mapped_file_is_refused_with_direct_io(tmp_path):
+    workload, files = generated(tmp_path, "mmap_indexed_binary")
+    assert read(workload, files, range(3)) == 3 * (10_000 + 16)
+    with pytest.raises(UsageError, match="Use indexed_binary"):
+        read(reading_with(workload, odirect=True), files, [0])
 
 
 def test_memory_keeps_files_open_within_the_descriptor_limit(tmp_path, monkeypatch):
     workload, files = generated(tmp_path, "indexed_binary", num_files_train=9, record_length_bytes=100)
     monkeypatch.setattr("resource.getrlimit", lambda _: (20, 20))
     before = len(os.listdir("/dev/fd"))
-    reader = reading.reader_for(reading_with(workload, read_type="memory"), files, decode=False)
+    reader = reading.create_reader(reading_with(workload, read_type="memory"), files, decode=False)
     assert [reader.read(range(27)), reader.read(range(27))] == [27 * 116, 27 * 100]
     assert len(os.listdir("/dev/fd")) == before + 5
     reader.close()
@@ -343,7 +338,7 @@ def test_memory_keeps_files_open_within_the_descriptor_limit(tmp_path, monkeypat
 
 @pytest.fixture
 def reads(monkeypatch):
-    """The size that each read call asks for, and whether its file is open for direct I/O."""
+    """Collect the size that each read call asks for, and whether its file is open for direct I/O."""
     calls = []
     for name in ("readv", "preadv"):
 
@@ -355,7 +350,7 @@ def reads(monkeypatch):
     return calls
 
 
-@both_ways
+@with_and_without_decoding
 def test_transfer_size_bounds_each_read(tmp_path, reads, decode):
     workload, files = generated(tmp_path, "npz", num_samples_per_file=1, record_length_bytes=3_000_000)
     size = os.path.getsize(files[0])
@@ -379,12 +374,12 @@ def test_direct_io(tmp_path, reads, format):
     except (OSError, AttributeError):
         pytest.skip("the temporary folder has no direct I/O")
     direct = reading_with(workload, odirect=True, transfer_size=5000)
-    assert decoded(direct, files) == [np.ravel(sample).tolist() for sample in by_its_library(format, files[0])]
+    assert decoded(direct, files) == [np.ravel(sample).tolist() for sample in read_with_library(format, files[0])]
     assert read(direct, files, range(6), decode=False) >= 60_000
     assert set(reads) <= {(4096, True), (8192, True)}
 
 
-@both_ways
+@with_and_without_decoding
 def test_a_file_system_without_direct_io_is_explained(tmp_path, monkeypatch, decode):
     workload, files = generated(tmp_path, "npy")
 
@@ -396,14 +391,15 @@ def test_a_file_system_without_direct_io_is_explained(tmp_path, monkeypatch, dec
         read(reading_with(workload, odirect=True), files, [0], decode)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("format", ["npz", "hdf5", "jpeg", "tfrecord", "indexed_binary", "parquet"])
 def test_a_bucket_holds_the_same_samples_as_a_folder(tmp_path, s3, format):
     local, remote = generated(tmp_path, format), generated(f"formats/{format}", format, s3)
     assert remote[1][0] == f"s3://bucket/formats/{format}/train/img_0_of_2.{format}"
     assert format == "parquet" or decoded(*remote) == decoded(*local)
     assert read(*remote, [3], decode=False) == pytest.approx(read(*local, [3], decode=False), abs=64)
-    generation.remove(remote[0])
-    assert remote[1].store.names(remote[1].store.root) == []
+    generation.remove_dataset(remote[0])
+    assert list(remote[1].store.list_folder(remote[1].store.root)) == []
     with pytest.raises(UnstallError, match="img_0_of_2"):
         read(*remote, [0])
 
@@ -412,6 +408,11 @@ def test_a_bucket_holds_the_same_samples_as_a_folder(tmp_path, s3, format):
     ("format", "keys", "message"),
     [
         ("npz", {"record_element_type": "text"}, "record_element_type"),
+        ("npz", {"num_subfolders_eval": 10**7}, "1,000,000 subfolders"),
+        ("npz", {"record_dims": (4, 0)}, "sizes of at least 1"),
+        ("npz", {"compressibility": 1.5}, "fraction from 0 to 1"),
+        ("npz", {"compression": "zip", "compression_level": 10}, "level from 0 to 9"),
+        ("parquet", {"parquet": Parquet(row_group_size=0)}, "must be at least 1"),
         ("npz", {"file_prefix": "../up"}, "file_prefix"),
         ("npz", {"num_files_train": 10**12}, "500,000,000 files"),
         ("npz", {"record_dims": (4,), "record_length_bytes_stdev": 1}, "exact shape"),
@@ -426,13 +427,4 @@ def test_a_bucket_holds_the_same_samples_as_a_folder(tmp_path, s3, format):
 )
 def test_what_a_format_cannot_hold_is_refused(tmp_path, format, keys, message):
     with pytest.raises(UsageError, match=message):
-        generation.check(workload_in(tmp_path, format, **keys))
-
-
-def test_only_libraries_that_will_be_used_are_needed():
-    jpeg = workload_in("s3://bucket/data", "jpeg")
-    assert needs(jpeg) == [("PIL", "formats"), ("s3fs", "s3")]
-    assert needs(reading_with(jpeg, data_loader="builtin")) == [("s3fs", "s3")]
-    assert needs(workload_in("data", "npz")) == needs(workload_in("data", "tfrecord")) == []
-    generating = replace(workload_in("data", "tfrecord"), workflow=Workflow(generate_data=True))
-    assert needs(generating) == [("google_crc32c", "formats")]
+        generation.check_generation(workload_in(tmp_path, format, **keys))

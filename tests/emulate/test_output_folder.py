@@ -8,8 +8,8 @@ import pytest
 from support import TESTS
 
 from unstall.common.errors import UsageError
-from unstall.emulate import folder
 from unstall.emulate.config.compose import compose
+from unstall.emulate.outputs.folder import create_output_folder
 
 STORED = TESTS / "fixtures" / "emulation-1"
 
@@ -18,7 +18,7 @@ def create(place, *keys, force=False):
     now = datetime(2026, 1, 1)
     composed = compose([f"hydra.run.dir={place}", *(f"++workload.{key}" for key in keys)], now=now)
     with ExitStack() as stack:
-        return folder.create(composed, ["unstall", "emulate"], now, stack, force=force)
+        return create_output_folder(composed, ["unstall", "emulate"], now, stack, force=force)
 
 
 def test_generating_over_a_run_leaves_no_results_beside_another_configuration(tmp_path):

@@ -1,10 +1,10 @@
+"""DLIO's formulas, result files, log, trace and text report, from epochs with planted times."""
+
 import json
 import os
 import pickle
 import re
 import shutil
-import threading
-import time
 import tracemalloc
 from array import array
 from concurrent.futures import ThreadPoolExecutor
@@ -12,30 +12,24 @@ from dataclasses import replace
 from datetime import datetime
 
 import pytest
+from emulating import run_on_threads
+from support import wait_until
 
 from unstall.common.errors import RunFileError, UnstallError, UsageError
 from unstall.emulate.config.workload import Dataset, Excluded, Model, Output, Reader, Workflow, Workload
-from unstall.emulate.outputs import figures, iostat, json_file, names, settings, stored, summary, trace
-from unstall.emulate.outputs.documents import Host
+from unstall.emulate.outputs import documents, files, iostat, metrics, stored, trace
 from unstall.emulate.outputs.files import Log
 from unstall.emulate.outputs.metrics import GB, MB, Block, CheckpointTransfer, Epoch, Rates
-from unstall.emulate.outputs.postprocess import is_our_report, write_report
+from unstall.emulate.outputs.postprocess import is_own_report, write_report
 from unstall.emulate.outputs.results import Results
-from unstall.emulate.ranks import Ranks
-from unstall.runfile.ownership import is_ours
+from unstall.emulate.schedule import CheckpointId
 
 START = datetime(2026, 3, 4, 10, 0, 0).timestamp()
 TIMESTAMP = r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d\.\d{6}"
 CONFIG = "workload:\n  model: {name: tiny}\n  reader: {batch_size: 4, batch_size_eval: 2}\n"
 
 
-@pytest.fixture(autouse=True)
-def plain_environment(monkeypatch):
-    monkeypatch.delenv("DLIO_LOG_LEVEL", raising=False)
-    monkeypatch.delenv("DFTRACER_ENABLE", raising=False)
-
-
-def workload(steps=5, ranks=1, first=1, last=0):
+def make_workload(steps=5, ranks=1, first=1, last=0):
     return Workload(
         model=Model(name="tiny"),
         dataset=Dataset(num_files_train=4 * steps * ranks, num_files_eval=2 * 3 * ranks, record_length_bytes=MB / 2),
@@ -44,78 +38,63 @@ def workload(steps=5, ranks=1, first=1, last=0):
     )
 
 
-def block(loads, compute=0.75, start=START, barriers=0.0, first_step=0):
+def make_block(loads, compute=0.75, start=START, barriers=0.0, first_step=0):
     proc = [load + compute for load in loads]
     return Block(
         start=start,
         seconds=sum(proc) + barriers,
         first_step=first_step,
-        began=[sum(proc[:at]) for at in range(len(proc))],
+        step_offsets=[sum(proc[:step]) for step in range(len(proc))],
         load=array("d", loads),
         compute=[compute] * len(loads),
         proc=proc,
     )
 
 
-def epoch(number=1, rank=0, compute=0.75):
-    """Five steps in 7 s, of which the first takes 3 s; a checkpoint; and three evaluation steps in 4 s."""
+def make_epoch(number=1, rank=0, compute=0.75):
+    """Build five steps in 7 s, of which the first takes 3 s, a checkpoint, and three evaluation steps in 4 s."""
     start = START + 20 * (number - 1)
     return Epoch(
         number=number,
         start=start,
         seconds=9,
         end=start + 13,
-        blocks=(block([3 - compute] + [1 - compute] * 4, compute, start),),
+        blocks=(make_block([3 - compute] + [1 - compute] * 4, compute, start),),
         saves=(CheckpointTransfer(number=1, start=start + 7, seconds=1.0 + rank, bytes=GB * (3 - 2 * rank)),),
-        evaluation=block([1.5, 0.5, 0.5], 0.5, start + 9),
+        evaluation=make_block([1.5, 0.5, 0.5], 0.5, start + 9),
         read_bytes=70 * MB,
     )
 
 
 def follow(results, epochs):
-    for one in epochs:
-        results.epoch_started(one.number)
-        for number, steps in enumerate(one.blocks, 1):
-            results.block_started(one.number, number)
-            results.block_ended(one.number, number, steps)
-        for kind, transfers in (("save", one.saves), ("load", one.loads)):
+    """Tell `results` of the epochs in the order in which the training loop would."""
+    for epoch in epochs:
+        results.epoch_started(epoch.number)
+        for number, block in enumerate(epoch.blocks, 1):
+            results.block_started(number)
+            results.block_ended(epoch.number, number, block)
+        for direction, transfers in (("save", epoch.saves), ("load", epoch.loads)):
             for transfer in transfers:
-                results.transfer_started(kind, one.number, 5, transfer.number)
-                results.transfer_ended(kind, one.number, 5, transfer)
-        if one.blocks:
-            results.training_ended(one.number, sum(len(steps.proc) for steps in one.blocks), one.seconds)
-        if one.evaluation:
-            results.evaluation_started(one.number)
-            results.evaluation_ended(one.number, one.evaluation)
-        results.epoch_ended(one)
+                results.transfer_started(direction, CheckpointId(epoch.number, 5), transfer.number)
+                results.transfer_ended(direction, CheckpointId(epoch.number, 5), transfer)
+        if epoch.blocks:
+            results.training_ended(epoch.number, sum(len(block.proc) for block in epoch.blocks), epoch.seconds)
+        if epoch.evaluation:
+            results.evaluation_started()
+            results.evaluation_ended(epoch.number, epoch.evaluation)
+        results.epoch_ended(epoch)
     return results.finish()
 
 
-class Threads(Ranks):
-    """Ranks that are threads, each on a host of its own."""
+def run(folder, workload, *epochs_by_rank, checkpoint_bytes=None):
+    """Give each rank its epochs, and return each rank's result."""
 
-    def __init__(self, rank, meeting, posted):
-        self.rank, self.size, self._meeting, self._posted = rank, meeting.parties, meeting, posted
-        self.hosts = [f"host{one}" for one in range(self.size)]
+    def run_rank(ranks):
+        log = Log(folder / "dlio.log", ranks.rank)
+        return follow(Results(workload, ranks, folder, log, checkpoint_bytes), epochs_by_rank[ranks.rank])
 
-    def all_gather(self, value):
-        self._posted[self.rank] = pickle.dumps(value)
-        assert len(self._posted[self.rank]) < 2000
-        self._meeting.wait(30)
-        values = [pickle.loads(self._posted[rank]) for rank in range(self.size)]
-        self._meeting.wait(30)
-        return values
-
-
-def run(folder, asked, *epochs_of_ranks, **options):
-    meeting, posted = threading.Barrier(len(epochs_of_ranks)), {}
-
-    def one(rank):
-        log = Log(folder / "dlio.log", rank)
-        return follow(Results(asked, Threads(rank, meeting, posted), folder, log, 99, **options), epochs_of_ranks[rank])
-
-    with ThreadPoolExecutor(meeting.parties) as pool:
-        return list(pool.map(one, range(meeting.parties)))
+    hosts = [f"host{rank}" for rank in range(len(epochs_by_rank))]
+    return [future.result() for future in run_on_threads(len(hosts), run_rank, hosts)]
 
 
 def read(path):
@@ -131,9 +110,9 @@ def logged(folder):
 
 @pytest.fixture
 def folder(tmp_path):
-    """Two ranks. In the first epoch they are busy 75% and 25% of the time, and in the second 100%."""
-    job = [[epoch(1, rank, 0.75 - rank / 2), epoch(2, rank, 1)] for rank in range(2)]
-    first, second = run(tmp_path, workload(ranks=2), *job, checkpoint_bytes=4 * GB)
+    """Write the results of two ranks, which are busy 75% and 25% of the first epoch, and all of the second."""
+    job = [[make_epoch(1, rank, 0.75 - rank / 2), make_epoch(2, rank, 1)] for rank in range(2)]
+    first, second = run(tmp_path, make_workload(ranks=2), *job, checkpoint_bytes=4 * GB)
     assert first == second
     (tmp_path / "dlio_config").mkdir()
     (tmp_path / "dlio_config" / "config.yaml").write_text(CONFIG)
@@ -145,31 +124,33 @@ def folder(tmp_path):
     [(0, 0, 3.75, 10, 5), (1, 0, 3, 7, 4), (2, 0, 2.25, 6, 3), (1, 1, 2.25, 5, 3), (4, 0, 0.75, 4, 1)],
 )
 def test_excluded_steps_leave_both_sides_and_barriers_stay(first, last, compute, seconds, steps):
-    planted = block([2.25, 0.25, 0.25, 0.25, 1.25], barriers=2)
-    found = figures.of_training(planted, workload(first=first, last=last), 1)
-    assert (found.utilisation, found.samples_per_second) == pytest.approx((compute / seconds, steps * 4 / seconds))
+    planted = make_block([2.25, 0.25, 0.25, 0.25, 1.25], barriers=2)
+    result = metrics.training_rates(planted, make_workload(first=first, last=last), 1)
+    assert (result.utilisation, result.samples_per_second) == pytest.approx((compute / seconds, steps * 4 / seconds))
 
 
 @pytest.mark.parametrize(("steps", "first", "last"), [(1, 1, 0), (0, 0, 0), (3, 2, 2), (2, 9, 0), (2, 0, 9)])
 def test_a_block_without_an_included_step_has_no_figures(steps, first, last):
-    assert figures.of_training(block([1] * steps, barriers=1), workload(steps, 1, first, last), 1) == Rates()
+    assert (
+        metrics.training_rates(make_block([1] * steps, barriers=1), make_workload(steps, 1, first, last), 1) == Rates()
+    )
 
 
 def test_no_computation_is_a_measured_zero():
-    assert figures.of_training(block([1] * 5, compute=0), workload(), 1) == Rates(0, 4)
+    assert metrics.training_rates(make_block([1] * 5, compute=0), make_workload(), 1) == Rates(0, 4)
 
 
 def test_blocks_are_weighted_by_their_steps():
-    blocks = block([0.25] * 6), block([2.25] * 2, first_step=6), block([9], first_step=8)
+    blocks = make_block([0.25] * 6), make_block([2.25] * 2, first_step=6), make_block([9], first_step=8)
     # Positions count within a block, so none of these reaches the excluded end of nine planned steps.
-    found = figures.of_epoch(replace(epoch(), blocks=blocks), workload(9, last=1), 1)
-    assert found.utilisation == pytest.approx((6 * 0.75 + 2 * 0.25) / 8)
-    assert found.samples_per_second == pytest.approx((6 * 4 + 2 * 4 / 3) / 8)
+    result = metrics.epoch_rates(replace(make_epoch(), blocks=blocks), make_workload(9, last=1), 1)
+    assert result.utilisation == pytest.approx((6 * 0.75 + 2 * 0.25) / 8)
+    assert result.samples_per_second == pytest.approx((6 * 4 + 2 * 4 / 3) / 8)
 
 
 def test_the_summary_combines_the_ranks(folder):
-    found = read(folder / "summary.json")
-    assert found["metric"] == (
+    result = read(folder / "summary.json")
+    assert result["metric"] == (
         {
             "train_au_percentage": [50, 100],
             "train_au_mean_percentage": 75,
@@ -198,10 +179,10 @@ def test_the_summary_combines_the_ranks(folder):
             "checkpoint_size_GB": 4,
         }
     )
-    assert [found[key] for key in ("num_accelerators", "num_hosts", "epochs", "num_files_train")] == [2, 2, 2, 40]
-    assert found["data_size_per_host_GB"] == 10 * MB / GB
-    assert found["host_cpu_count"] == [os.cpu_count()] * 2
-    assert re.fullmatch(TIMESTAMP, found["end"])
+    assert [result[key] for key in ("num_accelerators", "num_hosts", "epochs", "num_files_train")] == [2, 2, 2, 40]
+    assert result["data_size_per_host_GB"] == 10 * MB / GB
+    assert result["host_cpu_count"] == [os.cpu_count()] * 2
+    assert re.fullmatch(TIMESTAMP, result["end"])
 
 
 def test_each_rank_has_its_own_times(folder):
@@ -216,8 +197,11 @@ def test_each_rank_has_its_own_times(folder):
     assert steps["1"]["load"] == {"block1": [2.75, 0.75, 0.75, 0.75, 0.75], "eval": [1.5, 0.5, 0.5]}
     assert steps["1"]["au"] == {"block1": 25, "eval": 50}
     assert steps["1"]["throughput"] == {"block1": 4, "eval": 1.5}
-    assert {path.name for path in folder.iterdir() if not is_ours(path.name)} == {"dlio.log", "dlio_config"}
-    assert not any(map(is_ours, ["my_output.json", "0_output.json.bak", "summary.json\n", "trace.pfw"]))
+    assert {path.name for path in folder.iterdir() if not files.is_result_name(path.name)} == {
+        "dlio.log",
+        "dlio_config",
+    }
+    assert not any(map(files.is_result_name, ["my_output.json", "0_output.json.bak", "summary.json\n", "trace.pfw"]))
 
 
 def test_the_log_has_the_lines_that_scripts_match_once(folder):
@@ -225,6 +209,8 @@ def test_the_log_has_the_lines_that_scripts_match_once(folder):
         "Starting epoch 1: 5 steps expected",
         "Epoch 1 - Block 1 [Training] Accelerator Utilization [AU] (%): 75.0000",
         "Epoch 1 - Block 1 [Training] Throughput (samples/second): 8.0000",
+        "Epoch 1 - Block 1 [Training] Computation time per step (second): 0.7500+/-0.0000 (set value: 0)",
+        "Starting saving checkpoint 1 after total step 5 for epoch 1",
         "Finished saving checkpoint 1 for epoch 1 in 1.0000 s; Throughput: 4.0000 GB/s",
         "Ending epoch 1 - 5 steps completed in 9.00 s",
         "Epoch 2 [Eval] Accelerator Utilization [AU] (%): 50.0000",
@@ -239,17 +225,23 @@ def test_the_log_has_the_lines_that_scripts_match_once(folder):
 
 
 def test_the_result_is_in_our_own_units(tmp_path):
-    shaped = replace(workload(), dataset=replace(workload().dataset, record_dims=(9, 11)))
-    (found,) = run(tmp_path, shaped, [epoch(compute=0.9375)])
-    assert (found.utilisation, found.required_utilisation, found.samples_per_second) == (0.9375, 0.9, 4)
-    assert (found.bytes_per_second, found.read_bytes_per_second) == (4 * 99, 10 * MB)
-    assert (found.checkpoint_bytes, found.save_bytes_per_second, found.load_bytes_per_second) == (3 * GB, 3 * GB, None)
+    shaped = replace(make_workload(), dataset=replace(make_workload().dataset, record_dims=(9, 11)))
+    (result,) = run(tmp_path, shaped, [make_epoch(compute=0.9375)])
+    assert (result.utilisation, result.required_utilisation, result.samples_per_second) == (0.9375, 0.9, 4)
+    assert (result.bytes_per_second, result.read_bytes_per_second) == (4 * 99, 10 * MB)
+    assert (result.checkpoint_bytes, result.save_bytes_per_second, result.load_bytes_per_second) == (
+        3 * GB,
+        3 * GB,
+        None,
+    )
     assert read(tmp_path / "summary.json")["metric"]["train_au_meet_expectation"] == "success"
 
 
 def test_an_epoch_of_one_step_is_not_measured(tmp_path):
-    (found,) = run(tmp_path, workload(1), [replace(epoch(), blocks=(block([1]),), saves=(), evaluation=None)])
-    assert (found.utilisation, found.samples_per_second) == (None, None)
+    (result,) = run(
+        tmp_path, make_workload(1), [replace(make_epoch(), blocks=(make_block([1]),), saves=(), evaluation=None)]
+    )
+    assert (result.utilisation, result.samples_per_second) == (None, None)
     metric = read(tmp_path / "summary.json")["metric"]
     assert (metric["train_au_percentage"], metric["train_au_mean_percentage"]) == ([], None)
     assert metric["train_au_meet_expectation"] == "fail"
@@ -261,34 +253,34 @@ def test_an_epoch_of_one_step_is_not_measured(tmp_path):
 
 def test_checkpoints_alone_take_as_long_as_the_slowest_rank(tmp_path):
     def loads(*seconds):
-        each = [
-            CheckpointTransfer(number=at, start=START + 5 * at, seconds=one, bytes=GB)
-            for at, one in enumerate(seconds, 1)
+        transfers = [
+            CheckpointTransfer(number=number, start=START + 5 * number, seconds=duration, bytes=GB)
+            for number, duration in enumerate(seconds, 1)
         ]
-        return [Epoch(number=1, start=START, seconds=20, end=START + 20, loads=tuple(each))]
+        return [Epoch(number=1, start=START, seconds=20, end=START + 20, loads=tuple(transfers))]
 
-    asked = Workload(workflow=Workflow(train=False, checkpoint=True))
-    found = run(tmp_path, asked, loads(1, 4), loads(2, 1))[1]
-    assert (found.utilisation, found.required_utilisation, found.load_bytes_per_second) == (None, None, 0.75 * GB)
+    workload = Workload(workflow=Workflow(train=False, checkpoint=True))
+    result = run(tmp_path, workload, loads(1, 4), loads(2, 1), checkpoint_bytes=2 * GB)[1]
+    assert (result.utilisation, result.required_utilisation, result.load_bytes_per_second) == (None, None, 0.75 * GB)
     written = read(tmp_path / "summary.json")
     assert (written["epochs"], written["metric"]["load_checkpoint_duration_mean_seconds"]) == (0, 3)
     assert not [key for key in written["metric"] if key.startswith(("train", "eval", "save"))]
     assert logged(tmp_path)[0] == "Checkpointing read started"
-    assert logged(tmp_path)[2].endswith("1.0000 GB/s (rank 0 alone)")
+    assert logged(tmp_path)[2].endswith("in 1.0000 s; Throughput: 2.0000 GB/s")
     assert "Checkpoint 2 (load)" in write_report(tmp_path, fallbacks={"batch_size": 1}).read_text()
 
 
 def test_caching_is_judged_for_each_host():
-    big, small = Host("big", 8, 4 * GB), Host("small", 2, GB)
-    found = summary.hosts([big, small, big, big], workload(1, 4), GB / 4)
-    assert (found["data_size_per_host_GB"], found["potential_caching"]) == (3, [1, 0])
-    assert (found["host_cpu_count"], found["host_memory_GB"]) == ([8, 2], [4, 1])
+    big, small = documents.Host("big", 8, 4 * GB), documents.Host("small", 2, GB)
+    result = documents.summary_hosts([big, small, big, big], Dataset(num_files_train=16, record_length_bytes=GB / 4))
+    assert (result["data_size_per_host_GB"], result["potential_caching"]) == (3, [1, 0])
+    assert (result["host_cpu_count"], result["host_memory_GB"]) == ([8, 2], [4, 1])
 
 
 def test_a_file_in_the_way_is_kept_and_the_result_is_still_logged(tmp_path):
     (tmp_path / "summary.json").write_text("mine")
     with pytest.raises(RunFileError, match=r"summary\.json: File exists"):
-        run(tmp_path, workload(), [epoch()])
+        run(tmp_path, make_workload(), [make_epoch()])
     assert (tmp_path / "summary.json").read_text() == "mine"
     assert "[METRIC] train_au_meet_expectation: fail" in logged(tmp_path)
 
@@ -296,7 +288,7 @@ def test_a_file_in_the_way_is_kept_and_the_result_is_still_logged(tmp_path):
 def test_many_steps_are_written_without_a_copy(tmp_path):
     times = array("d", (step / 7 for step in range(40_000)))
     tracemalloc.start()
-    json_file.write(tmp_path / "big.json", {"a": {"b": json_file.Series(times)}, "c": [float("nan")], "d": {}})
+    files.write_json(tmp_path / "big.json", {"a": {"b": times}, "c": [float("nan")], "d": {}})
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert json.loads((tmp_path / "big.json").read_text()) == {"a": {"b": list(times)}, "c": [None], "d": {}}
@@ -332,15 +324,15 @@ def spans(path):
 
 def test_the_trace_has_every_step_in_its_place(tmp_path, monkeypatch):
     monkeypatch.setenv("DFTRACER_ENABLE", "1")
-    run(tmp_path, workload(), [epoch()])
-    found = {}
+    run(tmp_path, make_workload(), [make_epoch()])
+    result = {}
     for event in spans(tmp_path / "trace-0-of-1.pfw"):
         span = event["ts"] / 1e6 - START, event["dur"] / 1e6, event["args"].get("step")
-        found.setdefault(f"{event['cat']} {event['name']}", []).append(span)
-    assert found.pop("dataloader fetch.iter")[:2] == [(0, 2.25, 1), (3, 0.25, 2)]
-    assert found["compute compute"][4:] == [(6.25, 0.75, 5), (10.5, 0.5, 1), (11.5, 0.5, 2), (12.5, 0.5, 3)]
-    assert found.pop("dataloader fetch.block") == found.pop("compute compute")
-    assert found == {
+        result.setdefault(f"{event['cat']} {event['name']}", []).append(span)
+    assert result.pop("dataloader fetch.iter")[:2] == [(0, 2.25, 1), (3, 0.25, 2)]
+    assert result["compute compute"][4:] == [(6.25, 0.75, 5), (10.5, 0.5, 1), (11.5, 0.5, 2), (12.5, 0.5, 3)]
+    assert result.pop("dataloader fetch.block") == result.pop("compute compute")
+    assert result == {
         "checkpoint capture": [(7, 1, 5)],
         "pipeline train": [(0, 9, None)],
         "pipeline evaluate": [(9, 4, None)],
@@ -356,7 +348,7 @@ def test_threads_copies_and_forks_trace_each_item_once(tmp_path):
             items.add("item", START, 0.001, 1, sample, 10)
         items.flush()
 
-    items = trace.ItemTrace(tmp_path, 1, 2)
+    items = trace.SampleTrace(tmp_path / "trace-1-of-2.pfw")
     items.add("preprocess", START, 0.001, 1, 6000, 10)
     if (child := os.fork()) == 0:
         try:
@@ -366,9 +358,9 @@ def test_threads_copies_and_forks_trace_each_item_once(tmp_path):
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(add, [items, items, pickle.loads(pickle.dumps(items))], [1500, 3000, 4500]))
     os.waitpid(child, 0)
-    found = spans(tmp_path / "trace-1-of-2.pfw")
-    assert sorted(event["args"]["image_idx"] for event in found) == list(range(6001))
-    assert len({(event["pid"], event["id"]) for event in found}) == 6001
+    result = spans(tmp_path / "trace-1-of-2.pfw")
+    assert sorted(event["args"]["image_idx"] for event in result) == list(range(6001))
+    assert len({(event["pid"], event["id"]) for event in result}) == 6001
 
 
 # As sysstat 12.6 writes them, but for the times and the read bandwidth.
@@ -385,7 +377,7 @@ def rows(text, label):
     return [line.partition(label)[2].split() for line in text.splitlines() if line.strip().startswith(label)]
 
 
-def test_the_report(folder):
+def test_the_report_has_every_part_of_every_epoch(folder):
     path = write_report(folder, fallbacks={"batch_size": 64, "name": "other", "num_proc": 9, "epochs": None})
     text = path.read_text()
     assert path == folder / "DLIO_tiny_report.txt"
@@ -396,13 +388,13 @@ def test_the_report(folder):
     assert rows(text, "Duration (s):")[:3] == [["33.00"], ["9.00"], ["7.00"]]
     assert rows(text, "Avg loading time / rank (s):") == [["4.50"], ["2.50"], ["2.00"], ["2.50"]]
     assert "Samples/s" not in text
-    (folder / "0_per_epoch_stats.json").unlink()  # as DLIO 2.0 leaves it
+    (folder / "0_per_epoch_stats.json").unlink()  # DLIO 2.0 does not write this file.
     assert write_report(folder).read_text() == text
 
 
 @pytest.mark.parametrize("form", ["03/04/26 10:00:{:02}", "03/04/2026 10:00:{:02} AM", "2026-03-04T10:00:{:02}+0100"])
 def test_the_report_has_the_iostat_readings_of_each_part(folder, form):
-    readings = [READING.replace("TIME", form.format(at)).replace("RATE", str(10 * at)) for at in range(16)]
+    readings = [READING.replace("TIME", form.format(second)).replace("RATE", str(10 * second)) for second in range(16)]
     (folder / "iostat.json").write_text(IOSTAT.replace("READINGS", ",".join(readings)))
     text = write_report(folder).read_text()
     overall, training, checkpoint, evaluation, *_ = rows(text, "R Bandwidth (MB/s):")
@@ -419,7 +411,7 @@ def test_a_models_name_stays_in_the_folder(folder, name):
     path = write_report(folder)
     assert path.resolve().parent == folder.resolve()
     assert rows(path.read_text("utf-8"), "Run name:") == [[name.replace("\\\\", "\\")]]
-    assert is_our_report(path)
+    assert is_own_report(path)
 
 
 def test_a_report_of_someone_elses_is_kept(folder):
@@ -457,7 +449,15 @@ def test_a_damaged_file_is_named(folder, name):
         (folder / name).write_bytes(content)
         with pytest.raises(UnstallError, match=re.escape(name)):
             write_report(folder)
-    assert not list(folder.glob(names.REPORTS))
+    assert not list(folder.glob(files.REPORT_PATTERN))
+
+
+def test_a_byte_order_mark_and_nan_are_read(folder):
+    expected = write_report(folder).read_text()
+    for name in ("summary.json", "0_per_epoch_stats.json", "1_output.json"):
+        text = (folder / name).read_text().replace('"block1": 25.0', '"block1": NaN')
+        (folder / name).write_text(text, "utf-8-sig")
+    assert "NaN" in text and write_report(folder).read_text() == expected
 
 
 def test_a_missing_or_oversized_file_is_named(folder, monkeypatch):
@@ -466,7 +466,7 @@ def test_a_missing_or_oversized_file_is_named(folder, monkeypatch):
     (folder / "1_output.json").unlink()
     with pytest.raises(RunFileError, match=r"1_output\.json is missing"):
         write_report(folder)
-    monkeypatch.setattr(stored, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(stored, "_MAX_FILE_BYTES", 10)
     with pytest.raises(RunFileError, match="plain file of up to"):
         write_report(folder)
 
@@ -474,25 +474,25 @@ def test_a_missing_or_oversized_file_is_named(folder, monkeypatch):
 def test_iostat_is_refused_by_name(tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(UnstallError, match="Install the sysstat package"):
-        iostat.check()
+        iostat.check_iostat()
     for device in ("-p", "5", "sda sdb"):
         with pytest.raises(UsageError, match="is no device"):
-            iostat.check([device])
+            iostat.check_iostat([device])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(shutil.which("iostat") is None, reason="needs iostat, of the sysstat package")
 def test_the_real_iostat_is_recorded(tmp_path):
     path = tmp_path / "iostat.json"
     with pytest.raises(UsageError, match="knows no device 'nosuchdisk'"):
-        iostat.check(["nosuchdisk"])
-    with pytest.raises(KeyError), iostat.recorded(tmp_path, ()):
+        iostat.check_iostat(["nosuchdisk"])
+    with pytest.raises(KeyError), iostat.record_iostat(tmp_path, ()):
         raise KeyError
     assert json.loads(path.read_text())["sysstat"]["hosts"]
-    with pytest.raises(RunFileError, match="File exists"), iostat.recorded(tmp_path, ()):
+    with pytest.raises(RunFileError, match="File exists"), iostat.record_iostat(tmp_path, ()):
         pytest.fail("the file was replaced")
     path.unlink()
     before = datetime.now().replace(microsecond=0)
-    with iostat.recorded(tmp_path, ()):
-        while b"avg-cpu" not in path.read_bytes():
-            time.sleep(0.02)
-    assert before <= settings.read(path).moments[0] <= datetime.now()
+    with iostat.record_iostat(tmp_path, ()):
+        wait_until(lambda: b"avg-cpu" in path.read_bytes())
+    assert before <= stored.read_iostat(path).times[0] <= datetime.now()

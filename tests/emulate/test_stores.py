@@ -1,3 +1,5 @@
+"""Local and S3 stores. The S3 tests use a server of their own on loopback."""
+
 import http.server
 import multiprocessing
 import pickle
@@ -6,17 +8,25 @@ import threading
 from dataclasses import replace
 
 import pytest
-from unstall.emulate.stores import store_of
 
 from unstall.common.errors import UnstallError, UsageError
-from unstall.emulate.config.workload import Storage
+from unstall.emulate.config.workload import Checkpoint, Dataset, Storage, Workload
+from unstall.emulate.storage import checkpoint_store, data_store
 
 
-@pytest.fixture(params=["local", "s3"])
+def store_at(storage, folder):
+    return data_store(Workload(storage=storage, dataset=Dataset(data_folder=folder)))
+
+
+def names(store):
+    return sorted(store.list_folder(store.root))
+
+
+@pytest.fixture(params=["local", pytest.param("s3", marks=pytest.mark.slow)])
 def store(request, tmp_path):
     if request.param == "local":
-        return store_of(Storage(storage_root=str(tmp_path)), "data", under_root=True)
-    return store_of(request.getfixturevalue("s3"), tmp_path.name, under_root=True)
+        return store_at(Storage(storage_root=str(tmp_path)), "data")
+    return store_at(request.getfixturevalue("s3"), tmp_path.name)
 
 
 def write(store, name, data):
@@ -25,20 +35,22 @@ def write(store, name, data):
 
 
 @pytest.mark.parametrize(
-    ("kind", "root", "folder", "under_root", "expected"),
+    ("kind", "root", "folder", "find_store", "expected"),
     [
-        ("local_fs", "./", "./data/", True, "data"),
-        ("parallel_fs", "/mnt", "data", True, "/mnt/data"),
-        ("local_fs", "/mnt", "/data", True, "/data"),
-        ("local_fs", "/mnt", "saved", False, "saved"),
-        ("local_fs", "./", "s3://bucket/a/", True, "s3://bucket/a"),
-        ("s3", "bucket", "s3://bucket", True, "s3://bucket"),
-        ("s3", "bucket", "./data/", True, "s3://bucket/data"),
-        ("s3", "s3://bucket/a", "saved", False, "s3://bucket/a/saved"),
+        ("local_fs", "./", "./data/", data_store, "data"),
+        ("parallel_fs", "/mnt", "data", data_store, "/mnt/data"),
+        ("local_fs", "/mnt", "/data", data_store, "/data"),
+        ("local_fs", "/mnt", "saved", checkpoint_store, "saved"),
+        ("local_fs", "./", "s3://bucket/a/", data_store, "s3://bucket/a"),
+        ("s3", "bucket", "s3://bucket", data_store, "s3://bucket"),
+        ("s3", "bucket", "./data/", data_store, "s3://bucket/data"),
+        ("s3", "s3://bucket/a", "saved", checkpoint_store, "s3://bucket/a/saved"),
     ],
 )
-def test_where_a_folder_is(kind, root, folder, under_root, expected):
-    store = store_of(Storage(storage_type=kind, storage_root=root), folder, under_root=under_root)
+def test_where_a_folder_is(kind, root, folder, find_store, expected):
+    storage, checkpoint = Storage(storage_type=kind, storage_root=root), Checkpoint(checkpoint_folder=folder)
+    workload = Workload(storage=storage, dataset=Dataset(data_folder=folder), checkpoint=checkpoint)
+    store = find_store(workload)
     assert (store.root, store.is_local) == (expected, not expected.startswith("s3:"))
 
 
@@ -48,42 +60,43 @@ def test_where_a_folder_is(kind, root, folder, under_root, expected):
 )
 def test_what_cannot_be_used_is_refused_by_name(kind, folder, message):
     with pytest.raises(UsageError, match=message):
-        store_of(Storage(storage_type=kind), folder, under_root=True)
+        store_at(Storage(storage_type=kind), folder)
 
 
 def test_files_are_written_listed_read_and_removed(store):
-    assert store.names(store.root) == [] and store.size(store.path("a")) is None
+    assert names(store) == [] and store.size(store.path("a")) is None
     assert (store.free_bytes() is not None) == store.is_local
     store.make_folder(store.path("sub"))
     write(store, "a", b"0123456789")
     write(store, "sub/b", b"")
-    store.remove(store.path("sub"))
-    assert (store.names(store.root), sorted(store.entries(store.root))) == (["a", "sub"], ["a", "sub/"])
+    store.remove([store.path("sub")])
+    assert names(store) == ["a", "sub/"]
     assert (store.size(store.path("a")), store.size(store.path("sub/b"))) == (10, 0)
     with pickle.loads(pickle.dumps(store)).open(store.path("a")) as file:
         file.seek(4)
         assert (file.readinto(buffer := bytearray(2)), buffer, file.read()) == (2, b"45", b"6789")
-    store.remove_files([store.path("a"), store.path("absent")])
+    store.remove([store.path("a"), store.path("absent")])
     with pytest.raises(UnstallError, match=f"Cannot read {store.path('a')}"):
         store.open(store.path("a"))
 
 
 def test_a_file_appears_whole_or_not_at_all(store, monkeypatch):
-    monkeypatch.setattr("unstall.emulate.s3._PART_BYTES", 5 << 20)
+    monkeypatch.setattr("unstall.emulate.storage.s3._PART_BYTES", 5 << 20)
     store.make_folder(store.root)
-    with pytest.raises(KeyboardInterrupt), store.create_whole(store.path("a")) as file:
+    with pytest.raises(KeyboardInterrupt), store.create_atomic(store.path("a")) as file:
         file.write(bytes(6 << 20))
         raise KeyboardInterrupt
-    assert store.names(store.root) == []
-    with store.create_whole(store.path("a")) as file:
+    assert names(store) == []
+    with store.create_atomic(store.path("a")) as file:
         file.writelines([bytes(6 << 20), b"end"])
         assert store.size(store.path("a")) is None
     assert store.size(store.path("a")) == (6 << 20) + 3
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_worker_has_connections_of_its_own(s3):
-    store = store_of(s3, "forked", under_root=True)
+    store = store_at(s3, "forked")
     write(store, "parent", b"1")
     worker = multiprocessing.get_context("fork").Process(target=write, args=(store, "child", b"22"), daemon=True)
     worker.start()
@@ -93,22 +106,25 @@ def test_a_forked_worker_has_connections_of_its_own(s3):
 
 def names_at(s3, address):
     options = replace(s3.storage_options, endpoint_url=address)
-    store = store_of(replace(s3, storage_options=options), "data", under_root=True)
-    return store.names(store.root)
+    store = store_at(replace(s3, storage_options=options), "data")
+    return names(store)
 
 
+@pytest.mark.slow
 def test_a_missing_bucket_is_named(s3):
     with pytest.raises(UnstallError, match="there is no bucket absent"):
-        store_of(s3, "s3://absent/data", under_root=True).size("s3://absent/data/a")
+        store_at(s3, "s3://absent/data").size("s3://absent/data/a")
 
 
+@pytest.mark.slow
 def test_a_refused_connection_is_explained(s3):
     with socket.socket() as ours:
-        ours.bind(("127.0.0.1", 0))  # held, and not listening
+        ours.bind(("127.0.0.1", 0))  # The port is held, but nothing listens on it.
         with pytest.raises(UnstallError, match=r"http://127.0.0.1:\d+ does not answer.*endpoint_url"):
             names_at(s3, f"http://127.0.0.1:{ours.getsockname()[1]}")
 
 
+@pytest.mark.slow
 def test_a_wrong_key_is_explained_at_once_and_not_repeated(s3):
     requests = []
 

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import importlib
 import math
+import os
 from collections.abc import Callable
 from dataclasses import replace
 from statistics import fmean
 
 import psutil
 
-from unstall.benchmarking.trials import page_cache
-from unstall.capture.launcher.resources.machine import allowed_cores
+from unstall.capture.launcher import limits
 from unstall.common.errors import UsageError
 from unstall.emulate import job, preflight
 from unstall.emulate.config.workload import Excluded, Workload
@@ -47,7 +47,7 @@ def find_capacity(workload: Workload, ranks: Ranks, max_ranks: int | None, say: 
     if ranks.size > 1:
         rank_limit = min(max_ranks or ranks.size, ranks.size)
     else:
-        rank_limit = max_ranks or _MAX_RANKS_PER_CORE * len(allowed_cores())
+        rank_limit = max_ranks or _MAX_RANKS_PER_CORE * len(limits.cores())
     dataset_limit = workload.steps("train", 1) // _min_steps(workload)
     attempts = []
 
@@ -152,13 +152,13 @@ def _measure_rank(workload: Workload, files: FileList | None, ranks: Ranks) -> A
         utilisation=rates.utilisation,
         samples_per_second=rates.samples_per_second,
         read_bytes_per_second=runner.read_bytes / block.seconds,
-        cpu_fraction=fmean(percent_by_core[core] for core in allowed_cores() if core < len(percent_by_core)) / 100,
+        cpu_fraction=fmean(percent_by_core[core] for core in limits.cores() if core < len(percent_by_core)) / 100,
     )
 
 
 def _evict_from_page_cache(shard: Shard) -> None:
     """Evict the rank's files, which an earlier attempt has left in the page cache."""
-    if shard.files is None or not shard.files.store.is_local:
+    if shard.files is None or not shard.files.store.is_local or not hasattr(os, "posix_fadvise"):
         return
     if shard.workload.reader.data_loader == "tensorflow":  # It deals the files to the ranks in its own way.
         numbers = set(range(shard.rank % len(shard.files), len(shard.files), shard.rank_count))
@@ -166,4 +166,7 @@ def _evict_from_page_cache(shard: Shard) -> None:
         per_file = shard.workload.dataset.num_samples_per_file
         numbers = {sample // per_file for batch in shard.batches(1, range(shard.steps)) for sample in batch}
     for number in numbers:
-        page_cache.evict(shard.files[number])
+        with contextlib.suppress(OSError), open(shard.files[number], "rb", buffering=0) as file:
+            with contextlib.suppress(OSError):
+                os.fdatasync(file)  # Pages that are not written yet cannot be dropped.
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
