@@ -22,8 +22,7 @@ from unstall.emulate.checkpoints.layout import CheckpointFile, Tensor
 from unstall.emulate.checkpoints.torch_format import PIECE_BYTES, TensorContent, plan_archive
 from unstall.emulate.config.workload import Checkpoint, Model, Parallelism, Transformer, Workload
 from unstall.emulate.schedule import CheckpointId
-from unstall.emulate.storage import checkpoint_store
-from unstall.emulate.storage.base import LocalStore
+from unstall.emulate.storage import LocalStore, checkpoint_store
 
 FIRST, STEP = CheckpointId(1, 1), "global_epoch1_step1"
 BLOB = "model_states-0.pt"

@@ -17,7 +17,7 @@ from unstall.emulate.data import formats, generation
 from unstall.emulate.data.listing import find_files
 from unstall.emulate.data.marker import MARKER_NAME, load_marker
 from unstall.emulate.ranks import Ranks
-from unstall.emulate.storage.base import LocalStore
+from unstall.emulate.storage import LocalStore
 
 
 def workload_in(folder, **keys):

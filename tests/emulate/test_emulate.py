@@ -147,8 +147,8 @@ def test_a_killed_process_leaves_none_behind(tmp_path, victim):
         ({"train__total_training_steps": 17}, 2, "give 16 steps an epoch"),
         ({"framework": "tensorflow", "reader__data_loader": "dali"}, 1, "NVIDIA DALI"),
         ({"workflow__generate_data": False}, 1, "generate_data"),
-        ({"dataset__record_length_bytes": 10**15}, 1, "free"),
-        ({"workflow__checkpoint": True, "model__model_size_bytes": 10**18}, 1, "is free"),
+        ({"dataset__num_files_train": 10**5, "dataset__record_length_bytes": 10**12}, 1, "free"),
+        ({"workflow__checkpoint": True, "model__model_size_bytes": 10**15}, 1, "is free"),
     ],
 )
 def test_a_workload_that_cannot_run_is_refused_before_any_work(tmp_path, keys, status, message):
@@ -206,7 +206,7 @@ def test_checkpoints_alone_are_a_run_that_can_be_compared(tmp_path):
 def test_an_object_store_is_read_and_its_secret_is_kept(tmp_path, s3):
     keys = {f"storage__storage_options__{key}": value for key, value in asdict(s3.storage_options).items() if value}
     keys |= {"storage__storage_type": "s3", "storage__storage_root": "bucket", "dataset__data_folder": tmp_path.name}
-    done = emulate(tmp_path, train__epochs=1, reader__read_threads=2, workflow__checkpoint=True, **keys)
+    done = emulate_in_process(tmp_path, train__epochs=1, reader__read_threads=2, workflow__checkpoint=True, **keys)
     assert unstall.load(tmp_path / "out").loaders[0].samples == 32
     assert sorted(path.name for path in tmp_path.iterdir()) == ["out", "small.yaml"]
     written = b"".join(path.read_bytes() for path in (tmp_path / "out").rglob("*") if path.is_file())

@@ -81,7 +81,7 @@ def test_files_are_written_listed_read_and_removed(store):
 
 
 def test_a_file_appears_whole_or_not_at_all(store, monkeypatch):
-    monkeypatch.setattr("unstall.emulate.storage.s3._PART_BYTES", 5 << 20)
+    monkeypatch.setattr("unstall.emulate.storage._PART_BYTES", 5 << 20)
     store.make_folder(store.root)
     with pytest.raises(KeyboardInterrupt), store.create_atomic(store.path("a")) as file:
         file.write(bytes(6 << 20))

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from emulating import emulate
+from emulating import emulate_in_process
 
 import unstall
 from unstall.common.errors import UnstallError
@@ -52,7 +52,7 @@ def test_a_damaged_file_is_a_clear_error(tmp_path, format):
 
 
 def test_the_command_reads_through_tf_data(tmp_path):
-    emulate(tmp_path, framework="tensorflow", reader__data_loader="tensorflow", dataset__format="tfrecord")
+    emulate_in_process(tmp_path, framework="tensorflow", reader__data_loader="tensorflow", dataset__format="tfrecord")
     [loader] = unstall.load(tmp_path / "out").loaders
     assert (loader.role, loader.samples) == ("train", 64)
     assert "parallel_map" in [node.name for node in loader.graph]

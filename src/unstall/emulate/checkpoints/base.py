@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from unstall.common.errors import UnstallError
 from unstall.emulate.checkpoints.layout import CheckpointFile
 from unstall.emulate.config.workload import Checkpoint
-from unstall.emulate.storage.base import Store, explain_errors
+from unstall.emulate.storage import Store, explain_errors
 
 _HOW_TO_READ = "Read with the model, parallelism, framework and number of ranks that wrote it, or write it again."
 

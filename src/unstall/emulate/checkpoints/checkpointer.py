@@ -21,8 +21,7 @@ from unstall.emulate.checkpoints.torch_format import TorchFormat, is_own_archive
 from unstall.emulate.config.workload import Workload
 from unstall.emulate.ranks import Ranks
 from unstall.emulate.schedule import CheckpointId
-from unstall.emulate.storage import checkpoint_store
-from unstall.emulate.storage.base import Store, explain_errors
+from unstall.emulate.storage import Store, checkpoint_store, explain_errors
 
 MARKER_NAME = ".unstall-checkpoint"
 _MARKER_TEXT = b"unstall emulate wrote this checkpoint, and may replace it.\n"

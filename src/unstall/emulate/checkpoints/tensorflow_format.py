@@ -15,7 +15,7 @@ from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.checkpoints.base import CheckpointFormat, stored_tensor_bytes, sync_path
 from unstall.emulate.checkpoints.layout import CheckpointFile, Tensor
 from unstall.emulate.config.workload import Checkpoint
-from unstall.emulate.storage.base import Store
+from unstall.emulate.storage import Store
 
 USE_PYTORCH = "++workload.framework=pytorch, whose checkpoints unstall streams without any framework"
 _INDEX_SUFFIX = ".index"

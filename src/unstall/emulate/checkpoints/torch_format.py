@@ -20,7 +20,7 @@ from unstall.common.errors import UnstallError
 from unstall.emulate.checkpoints.base import CheckpointFormat, stored_tensor_bytes
 from unstall.emulate.checkpoints.layout import CheckpointFile, Tensor
 from unstall.emulate.config.workload import Checkpoint, Datatype
-from unstall.emulate.storage.base import Store, explain_errors
+from unstall.emulate.storage import Store, explain_errors
 
 PIECE_BYTES = 1 << 20  # A piece stays in a core's cache, where XOR is several times as fast.
 _S3_REQUEST_BYTES = 64 << 20

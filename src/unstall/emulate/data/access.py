@@ -12,8 +12,7 @@ from typing import Any
 
 from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.config.workload import Reader
-from unstall.emulate.storage.base import Store, storage_error
-from unstall.emulate.storage.s3 import S3Store
+from unstall.emulate.storage import S3Store, Store, storage_error
 
 _DIRECT_IO_ALIGNMENT = 4096
 _MAX_READ_BYTES = 1 << 30  # Linux reads less than 2 GiB in one call.

@@ -14,8 +14,7 @@ from unstall.emulate.config.workload import Dataset, Split, Workload
 from unstall.emulate.data import layout, marker
 from unstall.emulate.data.layout import SPLIT_KEYS, FileSeries
 from unstall.emulate.data.marker import Marker
-from unstall.emulate.storage import data_store
-from unstall.emulate.storage.base import Store
+from unstall.emulate.storage import Store, data_store
 
 _GENERATE = "run with ++workload.workflow.generate_data=true"
 

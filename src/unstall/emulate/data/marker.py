@@ -12,7 +12,7 @@ import msgspec
 from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate.config.workload import Dataset, Hdf5, Parquet
 from unstall.emulate.data import layout
-from unstall.emulate.storage.base import PARTIAL_SUFFIX, Store, explain_errors
+from unstall.emulate.storage import PARTIAL_SUFFIX, Store, explain_errors
 
 MARKER_NAME = "unstall-dataset.json"
 _VERSION = 1

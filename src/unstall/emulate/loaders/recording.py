@@ -39,9 +39,9 @@ def record_as_worker(index: int, worker_count: int) -> contextlib.AbstractContex
     """Record the process that is started in the block as a worker of the loader that this thread is in."""
 
     def plan(_: object) -> tuple[LoaderState, dict[str, Any]] | None:
-        account = recorder.sampler.local.thread.loader if (recorder := current_recorder()) else None
+        loader = recorder.sampler.local.thread.loader if (recorder := current_recorder()) else None
         fields = {"adapter": workers.__name__, "worker": index, "workers": worker_count, "path": ()}
-        return None if account is None else (account, fields)
+        return None if loader is None else (loader, fields)
 
     workers.hook_processes()
     return expect_workers(plan)

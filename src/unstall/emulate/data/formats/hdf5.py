@@ -13,13 +13,13 @@ from typing import IO, Any
 
 import numpy as np
 
-from unstall.common.extras import import_extra
+from unstall.common import extras
 from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data import layout
 from unstall.emulate.data.access import Stream
 from unstall.emulate.data.formats.base import PIECE_BYTES, NewFile, OpenFile
 from unstall.emulate.data.layout import Shape
-from unstall.emulate.storage.base import explain_errors
+from unstall.emulate.storage import explain_errors
 
 _SLAB_BYTES = 4 * PIECE_BYTES  # Each write through h5py has a high fixed cost.
 
@@ -83,7 +83,7 @@ def read_hdf5_chunks(records: Any, row: int) -> list[Any]:
 
 @cache
 def _import_h5py() -> Any:
-    return import_extra("h5py", "formats", "An HDF5 dataset")
+    return extras.need("h5py", "formats", "An HDF5 dataset")
 
 
 def _write_datasets(file: NewFile, output: IO[bytes]) -> None:

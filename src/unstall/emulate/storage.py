@@ -1,4 +1,4 @@
-"""The store for an S3 bucket, built on s3fs."""
+"""Where an emulation keeps its files: in a folder of a file system, or under a prefix in an S3 bucket."""
 
 from __future__ import annotations
 
@@ -6,17 +6,24 @@ import contextlib
 import io
 import itertools
 import os
+import shutil
+from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, cast
 
-from unstall.common.errors import UnstallError
-from unstall.common.extras import import_extra
+from unstall.common import extras
+from unstall.common.errors import UnstallError, UsageError
 from unstall.common.masking.allow_list import is_secret
 from unstall.common.masking.text import mask_echoes
 from unstall.common.masking.words import MASK
-from unstall.emulate.config.workload import StorageOptions
-from unstall.emulate.storage.base import Store
+from unstall.emulate.config.workload import Storage, StorageOptions, Workload
 
+PARTIAL_SUFFIX = ".unstall-part"
+"""A local file has this suffix until it is completely written."""
+
+# These settings are for S3.
 _CONNECT_TIMEOUT_SECONDS = 5
 _PROBE_TIMEOUT_SECONDS = 10  # A wrong address should fail quickly.
 _READ_TIMEOUT_SECONDS = 60
@@ -28,10 +35,156 @@ _PART_BYTES = 64 << 20  # S3 takes 10,000 parts, so an object can have 671 GB.
 _clients: dict[tuple[int, StorageOptions, bool], Any] = {}
 
 
-def _get_client(options: StorageOptions, *, retry: bool) -> Any:
+class Store(ABC):
+    """A tree of files below `root`. A store can be pickled, and used after a fork.
+
+    Its methods take the full paths that `path` returns, and raise UnstallError.
+    """
+
+    root: str
+    is_local: ClassVar[bool]
+
+    def path(self, *parts: str) -> str:
+        return "/".join((self.root.rstrip("/"), *parts)) or "/"
+
+    @abstractmethod
+    def list_folder(self, folder: str) -> Iterator[str]:
+        """Yield the names in a folder, in any order. A subfolder's name ends in `/`, and a missing folder is empty."""
+
+    @abstractmethod
+    def changed_since(self, folder: str, reference: str) -> Iterator[str]:
+        """Yield the names of the files that were written or moved into the folder after the file `reference`."""
+
+    @abstractmethod
+    def create(self, path: str) -> BinaryIO:
+        """Open a file for writing, replacing what is there. Use it inside `explain_errors`."""
+
+    @abstractmethod
+    def create_atomic(self, path: str) -> AbstractContextManager[BinaryIO]:
+        """Open a file for writing that appears only if the `with` block ends without an error."""
+
+    @abstractmethod
+    def open(self, path: str) -> BinaryIO:
+        """Open a seekable file for reading."""
+
+    @abstractmethod
+    def size(self, path: str) -> int | None:
+        """Return the size in bytes, or None if the file is missing."""
+
+    @abstractmethod
+    def modified(self, path: str) -> float | None:
+        """Return the time of the last change by the store's clock, or None if the file is missing."""
+
+    @abstractmethod
+    def make_folder(self, folder: str) -> None:
+        """Create a folder and its parents, unless they exist."""
+
+    @abstractmethod
+    def remove(self, paths: Iterable[str]) -> None:
+        """Remove files and empty folders. Missing paths and folders with content are skipped."""
+
+    def free_bytes(self) -> int | None:
+        """Return the free space, or None if the store does not report it."""
+        return None
+
+
+def storage_error(verb: str, path: str, error: OSError) -> UnstallError:
+    """Build the error that tells the user which file failed and what to try."""
+    advice = {
+        FileNotFoundError: "Check the path.",
+        NotADirectoryError: "A file stands where a folder should. Move it, or choose another folder.",
+        PermissionError: "Check its permissions, or choose another folder.",
+    }.get(type(error), "Check the path and the file system's free space and health.")
+    return UnstallError(f"Cannot {verb} {path}: {error.strerror or error}. {advice}")
+
+
+@contextlib.contextmanager
+def explain_errors(verb: str, path: str) -> Iterator[None]:
+    """Turn an OSError into an UnstallError that names the file."""
+    try:
+        yield
+    except OSError as error:
+        raise storage_error(verb, path, error) from error
+
+
+@dataclass(frozen=True)
+class LocalStore(Store):
+    """A folder of a local or parallel file system."""
+
+    root: str
+    is_local: ClassVar[bool] = True
+
+    def list_folder(self, folder: str) -> Iterator[str]:
+        with explain_errors("list", folder), contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+            yield from (entry.name + "/" if entry.is_dir() else entry.name for entry in entries)
+
+    def changed_since(self, folder: str, reference: str) -> Iterator[str]:
+        with explain_errors("list", folder), contextlib.suppress(FileNotFoundError), os.scandir(folder) as entries:
+            since = os.stat(reference)
+            # An old file that was moved in shows only by its ctime. But if the reference's own ctime has moved,
+            # the whole tree was copied or given other permissions, and ctimes tell nothing.
+            trust_ctime = since.st_ctime_ns == since.st_mtime_ns
+            for entry in entries:
+                status = entry.stat(follow_symlinks=False)
+                if status.st_mtime > since.st_mtime or (trust_ctime and status.st_ctime > since.st_ctime):
+                    yield entry.name
+
+    def create(self, path: str) -> BinaryIO:
+        with explain_errors("write", path):
+            return open(path, "wb")
+
+    @contextlib.contextmanager
+    def create_atomic(self, path: str) -> Iterator[BinaryIO]:
+        partial = path + PARTIAL_SUFFIX
+        with explain_errors("write", path):
+            try:
+                with open(partial, "w+b") as file:
+                    yield file
+                os.rename(partial, path)
+            except BaseException:
+                with contextlib.suppress(OSError):
+                    os.unlink(partial)
+                raise
+
+    def open(self, path: str) -> BinaryIO:
+        with explain_errors("read", path):
+            return open(path, "rb")
+
+    def size(self, path: str) -> int | None:
+        with explain_errors("look at", path), contextlib.suppress(FileNotFoundError):
+            return os.stat(path).st_size
+        return None
+
+    def modified(self, path: str) -> float | None:
+        with explain_errors("look at", path), contextlib.suppress(FileNotFoundError):
+            return os.stat(path).st_mtime
+        return None
+
+    def make_folder(self, folder: str) -> None:
+        with explain_errors("make the folder", folder):
+            os.makedirs(folder, exist_ok=True)
+
+    def remove(self, paths: Iterable[str]) -> None:
+        for path in paths:
+            with explain_errors("remove", path), contextlib.suppress(FileNotFoundError):
+                if not os.path.isdir(path):
+                    os.unlink(path)
+                elif not os.path.islink(path) and next(self.list_folder(path), None) is None:
+                    os.rmdir(path)
+
+    def free_bytes(self) -> int | None:
+        folder = os.path.abspath(self.root)
+        while not os.path.exists(folder):
+            folder = os.path.dirname(folder)
+        with explain_errors("look at", folder):
+            usage = shutil.disk_usage(folder)
+        return usage.free if usage.total else None  # Some FUSE file systems report nothing but zeros.
+
+
+def _get_s3_client(options: StorageOptions, *, retry: bool) -> Any:
     key = (os.getpid(), options, retry)
     if key not in _clients:
-        client = import_extra("s3fs", "s3", "An object store").S3FileSystem(
+        client = extras.need("s3fs", "s3", "An object store").S3FileSystem(
             key=options.access_key_id,
             secret=options.secret_access_key,
             endpoint_url=options.endpoint_url,
@@ -67,16 +220,16 @@ class S3Store(Store):
     @contextlib.contextmanager
     def client(self, verb: str, path: str) -> Iterator[Any]:
         """Yield the s3fs file system, and turn its failures into an UnstallError that shows no secret."""
-        import_extra("s3fs", "s3", "An object store")
+        extras.need("s3fs", "s3", "An object store")
         from aiohttp import ClientError as TransferError
         from botocore.exceptions import BotoCoreError, ClientError
 
         try:
             if not self._bucket_reached:
-                probe = _get_client(self._options, retry=False)
+                probe = _get_s3_client(self._options, retry=False)
                 probe.call_s3("list_objects_v2", Bucket=self._bucket, Prefix=self._key(self.path("")), MaxKeys=1)
                 self._bucket_reached = True
-            yield _get_client(self._options, retry=True)
+            yield _get_s3_client(self._options, retry=True)
         except (OSError, ValueError, BotoCoreError, ClientError, TransferError) as error:
             raise UnstallError(self._mask_secrets(f"Cannot {verb} {path}: {self._explain(error)}")) from None
 
@@ -209,3 +362,37 @@ class _S3File(io.BufferedIOBase):
                 self._file.discard()
             self._file.closed = True
         self.close()
+
+
+def data_store(workload: Workload) -> Store:
+    """Return the store of the dataset. A relative folder is below `storage.storage_root`."""
+    return _create_store(workload.storage, workload.dataset.data_folder, under_root=True)
+
+
+def checkpoint_store(workload: Workload) -> Store:
+    """Return the store of the checkpoints. As in DLIO, a local folder ignores `storage.storage_root`."""
+    return _create_store(workload.storage, workload.checkpoint.checkpoint_folder, under_root=False)
+
+
+def _create_store(storage: Storage, folder: str, *, under_root: bool) -> Store:
+    root = storage.storage_root
+    if storage.storage_type == "aistore":
+        raise UsageError(
+            "storage.storage_type is aistore, which unstall cannot use. Use AIStore's S3 interface: "
+            "storage_type s3, with its address in storage.storage_options.endpoint_url."
+        )
+    if "\0" in folder + root:
+        raise UsageError(f"The path {folder!r} under {root!r} has a NUL character. Remove it.")
+    if "://" in folder:
+        url = folder
+    elif storage.storage_type == "s3" or (under_root and "://" in root):
+        url = f"{root}/{folder}" if "://" in root else f"s3://{root}/{folder}"
+    else:
+        return LocalStore(os.path.normpath(os.path.join(root, folder) if under_root else folder))
+    scheme, _, location = url.partition("://")
+    if scheme != "s3":
+        raise UsageError(f"unstall cannot use {scheme}:// addresses. Give a local path or s3://BUCKET/PREFIX.")
+    parts = location.split("/")
+    if parts[0] in ("", ".", ".."):
+        raise UsageError("No S3 bucket is named. Set storage.storage_root to it, or give s3://BUCKET/PREFIX.")
+    return S3Store("s3://" + "/".join(part for part in parts if part not in ("", ".")), storage.storage_options)
