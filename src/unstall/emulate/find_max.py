@@ -13,7 +13,7 @@ from statistics import fmean
 
 import psutil
 
-from unstall.capture.launcher import limits
+from unstall.capture.launcher.resources.machine import allowed_cores
 from unstall.common.errors import UsageError
 from unstall.emulate import job, preflight
 from unstall.emulate.config.workload import Excluded, Workload
@@ -47,7 +47,7 @@ def find_capacity(workload: Workload, ranks: Ranks, max_ranks: int | None, say: 
     if ranks.size > 1:
         rank_limit = min(max_ranks or ranks.size, ranks.size)
     else:
-        rank_limit = max_ranks or _MAX_RANKS_PER_CORE * len(limits.cores())
+        rank_limit = max_ranks or _MAX_RANKS_PER_CORE * len(allowed_cores())
     dataset_limit = workload.steps("train", 1) // _min_steps(workload)
     attempts = []
 
@@ -152,7 +152,7 @@ def _measure_rank(workload: Workload, files: FileList | None, ranks: Ranks) -> A
         utilisation=rates.utilisation,
         samples_per_second=rates.samples_per_second,
         read_bytes_per_second=runner.read_bytes / block.seconds,
-        cpu_fraction=fmean(percent_by_core[core] for core in limits.cores() if core < len(percent_by_core)) / 100,
+        cpu_fraction=fmean(percent_by_core[core] for core in allowed_cores() if core < len(percent_by_core)) / 100,
     )
 
 

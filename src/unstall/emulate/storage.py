@@ -13,8 +13,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, ClassVar, cast
 
-from unstall.common import extras
 from unstall.common.errors import UnstallError, UsageError
+from unstall.common.extras import import_extra
 from unstall.common.masking.allow_list import is_secret
 from unstall.common.masking.text import mask_echoes
 from unstall.common.masking.words import MASK
@@ -184,7 +184,7 @@ class LocalStore(Store):
 def _get_s3_client(options: StorageOptions, *, retry: bool) -> Any:
     key = (os.getpid(), options, retry)
     if key not in _clients:
-        client = extras.need("s3fs", "s3", "An object store").S3FileSystem(
+        client = import_extra("s3fs", "s3", "An object store").S3FileSystem(
             key=options.access_key_id,
             secret=options.secret_access_key,
             endpoint_url=options.endpoint_url,
@@ -220,7 +220,7 @@ class S3Store(Store):
     @contextlib.contextmanager
     def client(self, verb: str, path: str) -> Iterator[Any]:
         """Yield the s3fs file system, and turn its failures into an UnstallError that shows no secret."""
-        extras.need("s3fs", "s3", "An object store")
+        import_extra("s3fs", "s3", "An object store")
         from aiohttp import ClientError as TransferError
         from botocore.exceptions import BotoCoreError, ClientError
 

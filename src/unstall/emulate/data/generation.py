@@ -16,7 +16,7 @@ import numpy as np
 import psutil
 from numpy.typing import NDArray
 
-from unstall.capture.launcher.limits import cores
+from unstall.capture.launcher.resources.machine import allowed_cores
 from unstall.common import units
 from unstall.common.errors import UnstallError
 from unstall.emulate.config.workload import Dataset, Workload
@@ -192,7 +192,7 @@ def _write_files(
 
 def _count_writers(dataset: Dataset, store: Store, local_ranks: int) -> int:
     """Return how many writers fit this rank's share of the cores, and of half the free memory."""
-    core_share = min(len(cores()), (os.cpu_count() or 1) // local_ranks, _MAX_LOCAL_WRITERS)
+    core_share = min(len(allowed_cores()), (os.cpu_count() or 1) // local_ranks, _MAX_LOCAL_WRITERS)
     # The other formats are streamed. These hold several copies of an image or of a row group.
     group_rows = min(dataset.parquet.row_group_size, dataset.num_samples_per_file)
     samples_held = {"parquet": 8 * group_rows, "jpeg": 3, "png": 3}.get(dataset.format, 0)

@@ -13,7 +13,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from unstall.common import extras
+from unstall.common.extras import import_extra
 from unstall.emulate.config.workload import Dataset
 from unstall.emulate.data import layout
 from unstall.emulate.data.access import Stream
@@ -83,7 +83,7 @@ def read_hdf5_chunks(records: Any, row: int) -> list[Any]:
 
 @cache
 def _import_h5py() -> Any:
-    return extras.need("h5py", "formats", "An HDF5 dataset")
+    return import_extra("h5py", "formats", "An HDF5 dataset")
 
 
 def _write_datasets(file: NewFile, output: IO[bytes]) -> None:
