@@ -1,4 +1,4 @@
-"""What `unstall top` costs as a run goes on, beside reading the whole run again at each turn."""
+"""Measure what `unstall top` costs as a run goes on, beside the cost of reading the whole run once."""
 
 import argparse
 import subprocess
@@ -35,7 +35,8 @@ while time.time() < end:
 """
 
 
-def measure(source: str, seconds: float) -> list[str]:
+def measure_top(source: str, seconds: float) -> list[str]:
+    """Return a table row: the batches, the CPU and memory of `top` at three times, and the cost of one full load."""
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         command = [*UNSTALL, "run", "-o", folder, "--", sys.executable, "-c", source, str(seconds + 15)]
@@ -61,5 +62,5 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seconds", type=float, default=600)
     seconds = parser.parse_args().seconds
-    rows = [[name, *measure(source, seconds)] for name, source in (("trivial", TRIVIAL), ("4 workers", WORKERS))]
+    rows = [[name, *measure_top(source, seconds)] for name, source in (("trivial", TRIVIAL), ("4 workers", WORKERS))]
     print_table(["loader", "batches", "first tenth", "fifth", "last", "one reading of the whole run"], rows)

@@ -30,8 +30,8 @@ loaders. A healthy
 - The {MAX_LOADERS} loaders that ran longest are checked, each on the {MAX_RANKS} ranks that wait most.
 
 A loader **starves the loop** if it is input-bound, and the loop spends {STARVED_SHARE:.0%} or more of its time \
-waiting for batches in the
-middle of an epoch.
+waiting for batches in
+the middle of an epoch.
 """
 
 

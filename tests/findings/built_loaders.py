@@ -35,6 +35,7 @@ class Work:
     queued: float = 0
     calls: str | None = None
     collating: bool = False
+    at_start_up: bool = False
 
     @property
     def milliseconds(self):
@@ -118,6 +119,8 @@ class Producer:
         key = work.function, work.calls, work.collating
         if key not in self._stacks:
             frames = [self.frame("train", work.function, "user", work.collating)] if work.function else []
+            if work.at_start_up:
+                frames.insert(0, self.frame("torch.utils.data._utils.worker", "_worker_loop", "library", False))
             if work.calls:
                 frames.append(self.frame(*work.calls.split(":"), "library", work.collating))
             self._stacks[key] = next(self._ids)

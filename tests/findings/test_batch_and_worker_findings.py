@@ -3,8 +3,10 @@
 from dataclasses import replace
 
 import pytest
-from built_loaders import MIB, Loader, Work
+from built_loaders import MIB, BuiltRun, Loader, Work
 from pytest import approx
+
+import unstall
 
 DEFAULT_COLLATE = "torch.utils.data._utils.collate:default_collate"
 EMULATED = {"key": "emulated.train"}
@@ -338,3 +340,29 @@ def test_shared_memory_pressure_needs_most_of_the_free_space(findings):
     assert "shared-memory-pressure" in findings(queued_batches(1), {**shm, "shm_peak": 5801})
     assert findings(queued_batches(1), {**shm, "shm_peak": 5799}) == {}
     assert findings(queued_batches(10**6, workers=0), shm) == {}
+
+
+def test_worker_restart_of_a_loader_for_each_shard(new_run):
+    run = new_run()
+    for shard in range(12):
+        run.add_loader(restarting(250, epochs=1, settings={"key": f"shard{shard}", "name": "Shard"}))
+    [finding] = run.report().findings
+    assert finding.message == "Each of 12 loaders starts workers of its own: 11 restarts of 500 ms."
+    assert finding.remedy.startswith("Use one DataLoader with persistent_workers=True for all the parts")
+
+
+def test_worker_restart_names_what_each_worker_does_as_it_starts(findings):
+    def work(position):
+        return [Work("decode", cpu=1), Work("load_vocabulary", cpu=0 if position.made else 500, at_start_up=True)]
+
+    [finding] = findings(replace(restarting(1), work=work)).values()
+    assert (finding.code, finding.function) == ("worker-restart", "load_vocabulary")
+    assert finding.message.startswith("The workers start anew for each epoch, and run load_vocabulary again")
+
+
+def test_restarts_of_the_whole_job_are_no_worker_restart_and_no_epoch_boundary(tmp_path):
+    for _ in range(3):
+        BuiltRun(tmp_path).add_loader(refilling(500, workers=2, launch=250, epochs=1)).close()
+    assert not {"worker-restart", "epoch-boundary-stall"} & {
+        finding.code for finding in unstall.load(tmp_path).findings
+    }

@@ -47,9 +47,9 @@ def test_copied_samples_cloned_generators_and_padding_are_found_in_a_real_loader
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("script", ["copy_on_write_growth.py", "hdf5_reopen.py"])
+@pytest.mark.parametrize("script", ["copy_on_write_growth.py", "zipped_records.py"])
 def test_a_case_of_the_benchmark_is_found(benchmark, tmp_path, script):
-    [case] = [case for case in benchmark["load_cases"]("workers", "data") if case["script"] == script]
+    [case] = [case for case in benchmark["load_cases"]("workers", "more") if case["script"] == script]
     truth, report = benchmark["run_case"](case, tmp_path, fixed=False), unstall.load(tmp_path)
     assert report.loaders[0].samples == truth["samples"]
     assert case["finding"] in [finding.code for finding in report.findings]

@@ -310,3 +310,15 @@ def test_costly_readings_come_less_often_and_those_in_detail_least(tmp_path, clo
     follow_run(tmp_path, [], {}, window_seconds=10)
     assert clock.sleeps[-1] == approx(pause, rel=0.01)
     assert details == [True, False, True, *[False] * 12]
+
+
+def test_a_loader_that_is_rebuilt_all_the_time_is_counted_whole_in_bounded_memory(tmp_path):
+    run, follower = Synthetic(tmp_path), Follower(tmp_path, 1)
+    for _ in range(3):
+        for _ in range(500):
+            run.epoch(run.source(), [10], step=90)
+        run.writer.flush()
+        [loader] = follower.read().loaders
+    [stream] = follower._buffer.streams.values()
+    assert (loader.totals.batches, loader.rates.batches_per_second) == (1500, approx(10))
+    assert len(stream.sources) <= 1024

@@ -20,6 +20,9 @@ MIN_NO_BATCH_SECONDS = 4
 _STATUSES_TO_CONFIRM = 2
 # A figure's best level is a median of so many statuses, so that one lucky window does not set it.
 _STATUSES_IN_A_LEVEL = 5
+# An alert clears only at so many times its threshold, so that a figure near the threshold does not make it flap.
+# The noisier the figure, the wider the gap.
+_CHANGE_CLEARS, _RATE_CLEARS, _WAIT_CLEARS, _TIME_LEFT_CLEARS, _MEMORY_CLEARS = 2 / 3, 1.05, 0.9, 2, 0.95
 
 Thresholds = Mapping[str, float]
 """The threshold of each alert that is turned on, by the alert's name."""
@@ -39,7 +42,7 @@ class _Figures:
 
 @dataclass(frozen=True, kw_only=True)
 class _Check:
-    """What one status says of one alert. A gap between firing and clearing keeps the alert from flapping."""
+    """What one status says of one alert. If it neither fires nor clears, the alert stays as it is."""
 
     value: float | None
     fires: bool
@@ -53,14 +56,14 @@ def _check_throughput_drop(figures: _Figures, threshold: float) -> _Check | None
     drop = max(1 - figures.rate / figures.best_rate, 0)
     rate, best = units.number(figures.rate), units.number(figures.best_rate)
     message = f"Throughput is {rate} {figures.rate_unit}, {drop:.0%} below its best of {best}."
-    return _Check(value=drop, fires=drop >= threshold, clears=drop < threshold * 2 / 3, message=message)
+    return _Check(value=drop, fires=drop >= threshold, clears=drop < _CHANGE_CLEARS * threshold, message=message)
 
 
 def _check_throughput_below(figures: _Figures, threshold: float) -> _Check | None:
     if (rate := figures.rate) is None:
         return None
     message = f"Throughput is {units.number(rate)} {figures.rate_unit}, and the threshold {units.number(threshold)}."
-    return _Check(value=rate, fires=rate < threshold, clears=rate > 1.05 * threshold, message=message)
+    return _Check(value=rate, fires=rate < threshold, clears=rate > _RATE_CLEARS * threshold, message=message)
 
 
 def _check_wait_rise(figures: _Figures, threshold: float) -> _Check | None:
@@ -69,14 +72,14 @@ def _check_wait_rise(figures: _Figures, threshold: float) -> _Check | None:
     rise = max(figures.wait - figures.best_wait, 0)
     wait, best = units.percent(figures.wait), units.percent(figures.best_wait)
     message = f"Training waits for data {wait} of the time, and at its best {best}."
-    return _Check(value=rise, fires=rise >= threshold, clears=rise < threshold * 2 / 3, message=message)
+    return _Check(value=rise, fires=rise >= threshold, clears=rise < _CHANGE_CLEARS * threshold, message=message)
 
 
 def _check_wait_above(figures: _Figures, threshold: float) -> _Check | None:
     if (wait := figures.wait) is None:
         return None
     message = f"Training waits for data {units.percent(wait)} of the time."
-    return _Check(value=wait, fires=wait > threshold, clears=wait < 0.9 * threshold, message=message)
+    return _Check(value=wait, fires=wait > threshold, clears=wait < _WAIT_CLEARS * threshold, message=message)
 
 
 def _check_memory_left(figures: _Figures, threshold: float) -> _Check | None:
@@ -91,7 +94,9 @@ def _check_memory_left(figures: _Figures, threshold: float) -> _Check | None:
         f"Memory on {host.name} is at {units.size(host.memory_bytes)} and grows by {units.size(bytes_per_minute)} a "
         f"minute. It reaches {units.size(host.limit_bytes)} in about {units.duration(seconds)}."
     )
-    return _Check(value=seconds, fires=seconds < threshold, clears=seconds > 2 * threshold, message=message)
+    return _Check(
+        value=seconds, fires=seconds < threshold, clears=seconds > _TIME_LEFT_CLEARS * threshold, message=message
+    )
 
 
 def _check_memory_above(figures: _Figures, threshold: float) -> _Check | None:
@@ -101,7 +106,9 @@ def _check_memory_above(figures: _Figures, threshold: float) -> _Check | None:
         return None
     host = max(used, key=used.__getitem__)
     message = f"Memory on {host.name} is at {units.size(host.memory_bytes)} of {units.size(host.limit_bytes)}."
-    return _Check(value=used[host], fires=used[host] > threshold, clears=used[host] < 0.95 * threshold, message=message)
+    return _Check(
+        value=used[host], fires=used[host] > threshold, clears=used[host] < _MEMORY_CLEARS * threshold, message=message
+    )
 
 
 def _check_no_batch(figures: _Figures, threshold: float) -> _Check | None:

@@ -107,9 +107,8 @@ class DuplicateRandomness(Finding):
             for generator in worker.setup.generators if worker.setup else ():
                 for fingerprint in (("state", generator.state), ("lineage", generator.lineage)):
                     # The trainer is part of the key, since a restarted job may well begin with the same seeds.
-                    worker_ids[generator.name, (fingerprint, worker.process.consumer)].append(
-                        worker.process.worker or 0
-                    )
+                    seed = fingerprint, worker.process.consumer
+                    worker_ids[generator.name, seed].append(worker.process.worker or 0)
         shared = [(len(set(ids)), len(ids), name) for (name, _), ids in worker_ids.items() if len(ids) > 1]
         if not shared:
             return None

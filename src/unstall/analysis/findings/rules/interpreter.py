@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from unstall.analysis.findings.base import Finding, Topic
 from unstall.analysis.findings.context import MOSTLY, LoaderContext
@@ -13,6 +14,9 @@ from unstall.analysis.result import Loader
 from unstall.analysis.stages.naming import display_name
 from unstall.analysis.what_if.predictor import without_peaks
 from unstall.common.units import duration, percent
+
+if TYPE_CHECKING:
+    from unstall.runfile.run import RowArray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -150,10 +154,8 @@ class GcPauses(Finding):
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
         recording = context.profile.recording
-        in_trainer = [
-            ns / 1e9 for part in recording.consumers for ns in gc_pauses_in_epochs(part)["nanoseconds"].tolist()
-        ]
-        in_workers = [ns / 1e9 for worker in recording.workers for ns in long_gc_pauses(worker)["nanoseconds"].tolist()]
+        in_trainer = _pause_seconds(map(gc_pauses_in_epochs, recording.consumers))
+        in_workers = _pause_seconds(map(long_gc_pauses, recording.workers))
         if len(in_trainer) < cls.MIN_PAUSES and len(in_workers) < cls.MIN_PAUSES + len(recording.workers):
             return None
         pauses, saved_seconds, stage_seconds = in_trainer + in_workers, sum(in_trainer), context.batch_stage_seconds
@@ -186,3 +188,7 @@ class GcPauses(Finding):
             "Take out any gc.collect() in the loop or the dataset. Call gc.freeze() once the data is loaded, and "
             "gc.set_threshold(100_000). Keep large data in arrays, not lists."
         )
+
+
+def _pause_seconds(tables: Iterable[RowArray]) -> list[float]:
+    return [nanoseconds / 1e9 for pauses in tables for nanoseconds in pauses["nanoseconds"].tolist()]

@@ -62,8 +62,9 @@ class CopyOnWriteGrowth(Finding):
         collection_times = long_gc_pauses(worker)["time"]
         if not len(collection_times):
             return 0
-        before = max((s.copied or 0 for s in worker.snapshots if s.time < collection_times[0]), default=0)
-        after = next((s.copied for s in worker.snapshots if s.copied and s.copied > before), before)
+        readings = [(snapshot.time, snapshot.copied or 0) for snapshot in worker.snapshots]
+        before = max((copied for time, copied in readings if time < collection_times[0]), default=0)
+        after = next((copied for _, copied in readings if copied > before), before)
         return min(after - before, cls.MAX_LIBRARY_MIB << 20)
 
     def message(self, loader: Loader) -> str:

@@ -297,7 +297,8 @@ class ReadAmplification(Finding):
         """Return how many times over an epoch reads its files, if their size is known."""
         processes = open_file_counts(profile)
         stored_bytes = max((files.bytes for files in processes), default=0)
-        if not stored_bytes or any(f.passing > cls.MAX_SIGHTINGS_PER_REOPENING * f.reopened for f in processes):
+        saw_only_some = any(files.passing > cls.MAX_SIGHTINGS_PER_REOPENING * files.reopened for files in processes)
+        if not stored_bytes or saw_only_some:
             return None
         return read_bytes_per_batch * max(epoch.batches for epoch in profile.loader.epochs) / stored_bytes
 

@@ -299,14 +299,15 @@ class EpochBoundaryStall(Finding):
     @classmethod
     def detect(cls, context: LoaderContext) -> Finding | None:
         profile = context.profile
-        waits, starts, workers = profile.batch_times.wait, profile.worker_startup, profile.source.num_workers or 0
+        waits, workers = profile.batch_times.wait, profile.source.num_workers or 0
         # The first epoch of each process follows no other: a restart of the job is no boundary.
-        batch_counts = (np.count_nonzero(part.calls["kind"] == CallKind.BATCH) for part in profile.recording.consumers)
+        trainers = profile.recording.consumers
+        batch_counts = (np.count_nonzero(trainer.calls["kind"] == CallKind.BATCH) for trainer in trainers)
         process_starts = np.cumsum([0, *batch_counts])
         boundaries = np.setdiff1d(profile.batch_times.epoch_starts, process_starts)
         if not len(boundaries) or not profile.batch_times.wait_is_known:
             return None
-        workers_restart = starts.worker_count > workers * len(profile.recording.consumers)
+        workers_restart = profile.worker_startup.worker_count > workers * len(trainers)
         # Workers deliver in waves, so a whole wave is compared. If they exit, an epoch's last wait is for that.
         wave = max(workers, 1)
         batch_numbers = np.arange(len(waits))
