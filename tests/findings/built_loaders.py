@@ -166,7 +166,7 @@ class BuiltRun(Synthetic):
 
     def _add_batches(self, loader, source, epoch, epoch_id, producers):
         """A worker starts a batch once the loop has taken the one two rounds before it, as torch's do."""
-        request_times = [self.now] * (2 * len(producers))
+        request_times = [self.now + order for order in range(2 * len(producers))]  # no two start at the same time
         for number in range(loader.batches):
             worker = loader.worker_of(number) if loader.worker_of else number % len(producers)
             producer = producers[worker]

@@ -345,7 +345,7 @@ def test_shared_memory_pressure_needs_most_of_the_free_space(findings):
 def test_worker_restart_of_a_loader_for_each_shard(new_run):
     run = new_run()
     for shard in range(12):
-        run.add_loader(restarting(250, epochs=1, settings={"key": f"shard{shard}", "name": "Shard"}))
+        run.add_loader(restarting(250, epochs=1, settings={"key": f"0123abcd.{shard}", "name": "Shard"}))
     [finding] = run.report().findings
     assert finding.message == "Each of 12 loaders starts workers of its own: 11 restarts of 500 ms."
     assert finding.remedy.startswith("Use one DataLoader with persistent_workers=True for all the parts")
