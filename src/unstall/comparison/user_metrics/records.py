@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 import os
+import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -32,6 +33,7 @@ MAX_RESULTS = 10_000
 _MAX_CELLS = 8 * MAX_VALUES
 _MAX_MAGNITUDE = 1e60  # the squares of ratios of larger or smaller numbers would overflow
 _DIRECTIONS: dict[str, Direction] = {"higher": "higher", "max": "higher", "lower": "lower", "min": "lower"}
+_NUMBER_WITH_UNIT = re.compile(r"-?\d+[.,]\d+ ?[^\W\d]+(/\w+)?")
 _TOTAL_WORDS = frozenset({"total", "totals", "sum"})
 _TOTAL_TOLERANCE = 0.005  # a spreadsheet rounds the total that it shows
 
@@ -171,7 +173,9 @@ def _group_records(
 
 def _result_key(record: Record) -> _ResultKey:
     if not (name := record.text("name")):
-        raise UsageError(f"{record.place} has no name. Say what was measured in a `name` field.")
+        raise UsageError(
+            f"{record.place} has no name. Say what was measured in a `name` field, or remove a row of units."
+        )
     return _ResultKey(record.text("scenario"), name, tuple(sorted(record.tags.items())))
 
 
@@ -227,7 +231,7 @@ def _handle_total_row(groups: dict[_ResultKey, _Repeats], last_record: Record) -
 
 
 def _note_near_duplicates(groups: dict[_ResultKey, _Repeats]) -> None:
-    """Add a note where records are kept apart by what may be a slip: a spelling, or a tag that only some have."""
+    """Add a note where records are kept apart by a likely slip: a spelling, a remark, or a unit in a cell."""
 
     def loosely(text: str | None) -> str:
         return unicodedata.normalize("NFKC", text or "").casefold().rstrip(".")
@@ -243,3 +247,8 @@ def _note_near_duplicates(groups: dict[_ResultKey, _Repeats]) -> None:
                 f"Only some records of {key.name} have the tag {partial[0]}, so they do not count as repeats. "
                 "If that column holds remarks, call it `notes`."
             )
+        for tag, value in sorted(set(key.tags) - set(first.tags)):
+            if _NUMBER_WITH_UNIT.fullmatch(value):
+                repeats.notes.append(
+                    f"{tag} counts as a tag, because {value!r} is text. For a metric, remove the unit."
+                )
