@@ -15,8 +15,9 @@ from commands import call_unstall
 from support import TESTS, UNSTALL, wait_until, write
 
 import unstall
-from unstall.benchmarking.trials import loop, page_cache
+from unstall.benchmarking.trials import loop
 from unstall.benchmarking.trials.process import HangDetector
+from unstall.common import page_cache
 
 FILE = TESTS / "programs" / "factories.py"
 MB = 1 << 20

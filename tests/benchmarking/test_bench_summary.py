@@ -7,7 +7,7 @@ from support import TESTS
 
 import unstall
 from unstall.benchmarking import plan, session, summary
-from unstall.benchmarking.trial_figures import AnalysedTrial, analyse_trial
+from unstall.benchmarking.figures import AnalysedTrial, analyse_trial
 from unstall.runfile.benchmark_folder import read_trials
 from unstall.runfile.reader import read_manifest
 from unstall.runfile.trial import TrialLimits

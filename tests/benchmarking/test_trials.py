@@ -9,12 +9,11 @@ import pytest
 
 import unstall
 from unstall.benchmarking import plan
-from unstall.benchmarking.trials import batches, factories, failures, loop
-from unstall.benchmarking.trials.factories import Factory
+from unstall.benchmarking.trials import batches, failures, loop
+from unstall.benchmarking.trials.job import Factory, distribute_arguments, plain_settings, resolve_function
 from unstall.benchmarking.trials.process import Activity, Hang, HangDetector
 from unstall.cli import flags
 from unstall.runfile.trial import TrialLimits
-
 
 
 class FakeTime:
@@ -148,10 +147,10 @@ def test_arguments_go_to_the_factories_that_name_them_or_take_any():
     make_dataset = Factory(lambda seed=1, **more: (seed, more))
     with pytest.raises(unstall.UnstallError, match=r"needs the argument size. Give it with --set size=VALUE"):
         make_loader("rows")
-    factories.distribute_arguments({"size": 4, "seed": 7, "dataset": "x"}, [make_loader, make_dataset])
+    distribute_arguments({"size": 4, "seed": 7, "dataset": "x"}, [make_loader, make_dataset])
     assert (make_loader("rows"), make_dataset()) == (("rows", 4, 7), (7, {"dataset": "x"}))
     with pytest.raises(unstall.UnstallError, match=r"sise is no argument of lambda\. Did you mean size"):
-        factories.distribute_arguments({"sise": 4}, [make_loader])
+        distribute_arguments({"sise": 4}, [make_loader])
 
 
 def test_loader_settings_reach_a_factory_under_its_own_names():
@@ -166,12 +165,12 @@ def test_loader_settings_reach_a_factory_under_its_own_names():
 )
 def test_a_name_that_is_no_function(name, message):
     with pytest.raises(unstall.UnstallError, match=message):
-        factories.resolve_function(name)
+        resolve_function(name)
 
 
 def test_settings_are_stored_as_plain_values():
     settings = {"n": 3, "sizes": [1, 2], "rate": np.float32(0.5), "transform": len, "parts": [object()], "big": 2**70}
-    assert factories.plain_settings(settings) == {
+    assert plain_settings(settings) == {
         "n": 3,
         "sizes": "[1, 2]",
         "rate": "0.5",

@@ -66,20 +66,6 @@ def reader(path):
             yield [len(chunk)]
 
 
-def empty():
-    return []
-
-
-def hollow():
-    return [[], [], []]
-
-
-def endless():
-    while True:
-        time.sleep(0.002)
-        yield [0]
-
-
 def hangs(marker=None):
     yield [0]
     if marker:

@@ -9,8 +9,8 @@ from commands import call_unstall
 from support import TESTS, write
 
 import unstall
+from unstall.benchmarking.figures import AnalysedTrial
 from unstall.benchmarking.result import SpanWithInterval
-from unstall.benchmarking.trial_figures import AnalysedTrial
 from unstall.runfile.trial import SampleFingerprints, Trial, TrialLimits
 from unstall.tuning import tuner
 from unstall.tuning.search import Measurement, SettingsSearch, WorkerSettings

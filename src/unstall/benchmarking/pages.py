@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from unstall.analysis.timeline.overview import Overview, build_overview
+from unstall.benchmarking.figures import find_trial_loader
 from unstall.benchmarking.result import Benchmark, Configuration, DetailedSpan, FactoryCost, MemoryAdvice, Repeat
 from unstall.benchmarking.summary import UNFINISHED_NOTE
-from unstall.benchmarking.trial_figures import find_trial_loader
 from unstall.common import units
 from unstall.common.errors import RunFileError
 from unstall.report import advice, breakdown, file_calls, pipeline
@@ -288,6 +288,3 @@ def _repeat_cells(repeat: Repeat, configuration: Configuration) -> dict[str, obj
 
 def _mebibytes(size: int | None) -> float | None:
     return None if size is None else round(size / 2**20, 3)
-
-
-of_memory = _memory_lines

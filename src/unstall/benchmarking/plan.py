@@ -12,8 +12,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from unstall.benchmarking.trials import factories, page_cache
-from unstall.benchmarking.trials.job import FunctionOrName, TrialJob
+from unstall.benchmarking.trials.job import FunctionOrName, TrialJob, parse_function_name, short_name, storable_settings
+from unstall.common import page_cache
 from unstall.common.errors import UsageError
 from unstall.common.masking.text import mask_source_name, mask_value
 from unstall.runfile.trial import Trial, TrialLimits
@@ -48,7 +48,7 @@ def optional_number(name: str, value: Any, least: float, most: float = math.inf,
 def require_function(name: str, function: object) -> None:
     """Raise UsageError unless the argument is a function, or names one in a file that exists."""
     if isinstance(function, str):
-        factories.parse_function_name(function)
+        parse_function_name(function)
     elif not callable(function):
         raise UsageError(f"{name} must be a function or FILE.py:NAME, not {reprlib.repr(function)}.")
 
@@ -88,7 +88,7 @@ def plan_jobs(
     label_counts = Counter[str]()
     for (name, source), swept in itertools.product(named_sources, combinations):
         job = _set_factory(replace(template, arguments={**template.arguments, **swept}), source)
-        settings = (f"{key}={value}" for key, value in factories.storable_settings(swept).items())
+        settings = (f"{key}={value}" for key, value in storable_settings(swept).items())
         label = mask_source_name(" ".join([name, *settings])).encode(errors="replace").decode()
         label_counts[label] += 1
         if label_counts[label] > 1:
@@ -121,15 +121,15 @@ def _name_sources(arguments: Sequence[Any]) -> Iterator[tuple[str, FactoryOrLoad
     """Yield each factory with its name: its key in a mapping, its function's name, or its whole path if need be."""
     sources = [source for argument in arguments for source in (argument if _is_factory_list(argument) else [argument])]
     paths = {source for source in sources if isinstance(source, str)}
-    name_counts = Counter(factories.parse_function_name(path).name for path in paths)
+    name_counts = Counter(parse_function_name(path).name for path in paths)
     for source in sources:
         if isinstance(source, Mapping):
             yield from ((str(name), factory) for name, factory in source.items())
         elif isinstance(source, str):
-            name = factories.parse_function_name(source).name
+            name = parse_function_name(source).name
             yield source if name_counts[name] > 1 else name, source
         else:
-            yield factories.short_name(source), source
+            yield short_name(source), source
 
 
 def _is_factory_list(argument: object) -> bool:
@@ -146,8 +146,8 @@ def _is_built_loader(source: object) -> bool:
 
 
 def _set_factory(job: TrialJob, source: Any) -> TrialJob:
-    name = source if isinstance(source, str) else factories.short_name(source)
-    job = replace(job, trial=replace(job.trial, factory=name, settings=factories.storable_settings(job.arguments)))
+    name = source if isinstance(source, str) else short_name(source)
+    job = replace(job, trial=replace(job.trial, factory=name, settings=storable_settings(job.arguments)))
     if not _is_built_loader(source):
         require_function("A factory", source)
         return replace(job, factory=source)

@@ -13,8 +13,8 @@ from rich import progress as rich_progress
 from rich.console import Console
 
 from unstall.benchmarking import summary
+from unstall.benchmarking.figures import AnalysedTrial, TrialSummary, analyse_trial
 from unstall.benchmarking.result import Benchmark
-from unstall.benchmarking.trial_figures import AnalysedTrial, TrialSummary, analyse_trial
 from unstall.benchmarking.trials import process, runner
 from unstall.benchmarking.trials.job import TrialJob
 from unstall.common import words

@@ -14,9 +14,8 @@ import msgspec
 from unstall.analysis import summary
 from unstall.analysis.result import Cpu, Io, Memory, Report, Stage
 from unstall.analysis.what_if.predictor import rescale_predictions
-from unstall.benchmarking import comparable
+from unstall.benchmarking.figures import TrialFigures, TrialSummary, analyse_trial, find_trial_loader, start_result
 from unstall.benchmarking.result import Benchmark, Configuration, SpanWithInterval
-from unstall.benchmarking.trial_figures import TrialFigures, TrialSummary, analyse_trial, find_trial_loader
 from unstall.common import intervals, units
 from unstall.runfile import layout
 from unstall.runfile.benchmark_folder import read_trial_run, read_trials
@@ -104,7 +103,7 @@ def build_results(manifest: Manifest, trials: Sequence[TrialSummary]) -> list[Me
             **{limit: value for limit, value in vars(typical.trial.limits).items() if value},
             **typical.trial.settings,
         }
-        result = comparable.start_result(manifest, name, trials[0].run_id, typical.host, typical.versions)
+        result = start_result(manifest, name, trials[0].run_id, typical.host, typical.versions)
         observations = tuple(figures.observation for figures in succeeded)
         results.append(
             msgspec.structs.replace(result, observations=observations, settings=settings, error=_first_error(repeats))

@@ -18,7 +18,14 @@ from unstall.analysis.system import ranks as system_ranks
 from unstall.analysis.system.attempts import changed_command_note, incomplete_reason
 from unstall.analysis.system.ranks import describe_missing_ranks, unrecorded_ranks
 from unstall.analysis.system.resources import memory_use
-from unstall.benchmarking import comparable
+from unstall.benchmarking.figures import (
+    identify_run,
+    library_versions,
+    loader_settings,
+    speed_values,
+    start_result,
+    summarize_process,
+)
 from unstall.common import units
 from unstall.runfile.events import Role
 from unstall.runfile.results import (
@@ -52,17 +59,17 @@ def summarize_run(run: Run) -> MeasuredResult:
     """
     loader_groups, pool_note = _pool_training_loaders(run)
     profiles = profile_loaders(run, recordings=loader_groups)
-    session_id = comparable.identify_run(run)
+    session_id = identify_run(run)
     emulated = {
         metric.name: value
         for metric in EMULATION_METRICS
         if (value := getattr(run.emulation, metric.name, None)) is not None
     }
     if run.emulation is not None and not profiles:  # a workload that only writes checkpoints
-        result = comparable.start_result(run.manifest, run.emulation.workload, session_id)
+        result = start_result(run.manifest, run.emulation.workload, session_id)
         return replace(result, observations=(ProcessFigures(values=emulated),))
     if not profiles or not profiles[0].loader.batches:
-        result = comparable.start_result(run.manifest, "no loader", session_id)
+        result = start_result(run.manifest, "no loader", session_id)
         return replace(result, error="No loader was seen in this run.")
     main, memory, world_size = profiles[0], memory_use(run), ranks.world_size(run)
     by_rank = {
@@ -72,7 +79,7 @@ def summarize_run(run: Run) -> MeasuredResult:
     }
     missing_ranks = tuple(sorted({*system_ranks.missing_ranks(by_rank.keys(), world_size), *unrecorded_ranks(run)}))
     memory_values = {PEAK_MEMORY.name: memory.peak_bytes, "average_memory_bytes": memory.average_bytes}
-    figures = comparable.summarize_process(main, {**memory_values, **_combine_ranks(run, list(by_rank.values()))})
+    figures = summarize_process(main, {**memory_values, **_combine_ranks(run, list(by_rank.values()))})
     step = StageCost(float(main.batch_times.step.sum()) / (main.loader.samples or main.loader.batches))
     figures = replace(figures, values=figures.values | emulated, stage_costs={**figures.stage_costs, _STEP_STAGE: step})
     notes = [
@@ -82,11 +89,11 @@ def summarize_run(run: Run) -> MeasuredResult:
         changed_command_note(run),
         next(filter(None, (shared_rank_note(profile.recording) for profile in by_rank.values())), None),
     ]
-    versions = comparable.library_versions(run)
+    versions = library_versions(run)
     return replace(
-        comparable.start_result(run.manifest, main.loader.name, session_id, main.loader.host, versions),
+        start_result(run.manifest, main.loader.name, session_id, main.loader.host, versions),
         observations=(figures,),
-        settings={"command": " ".join(run.manifest.command), "ranks": len(by_rank), **comparable.loader_settings(main)},
+        settings={"command": " ".join(run.manifest.command), "ranks": len(by_rank), **loader_settings(main)},
         notes=tuple(filter(None, notes)),
         missing_ranks=missing_ranks,
     )
@@ -95,7 +102,7 @@ def summarize_run(run: Run) -> MeasuredResult:
 def _combine_ranks(run: Run, profiles: list[LoaderProfile]) -> dict[str, float | None]:
     """Return the job's rates and waits, given each rank's loader. A rate that one rank lacks is unknown."""
     rank_values = [
-        {**comparable.speed_values(loader), "wait_fraction": (loader.steady or loader).wait_fraction}
+        {**speed_values(loader), "wait_fraction": (loader.steady or loader).wait_fraction}
         for loader in (profile.loader for profile in profiles)
     ]
 

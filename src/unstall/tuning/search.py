@@ -16,7 +16,7 @@ from unstall.analysis.verdicts import INPUT_BOUND_FRACTION
 from unstall.analysis.what_if import costs
 from unstall.analysis.what_if.predictor import Predictor
 from unstall.analysis.what_if.replay import Pipeline, replay_seconds
-from unstall.benchmarking.trial_figures import TrialFigures
+from unstall.benchmarking.figures import TrialFigures
 from unstall.benchmarking.trials.job import PERSISTENT, PREFETCH
 from unstall.runfile.events import DEFAULT_PREFETCH
 

@@ -18,14 +18,22 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from unstall.benchmarking.trials import batches, factories, failures, page_cache
-from unstall.benchmarking.trials.factories import Factory, resolve_function
-from unstall.benchmarking.trials.job import TrialJob
+from unstall.benchmarking.trials import batches, failures
+from unstall.benchmarking.trials.job import (
+    Factory,
+    TrialJob,
+    distribute_arguments,
+    plain_settings,
+    resolve_function,
+    set_on_torch_loader,
+    storable_settings,
+)
 from unstall.benchmarking.trials.loop import SyncedLoader, TrialLoop
-from unstall.capture.launcher.recording import record_into
-from unstall.capture.launcher.resources.monitor_client import MonitorConnection
+from unstall.capture.monitored import Line
+from unstall.capture.recording import recorded_into
 from unstall.capture.session import try_inspect
 from unstall.capture.sources import watched as sources_watched
+from unstall.common import page_cache
 from unstall.common.errors import UsageError
 from unstall.runfile.folder import write_trial
 from unstall.runfile.trial import Trial, TrialPhase
@@ -38,7 +46,7 @@ def run_trial(job: TrialJob, folder: Path, heartbeat: MutableSequence[int]) -> T
     """Run the job, recording into `folder`. What the user's code raises becomes the trial's `error`."""
     runner = _TrialRunner(job, heartbeat)
     try:
-        with record_into(folder, os.getpid(), precise=True) as monitor:
+        with recorded_into(folder, os.getpid(), closely=True) as monitor:
             runner.run(monitor)
     except (Exception, SystemExit) as error:  # noqa: BLE001 - one configuration's failure must not end the others
         return replace(runner.trial, error=failures.describe_exception(error, runner.activity, runner.settings))
@@ -52,12 +60,12 @@ class _TrialRunner:
         self.trial = job.trial
         self.activity = "Importing the file"
         """What is running, as the subject of an error message."""
-        self.settings = factories.plain_settings(job.arguments)
+        self.settings = plain_settings(job.arguments)
         """The unmasked settings, so that they can be masked in an error message."""
         self._job, self._heartbeat = job, heartbeat
-        self._monitor = MonitorConnection(None)
+        self._monitor = Line(None)
 
-    def run(self, monitor: MonitorConnection) -> None:
+    def run(self, monitor: Line) -> None:
         job, self._monitor = self._job, monitor
         make_loader = Factory(resolve_function(job.factory), takes_dataset=job.dataset is not None)
         make_dataset = None if job.dataset is None else Factory(resolve_function(job.dataset))
@@ -74,20 +82,20 @@ class _TrialRunner:
             returned = "nothing" if loader is None else f"an object of type {type(loader).__name__}"
             raise UsageError(f"{make_loader.name} returned {returned}. It must return something to iterate over.")
         if job.loader_settings is not None:
-            self._record(knobs={**factories.set_on_torch_loader(loader, job.loader_settings), **self.trial.knobs})
+            self._record(knobs={**set_on_torch_loader(loader, job.loader_settings), **self.trial.knobs})
         rebuild = (lambda: make_loader(*dataset)) if isinstance(loader, Iterator) and not job.is_prebuilt else None
         watched = sources_watched.watch(SyncedLoader(loader, rebuild, sync_fn), self.trial.name, "train", count_fn)
         self._run_epochs(watched, _finite_length(loader))
 
     def _give_arguments(self, make_loader: Factory, make_dataset: Factory | None) -> None:
         all_factories = [make_loader] if make_dataset is None else [make_loader, make_dataset]
-        factories.distribute_arguments(self._job.arguments, all_factories)
+        distribute_arguments(self._job.arguments, all_factories)
         if self._job.loader_settings is not None:
             self._record(knobs=make_loader.take_loader_settings(self._job.loader_settings))
             _prepare_for_tuning()
         dataset_settings = {} if make_dataset is None else make_dataset.settings()
-        self.settings = factories.plain_settings({**dataset_settings, **make_loader.settings()})
-        self._record(settings=factories.storable_settings(self.settings))
+        self.settings = plain_settings({**dataset_settings, **make_loader.settings()})
+        self._record(settings=storable_settings(self.settings))
 
     def _call_factory(self, trial_field: str, factory: Factory, *dataset: object) -> Any:
         self.activity = f"The factory {factory.name}"

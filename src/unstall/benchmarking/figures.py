@@ -1,7 +1,8 @@
-"""Reduce the run of one trial to figures that are small enough to keep while the other trials are read."""
+"""Reduce the run of one trial to figures that are small enough to keep, and to those that a history stores."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -15,13 +16,26 @@ from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.result import Cpu, Io, Loader, Memory
 from unstall.analysis.summary import profile_loaders
 from unstall.analysis.system import resources
-from unstall.benchmarking import comparable
+from unstall.analysis.what_if.costs import step_cpu_use
 from unstall.benchmarking.memory import TrialMemory, advise_on_memory
 from unstall.benchmarking.result import DetailedSpan, MemoryAdvice, Repeat, SpanWithInterval
 from unstall.runfile.benchmark_folder import read_trial_run
-from unstall.runfile.results import PEAK_MEMORY, ProcessFigures
-from unstall.runfile.run import Run
+from unstall.runfile.results import (
+    BATCH_RATE,
+    BUILT_IN_METRICS,
+    FIRST_BATCH,
+    OVERALL_RATE,
+    PEAK_MEMORY,
+    STEADY_RATE,
+    MeasuredResult,
+    ProcessFigures,
+    StageCost,
+)
+from unstall.runfile.run import Manifest, Run
 from unstall.runfile.trial import Setting, Trial, TrialPhase
+
+_SETTINGS = ("batch_size", "num_workers", "prefetch_factor", "persistent_workers", "pin_memory", "in_order", "shuffled")
+_MIN_STAGE_SHARE = 0.002  # smaller stages are sampling noise, and would only bloat a history
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,13 +85,13 @@ def analyse_trial(folder: Path, trial: Trial) -> AnalysedTrial:
     summary = TrialSummary(
         trial=trial,
         folder=folder,
-        run_id=comparable.identify_run(run),
+        run_id=identify_run(run),
         host=next((stream.process.host for stream in run.streams), None),
         seconds=resources.run_seconds(run),
         memory=resources.memory_use(run),
         cpu=resources.cpu_use(run),
         io=resources.io_totals(run),
-        versions=comparable.library_versions(run),
+        versions=library_versions(run),
         figures=None if trial.error or profile is None else _measure_figures(trial, run, profile),
     )
     return AnalysedTrial(summary, profile)
@@ -104,9 +118,9 @@ def _measure_figures(trial: Trial, run: Run, profile: LoaderProfile) -> TrialFig
     return TrialFigures(
         repeat=repeat,
         loader=replace(profile.loader, epochs=()),
-        loader_settings=comparable.loader_settings(profile),
+        loader_settings=loader_settings(profile),
         shuffled=profile.source.shuffled,
-        observation=msgspec.structs.replace(comparable.summarize_process(profile, values), repeat=trial.repeat),
+        observation=msgspec.structs.replace(summarize_process(profile, values), repeat=trial.repeat),
         memory_advice=advise_on_memory(trial, profile, memory),
         busy_machine_note=profile.host.busy_note,
     )
@@ -142,4 +156,81 @@ def _measure_repeat(trial: Trial, profile: LoaderProfile, memory: TrialMemory) -
         epochs=tuple(measure(start, end, phase, phase) for (start, end), phase in epochs),
         dataset_build=memory.factory_cost(trial.dataset),
         loader_build=memory.factory_cost(trial.loader),
+    )
+
+
+def start_result(
+    manifest: Manifest, name: str, session_id: str, host: str | None = None, versions: Mapping[str, str] | None = None
+) -> MeasuredResult:
+    """Return a result with the labels and the machine of a manifest, and no observations yet."""
+    system, _, rest = manifest.platform.partition(" ")
+    release, _, architecture = rest.rpartition(" ")
+    return MeasuredResult(
+        name=name,
+        session_id=session_id,
+        kind=manifest.kind,
+        observations=(),
+        metrics=BUILT_IN_METRICS,
+        created=manifest.created,
+        commit=manifest.git_commit,
+        scenario=manifest.scenario,
+        tags=manifest.tags,
+        versions={"python": manifest.python, "unstall": manifest.unstall, system: release, **(versions or {})},
+        machine={
+            "host": host,
+            "cpu": manifest.cpu,
+            "architecture": architecture,
+            "cores": manifest.cores,
+            "cpu_limit": manifest.cpu_limit,
+            "memory_gib": manifest.memory_limit_bytes and round(manifest.memory_limit_bytes / 2**30),
+        },
+    )
+
+
+def identify_run(run: Run) -> str:
+    """Return a text that tells this run from every other, wherever its folder is moved."""
+    return min((stream.name for stream in run.streams), default=run.manifest.created)
+
+
+def library_versions(run: Run) -> dict[str, str]:
+    """Return the versions of the libraries that the run's processes imported."""
+    return {name: version for stream in run.streams for name, version in stream.versions.items()}
+
+
+def loader_settings(profile: LoaderProfile) -> dict[str, Setting]:
+    """Return the loader's settings that are known, such as `batch_size`."""
+    return {name: value for name in _SETTINGS if (value := getattr(profile.source, name)) is not None}
+
+
+def speed_values(loader: Loader) -> dict[str, float | None]:
+    """Return the loader's rates and waits, by metric name."""
+    return {
+        STEADY_RATE.name: loader.steady.samples_per_second if loader.steady else None,
+        OVERALL_RATE.name: loader.samples_per_second,
+        BATCH_RATE.name: loader.batches_per_second,
+        FIRST_BATCH.name: loader.first_batch_seconds,
+        **{f"wait_{name}_seconds": getattr(loader.wait_percentiles, name, None) for name in ("p50", "p90", "p99")},
+    }
+
+
+def summarize_process(profile: LoaderProfile, more_values: Mapping[str, float | None]) -> ProcessFigures:
+    """Return the figures of one process run. `more_values` adds to the loader's rates and waits, or replaces them."""
+    loader = profile.loader
+    stage_costs: dict[str, StageCost] = {}
+    for stage in loader.stages:
+        if stage.share >= _MIN_STAGE_SHARE:
+            cost = stage_costs.get(stage.name, StageCost(0, stage.function, stage.location))
+            seconds = stage.seconds / (loader.samples or loader.batches)
+            stage_costs[stage.name] = msgspec.structs.replace(cost, seconds=cost.seconds + seconds)
+    runnable_seconds = sum(stage.seconds - stage.blocked_seconds for stage in loader.stages)
+    cpu_seconds = sum(stage.cpu_seconds for stage in loader.stages)
+    wait_fraction = loader.wait_fraction or 0
+    values = {**speed_values(loader), **more_values}
+    return ProcessFigures(
+        values={name: float(value) for name, value in values.items() if value is not None},
+        stage_costs=stage_costs,
+        cpu_share=wait_fraction * profile.loading_cpu_share + (1 - wait_fraction) * step_cpu_use(profile)[0],
+        core_speed=profile.core_speed,
+        workers=loader.num_workers,
+        core_wait_share=1 - cpu_seconds / runnable_seconds if runnable_seconds > 0 else 0,
     )
