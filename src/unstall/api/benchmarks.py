@@ -18,7 +18,9 @@ from unstall.benchmarking.result import Benchmark, MemoryAdvice
 from unstall.benchmarking.session import BenchSession, progress_display
 from unstall.benchmarking.trials.job import FunctionOrName, plain_settings, resolve_function, short_name
 from unstall.capture import session as capture_session
-from unstall.capture.launcher import claim, manifest, preload
+from unstall.capture.launcher.claim import claim_folder
+from unstall.capture.launcher.manifest import build_manifest
+from unstall.capture.native.preload import preload_variables
 from unstall.common.arguments import check_mapping, check_path, check_tags
 from unstall.common.errors import UnstallError, UsageError
 from unstall.comparison.gate import is_conclusive
@@ -85,7 +87,7 @@ def bench(
         arguments=_check_arguments(arguments),
         count_fn=count_fn,
         sync_fn=sync_fn,
-        environment=preload.variables() if io else {},
+        environment=preload_variables() if io else {},
         timeout=timeout,
     )
     jobs = plan.plan_jobs(factories, check_mapping("sweep", sweep, '{"num_workers": [0, 2]}'), data, template)
@@ -175,10 +177,10 @@ def _open_session(
     program = Path(sys.argv[0] if sys.argv else "")
     command = [program.parent.name if program.name == "__main__.py" else program.name, *sys.argv[1:]]
     labels = {str(key): str(value) for key, value in plain_settings(check_tags(tags)).items()}
-    trial_manifest = manifest.describe(command, (), None if scenario is None else str(scenario), labels)
+    trial_manifest = build_manifest(command, (), None if scenario is None else str(scenario), labels)
     path = None if folder is None else check_path("folder", folder)
     benchmark_manifest = replace(trial_manifest, kind="benchmark")
-    with claim.claimed(path, benchmark_manifest, force=force, force_name="--force, or force=True") as claimed:
+    with claim_folder(path, benchmark_manifest, force=force, force_name="--force, or force=True") as claimed:
         yield BenchSession(trial_manifest, claimed.folder)
 
 

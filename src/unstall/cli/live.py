@@ -115,7 +115,7 @@ def _parse_alert_options(arguments: tuple[str, ...]) -> Thresholds:
 
 def _open_outputs(options: LiveOptions) -> Iterator[Output]:
     """Yield the outputs for other programs. Those that create a file come late, so that a refusal leaves none."""
-    from unstall.benchmarking.trials.factories import resolve_function
+    from unstall.benchmarking.trials.job import resolve_function
     from unstall.live.metrics import PrometheusEndpoint, TensorBoardWriter
     from unstall.live.outputs import AlertCallback, AlertFile
 

@@ -18,7 +18,7 @@ from unstall.benchmarking.figures import AnalysedTrial, TrialSummary
 from unstall.benchmarking.session import BenchSession, choose_process
 from unstall.benchmarking.summary import average
 from unstall.benchmarking.trials.job import PERSISTENT, PREFETCH, WORKERS, TrialJob
-from unstall.capture.launcher import limits
+from unstall.capture.launcher.resources.machine import memory_limit_bytes
 from unstall.common import units
 from unstall.common.errors import UnstallError, UsageError
 from unstall.runfile.events import DEFAULT_PREFETCH
@@ -140,7 +140,7 @@ class Tuner:
             )
         self._original = WorkerSettings(workers, source.prefetch_factor or 0, bool(source.persistent_workers))
         self._tried = {self._original: _TriedSettings([summary])}
-        usable_memory = _USABLE_MEMORY_SHARE * (limits.memory_bytes() or math.inf)
+        usable_memory = _USABLE_MEMORY_SHARE * (memory_limit_bytes() or math.inf)
         self._search = SettingsSearch(
             self._argument_names, profile.host.cores, min(max_memory or math.inf, usable_memory)
         )

@@ -29,8 +29,8 @@ from unstall.benchmarking.trials.job import (
     storable_settings,
 )
 from unstall.benchmarking.trials.loop import SyncedLoader, TrialLoop
-from unstall.capture.monitored import Line
-from unstall.capture.recording import recorded_into
+from unstall.capture.launcher.recording import record_into
+from unstall.capture.launcher.resources.monitor_client import MonitorConnection
 from unstall.capture.session import try_inspect
 from unstall.capture.sources import watched as sources_watched
 from unstall.common import page_cache
@@ -46,7 +46,7 @@ def run_trial(job: TrialJob, folder: Path, heartbeat: MutableSequence[int]) -> T
     """Run the job, recording into `folder`. What the user's code raises becomes the trial's `error`."""
     runner = _TrialRunner(job, heartbeat)
     try:
-        with recorded_into(folder, os.getpid(), closely=True) as monitor:
+        with record_into(folder, os.getpid(), precise=True) as monitor:
             runner.run(monitor)
     except (Exception, SystemExit) as error:  # noqa: BLE001 - one configuration's failure must not end the others
         return replace(runner.trial, error=failures.describe_exception(error, runner.activity, runner.settings))
@@ -63,9 +63,9 @@ class _TrialRunner:
         self.settings = plain_settings(job.arguments)
         """The unmasked settings, so that they can be masked in an error message."""
         self._job, self._heartbeat = job, heartbeat
-        self._monitor = Line(None)
+        self._monitor = MonitorConnection(None)
 
-    def run(self, monitor: Line) -> None:
+    def run(self, monitor: MonitorConnection) -> None:
         job, self._monitor = self._job, monitor
         make_loader = Factory(resolve_function(job.factory), takes_dataset=job.dataset is not None)
         make_dataset = None if job.dataset is None else Factory(resolve_function(job.dataset))
