@@ -77,7 +77,8 @@ def start(tool: str, source: str, **variables: str) -> subprocess.Popen[bytes]:
         settings = {"ENABLE": "1", "INIT": "PRELOAD", "INC_METADATA": "1", "DATA_DIR": "data", "LOG_FILE": "dftracer"}
         variables |= {"LD_PRELOAD": str(library), **{f"DFTRACER_{name}": value for name, value in settings.items()}}
     elif tool != "nothing":
-        command = [*UNSTALL, "run", *["--io"] * (tool == "--io"), "-o", tempfile.mkdtemp(dir="."), "--", *command]
+        options = ["--io"] if tool == "--io" else []
+        command = [*UNSTALL, "run", *options, "-o", tempfile.mkdtemp(dir="."), "--", *command]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, env={**os.environ, **variables})
 
 
@@ -86,10 +87,10 @@ def printed(process: subprocess.Popen[bytes]) -> object:
 
 
 def slowdown(tool: str, base: str) -> str:
-    """A pair shares one core, so both meet the same machine."""
+    """Return how much slower the pipeline is with the tool. Each pair shares one core, so noise hits both alike."""
     ratios = []
     for _ in range(10):
-        pair = [start(one, PIPELINE, START=str(time.time() + 2)) for one in (tool, base)]
+        pair = [start(name, PIPELINE, START=str(time.time() + 2)) for name in (tool, base)]
         with_tool, without = map(printed, pair)
         ratios.append(100 * (with_tool / without - 1))
     return f"{statistics.mean(ratios):+.1f} ± {2.26 * statistics.stdev(ratios) / 10**0.5:.1f}%"

@@ -20,4 +20,4 @@ if __name__ == "__main__":
     for kind, (alphabet, lengths) in KINDS.items():
         for length in lengths:
             tokens = ["".join(draw.choices(alphabet, k=length)) for _ in range(TOKENS)]
-            print(f"| {kind} | {length} | {sum(mask_command([one]) == (one,) for one in tokens)} |")
+            print(f"| {kind} | {length} | {sum(mask_command([token]) == (token,) for token in tokens)} |")

@@ -26,7 +26,7 @@ def with_unstall(mb: int, workers: int, spike_mb: int) -> float:
 
 
 def polled(*arguments: int) -> tuple[float, float]:
-    """The tree's summed RSS and PSS, as scspeedtest takes the latter."""
+    """Return the peaks of the tree's summed RSS and PSS in MB, polled as scspeedtest polls the latter."""
     own, peaks, done = psutil.Process(), [(0, 0)], threading.Event()
     before = own.memory_full_info()
 

@@ -1,16 +1,19 @@
 """Under `unstall run` the program stays its own, and bad requests are refused."""
 
+import contextlib
 import json
 import os
 import resource
+import signal
 import subprocess
 import sys
 import venv
 
+import psutil
 import pytest
 from in_process import call_cli
 from launching import run_quietly
-from support import UNSTALL, cli, profile, write
+from support import UNSTALL, cli, profile, wait_until, write
 
 ECHO = """
 import json, sys
@@ -255,3 +258,34 @@ def test_the_recorders_memory_is_flat(tmp_path):
     """
     outcome = run_quietly(tmp_path, write(tmp_path / "train.py", source))
     assert outcome.printed < 12_000 and outcome.loader.batches == 1_200_000
+
+
+LEAVES_CHILDREN = """
+    import os, signal, time
+    from unstall.runfile.writer import StreamWriter
+    for kind in ("worker", None):
+        reader, writer = os.pipe()
+        if not (pid := os.fork()):
+            if kind:
+                time.sleep(0.05)  # a process's start is known only to a clock tick, and must precede its last write
+                StreamWriter("run", kind).flush()
+            os.closerange(0, writer + 1)
+            time.sleep(60)
+            os._exit(0)
+        os.close(writer), os.read(reader, 1)
+        print(pid, flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def test_the_workers_of_a_killed_trainer_are_ended_and_its_other_children_are_not(tmp_path):
+    def is_running(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        return False
+
+    outcome = run_quietly(tmp_path, write(tmp_path / "train.py", LEAVES_CHILDREN), status=-signal.SIGKILL)
+    worker, other = map(int, outcome.stdout.split())
+    assert is_running(other)
+    os.kill(other, signal.SIGKILL)
+    wait_until(lambda: not is_running(worker), seconds=20)
