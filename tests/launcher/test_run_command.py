@@ -224,9 +224,9 @@ def test_training_is_bit_identical_and_a_compiled_step_is_compiled_once(tmp_path
 @pytest.mark.slow
 def test_ranks_that_the_script_starts_and_their_workers(tmp_path):
     source = """
-        import time, torch, torch.distributed as dist
+        import multiprocessing, time
 
-        class Slow(torch.utils.data.Dataset):
+        class Slow:
             def __len__(self):
                 return 40
             def __getitem__(self, index):
@@ -234,12 +234,14 @@ def test_ranks_that_the_script_starts_and_their_workers(tmp_path):
                 return index
 
         def train(rank, meeting):
+            import torch, torch.distributed as dist
             dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
             list(torch.utils.data.DataLoader(Slow(), 4, num_workers=rank, multiprocessing_context=[None, "fork"][rank]))
             dist.destroy_process_group()
 
         if __name__ == "__main__":
-            torch.multiprocessing.spawn(train, (f"file://{__file__}.meeting",), nprocs=2)
+            for rank in range(2):
+                multiprocessing.get_context("spawn").Process(target=train, args=(rank, f"file://{__file__}.x")).start()
     """
     report = run_quietly(tmp_path, write(tmp_path / "train.py", source), env={"GLOO_SOCKET_IFNAME": "lo"}).report
     assert [(loader.rank, loader.samples) for loader in report.loaders] == [(0, 40), (1, 40)] and report.complete
