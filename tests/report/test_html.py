@@ -15,7 +15,7 @@ from support import TESTS, write
 from synthetic import Synthetic
 
 import unstall
-from unstall.report.source_lines import read_excerpt
+from unstall.report.advice import read_excerpt
 from unstall.runfile.codes import CallKind, TimeKind
 
 RUN = TESTS / "fixtures" / "format-1"

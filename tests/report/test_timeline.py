@@ -7,8 +7,8 @@ from planted_trace import build_run, call, loader, stream
 from synthetic import MS, Synthetic
 
 from unstall.analysis.summary import profile_loaders
-from unstall.analysis.timeline import overview, thinning
-from unstall.analysis.timeline.tracks import Track, join_tracks
+from unstall.analysis.timeline import overview
+from unstall.analysis.timeline.tracks import Track, fair_limit, join_tracks, keep_extremes, keep_notable
 from unstall.runfile import layout
 from unstall.runfile.codes import CallFlag, CallKind
 from unstall.runfile.reader import read_run
@@ -30,29 +30,29 @@ def track(starts, busy, step):
 def test_thinning_keeps_the_first_the_longest_of_each_stretch_the_longest_steps_and_the_longest_of_all():
     durations, pauses = np.zeros(100, int), np.zeros(100, int)
     durations[10:17], durations[70], pauses[40] = range(20, 27), 1, 9
-    kept = thinning.keep_notable(durations, 10, pauses)
+    kept = keep_notable(durations, 10, pauses)
     assert np.flatnonzero(kept).tolist() == [0, 1, 11, 12, 13, 14, 15, 16, 40, 70]
-    assert thinning.keep_notable(durations, 100).all()
+    assert keep_notable(durations, 100).all()
 
 
 @pytest.mark.parametrize("limit", [1, 4, 5, 10, 33, 399])
 def test_thinning_fills_its_limit_exactly_and_keeps_the_longest(limit):
     durations, pauses = np.random.default_rng(limit).permutation(800).reshape(2, 400)
-    kept = thinning.keep_notable(durations, limit, pauses)
+    kept = keep_notable(durations, limit, pauses)
     assert kept.sum() == limit and kept[durations.argmax()]
 
 
 def test_a_thinned_curve_keeps_its_ends_and_each_stretch_s_low_and_high():
     values = np.full(100, 5)
     values[[10, 20, 60, 70]] = 9, 1, 4, 6
-    assert thinning.keep_extremes(values, 6).tolist() == [0, 10, 20, 60, 70, 99]
+    assert keep_extremes(values, 6).tolist() == [0, 10, 20, 60, 70, 99]
 
 
 @pytest.mark.parametrize(
     ("lengths", "expected"), [([10, 500, 500], 45), ([10, 20], 20), ([100, 100], 50), ([9] * 200, 1), ([], 0)]
 )
 def test_short_tables_leave_their_share_to_long_ones(lengths, expected):
-    assert thinning.fair_limit(lengths, 100) == expected
+    assert fair_limit(lengths, 100) == expected
 
 
 def test_merging_joins_the_calls_between_the_kept_ones():

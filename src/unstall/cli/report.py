@@ -68,11 +68,11 @@ def report(
     unstall report DIR --html report.html --trace trace.json
     """
     from unstall.api.runs import load
-    from unstall.report import graph_files
+    from unstall.report import pipeline
     from unstall.runfile import history
 
     graph_file = None if graph == _TO_SCREEN else graph
-    if graph_file is not None and Path(graph_file).suffix.lower() not in graph_files.SUFFIXES:
+    if graph_file is not None and Path(graph_file).suffix.lower() not in pipeline.GRAPH_SUFFIXES:
         raise UsageError(f"--graph {graph} is of no known form. Name a .mmd or .md file for Mermaid, or a .dot file.")
     names = {"--graph": graph_file, "--html": html, "--trace": trace}
     graph_path, html_path, trace_path = outputs.check_outputs(names, force=force)
@@ -131,12 +131,12 @@ def _show_graph(result: Report) -> None:
 
 
 def _write_graph(path: Path, result: Report) -> None:
-    from unstall.report import graph_files, pipeline
+    from unstall.report import pipeline
 
     if not pipeline.drawn_loaders(result):
         raise UsageError(f"The run has no graph, so {path} was not written. `unstall report --graph` says why.")
     with outputs.write_atomically(path) as file:
-        file.write(graph_files.render(result, path.suffix.lower()))
+        file.write(pipeline.render_graph_file(result, path.suffix.lower()))
 
 
 def _refuse_trace_of_benchmark(folder: Path) -> None:

@@ -9,8 +9,7 @@ import numpy as np
 
 from unstall.analysis.batches.grouping import ConsumerRecording
 from unstall.analysis.loaders.profile import LoaderProfile
-from unstall.analysis.timeline import thinning
-from unstall.analysis.timeline.tracks import Clock
+from unstall.analysis.timeline.tracks import Clock, keep_extremes
 from unstall.runfile.codes import CallKind
 from unstall.runfile.run import Stream
 
@@ -34,7 +33,7 @@ class Counter:
 
     def thin(self, limit: int) -> Counter:
         """Return at most `limit` points. Both highs and lows are kept, because a stall may show as either."""
-        kept = thinning.keep_extremes(self.values, limit)
+        kept = keep_extremes(self.values, limit)
         return replace(self, times=self.times[kept], values=self.values[kept])
 
 

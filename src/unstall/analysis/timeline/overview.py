@@ -14,13 +14,14 @@ import numpy as np
 
 from unstall.analysis.loaders.profile import LoaderProfile
 from unstall.analysis.system.attempts import system_streams_by_host
-from unstall.analysis.timeline import counters, thinning
+from unstall.analysis.timeline import counters
 from unstall.analysis.timeline.flame_graph import FlameGraph, build_flame_graph
 from unstall.analysis.timeline.tracks import (
     Clock,
     Track,
     align_clocks,
     join_tracks,
+    largest,
     loop_track,
     relay_track,
     worker_track,
@@ -254,7 +255,7 @@ def _find_stalls(profile: LoaderProfile, loop: Track) -> RowArray:
         _MIN_STALL_TO_UPPER_QUARTILE_WAIT * float(np.percentile(profile.batch_times.wait, 75)),
         _MIN_STALL_TO_MEDIAN_CYCLE * float(np.median(profile.batch_times.cycle)),
     )
-    longest = thinning.largest(loop.busy, _MAX_STALLS)
+    longest = largest(loop.busy, _MAX_STALLS)
     return longest[loop[longest].busy >= 1e9 * min_seconds]
 
 

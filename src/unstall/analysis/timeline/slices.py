@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
-from unstall.analysis.timeline import flow_events, thinning
-from unstall.analysis.timeline.tracks import Track, loop_track, relay_track, worker_track
+from unstall.analysis.timeline import flow_events
+from unstall.analysis.timeline.tracks import Track, fair_limit, loop_track, relay_track, worker_track
 from unstall.runfile.codes import UNKNOWN, CallFlag, CallKind
 from unstall.runfile.events import BatchSource
 from unstall.runfile.run import Stream
@@ -251,7 +251,7 @@ def _slice_workers(
     counts = [len(worker.work) for worker in workers]
     call_of_fetch = _scatter(np.arange(len(fetches)), fetches, sum(counts), UNKNOWN)
     calls_by_worker = np.split(call_of_fetch, np.cumsum(counts, dtype=int))[:-1]
-    unmatched_limit = thinning.fair_limit([int(np.count_nonzero(calls == UNKNOWN)) for calls in calls_by_worker], limit)
+    unmatched_limit = fair_limit([int(np.count_nonzero(calls == UNKNOWN)) for calls in calls_by_worker], limit)
     threads = {}
     for worker, calls in zip(workers, calls_by_worker, strict=True):
         track, is_unmatched = worker_track(worker), calls == UNKNOWN

@@ -15,9 +15,9 @@ from unstall.analysis.batches import roles
 from unstall.analysis.batches.grouping import group_by_loader
 from unstall.analysis.system.attempts import incomplete_reason
 from unstall.analysis.system.ranks import missing_ranks_note
-from unstall.analysis.timeline import counters, flow_events, thinning
+from unstall.analysis.timeline import counters, flow_events
 from unstall.analysis.timeline.slices import LoaderUse, Slices, TraceThread, slice_loader
-from unstall.analysis.timeline.tracks import Clock, align_clocks
+from unstall.analysis.timeline.tracks import THINNING_RULE, Clock, align_clocks, fair_limit, keep_notable
 from unstall.runfile.codes import OPERATIONS, CallKind, TimeKind
 from unstall.runfile.events import ROLES
 from unstall.runfile.run import IoLog, Run, Stream
@@ -148,7 +148,7 @@ def _with_host(title: str, host: str, clock: Clock) -> str:
 def _add_loaders(processes: dict[str, TraceProcess], uses: list[LoaderUse]) -> Notes:
     lengths = [max(len(use.consumer.calls), len(use.consumer.relayed)) for use in uses]
     # Workers may have more rows than their loader has calls, so a short loader gets its even share too.
-    limit = max(thinning.fair_limit(lengths, MAX_CALLS), MAX_CALLS // max(len(uses), 1))
+    limit = max(fair_limit(lengths, MAX_CALLS), MAX_CALLS // max(len(uses), 1))
     next_arrow, merged, without_arrow = 1, 0, 0
     for use in uses:
         sliced = slice_loader(use, limit, next_arrow)
@@ -160,7 +160,7 @@ def _add_loaders(processes: dict[str, TraceProcess], uses: list[LoaderUse]) -> N
         next_arrow += len(use.consumer.calls)
         merged += sliced.merged_batches
         without_arrow += sliced.batches_without_arrow
-    merging = f"Batches that are merged, since a trace shows about {MAX_CALLS:,}: {merged:,}. {thinning.RULE}"
+    merging = f"Batches that are merged, since a trace shows about {MAX_CALLS:,}: {merged:,}. {THINNING_RULE}"
     missing = f"Batches without an arrow: {without_arrow:,}. {_WHY_NO_ARROW}"
     return {
         "batches were merged": merging if merged else None,
@@ -174,13 +174,13 @@ def _add_occasional_events(processes: dict[str, TraceProcess], run: Run, uses: l
     events += [
         (stream.name, title, slices) for stream in run.streams for title, slices in _process_events(stream).items()
     ]
-    limit = thinning.fair_limit([len(slices) for _, _, slices in events], MAX_OCCASIONAL_EVENTS)
+    limit = fair_limit([len(slices) for _, _, slices in events], MAX_OCCASIONAL_EVENTS)
     left_out = 0
     for stream_name, title, slices in events:
-        kept = slices[thinning.keep_notable(slices.end - slices.start, limit)]
+        kept = slices[keep_notable(slices.end - slices.start, limit)]
         processes[stream_name].threads.append(TraceThread(title, [[kept]]))
         left_out += len(slices) - len(kept)
-    note = f"Epochs, launches, collections and stuck stacks that are left out: {left_out:,}. {thinning.RULE}"
+    note = f"Epochs, launches, collections and stuck stacks that are left out: {left_out:,}. {THINNING_RULE}"
     return {"events were left out": note if left_out else None}
 
 
@@ -218,7 +218,7 @@ def _add_file_calls(processes: dict[str, TraceProcess], run: Run, clock: Clock) 
         if stream.process.kind != "system":
             streams_by_pid[stream.process.host, stream.process.pid].append(stream)
     logs = [log for log in run.io if len(log.calls)]
-    limit = thinning.fair_limit([len(log.calls) for log in logs], MAX_FILE_CALLS)
+    limit = fair_limit([len(log.calls) for log in logs], MAX_FILE_CALLS)
     # A forked process uses files that only its parent's log names.
     paths = {file: path for log in run.io for file, path in log.paths.items()}
     for log in logs:
@@ -233,7 +233,7 @@ def _add_file_calls(processes: dict[str, TraceProcess], run: Run, clock: Clock) 
     left_out = sum(max(len(log.calls) - limit, 0) for log in logs)
     cut_short = sum(log.is_cut_short for log in run.io)
     return {
-        "file calls were left out": f"File calls that are left out: {left_out:,}. {thinning.RULE}"
+        "file calls were left out": f"File calls that are left out: {left_out:,}. {THINNING_RULE}"
         if left_out
         else None,
         "file calls end early": f"Processes whose file calls were not all recorded: {cut_short:,}."
@@ -244,7 +244,7 @@ def _add_file_calls(processes: dict[str, TraceProcess], run: Run, clock: Clock) 
 
 def _add_log(threads: list[TraceThread], log: IoLog, paths: dict[int, str], limit: int) -> None:
     """Add at most `limit` of a process's file calls to its threads."""
-    calls = log.calls[thinning.keep_notable(log.calls["end"] - log.calls["start"], limit)]
+    calls = log.calls[keep_notable(log.calls["end"] - log.calls["start"], limit)]
     calls = calls[np.argsort(calls["thread"], kind="stable")]
     thread_ids, firsts = np.unique(calls["thread"], return_index=True)
     main_threads = [thread for thread in threads if thread.is_main]

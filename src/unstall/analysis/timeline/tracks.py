@@ -1,4 +1,4 @@
-"""The model of a timeline: a track of calls for each thread, and one clock for all the hosts of a run."""
+"""The model of a timeline: each thread's track of calls, one clock for all hosts, and the thinning of tracks."""
 
 from __future__ import annotations
 
@@ -10,7 +10,6 @@ import numpy as np
 
 from unstall.analysis.batches.batch_times import evaluation_step_times, step_times_in_epochs
 from unstall.analysis.batches.grouping import ConsumerRecording, LoaderRecording
-from unstall.analysis.timeline import thinning
 from unstall.runfile.codes import CallKind
 from unstall.runfile.run import Run, Stream
 
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
 
 # Each process reads its host's offset a little differently. One that differs by more has another monotonic clock.
 _SAME_CLOCK_NS = 1_000_000_000
+THINNING_RULE = "The first, the longest of each stretch and the longest of all are kept."
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Track:
 
     def thin(self, limit: int) -> RowArray:
         """Return a mask of at most `limit` calls to draw singly, among them the longest calls and steps."""
-        return thinning.keep_notable(self.busy, limit, self.step_end - self.end)
+        return keep_notable(self.busy, limit, self.step_end - self.end)
 
     def merge(self, kept: RowArray) -> Stretches:
         """Return a stretch for each kept call, and one for each unbroken run of the other calls."""
@@ -156,3 +156,55 @@ def _first_time(stream: Stream) -> int:
     columns = (stream.calls["start"], stream.work["start"], stream.usage["time"], stream.gpu["time"])
     earliest = (int(column.min()) for column in columns if len(column))
     return min([stream.process.started, *earliest, *(launch.start for launch in stream.launches)])
+
+
+def keep_notable(durations: RowArray, limit: int, pauses: RowArray | None = None) -> RowArray:
+    """Return a mask that keeps at most `limit` spans.
+
+    A fifth of them are the first spans, a fifth are the longest of each equal stretch, and the rest are the longest of
+    all. Given the `pauses` that follow the spans, a tenth are the spans before the longest pauses.
+    """
+    if len(durations) <= limit:
+        return np.ones(len(durations), bool)
+    kept = np.zeros(len(durations), bool)
+    if fifth := limit // 5:
+        kept[:fifth] = True
+        kept[_peaks(durations, fifth)] = True
+    if pauses is not None and limit >= 10 and pauses.any():
+        kept[largest(pauses, limit // 10)] = True
+    kept[largest(np.where(kept, -1, durations), limit - int(np.count_nonzero(kept)))] = True
+    return kept
+
+
+def keep_extremes(values: RowArray, limit: int) -> RowArray:
+    """Return at most `limit` indexes in order: both ends, and the lowest and highest value of each equal stretch."""
+    if len(values) <= limit:
+        return np.arange(len(values))
+    stretches = max(limit // 2 - 1, 1)
+    return np.unique(np.concatenate([[0, len(values) - 1], _peaks(values, stretches), _peaks(-values, stretches)]))
+
+
+def largest(values: RowArray, count: int) -> RowArray:
+    """Return the indexes of the `count` largest values, the largest first. `count` is at least 1."""
+    indexes = np.argpartition(values, -count)[-count:] if len(values) > count else np.arange(len(values))
+    return indexes[np.argsort(-values[indexes], kind="stable")]
+
+
+def fair_limit(lengths: Sequence[int], total: int) -> int:
+    """Return how many rows each of several tables may keep, so that they keep `total` together.
+
+    A table that is shorter than its share leaves the remainder to the longer ones.
+    """
+    for tables_left, length in zip(range(len(lengths), 0, -1), sorted(lengths), strict=True):
+        if length * tables_left > total:
+            return max(total // tables_left, 1)
+        total -= length
+    return max(lengths, default=0)
+
+
+def _peaks(values: RowArray, stretches: int) -> RowArray:
+    """Return the index of the largest value in each of at most so many equal stretches."""
+    width = -(-len(values) // stretches)
+    padded = np.pad(values, (0, -len(values) % width), mode="edge").reshape(-1, width)
+    indexes: RowArray = padded.argmax(axis=1) + np.arange(0, len(values), width)
+    return indexes
