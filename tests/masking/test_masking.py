@@ -15,7 +15,7 @@ from support import TESTS
 
 from unstall.common.masking.text import mask_command, mask_echoes, mask_keys, mask_label, mask_text, mask_value
 from unstall.common.masking.words import MASK, mask_file_name, mask_urls
-from unstall.report.source_lines import read_excerpt
+from unstall.report.advice import read_excerpt
 
 # Where something says that it is a secret, even a short word must go.
 ANNOUNCED = r"""

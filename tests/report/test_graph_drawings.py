@@ -7,7 +7,7 @@ import pytest
 from graphs import PlantedGraph, graph_text
 
 from unstall import cli
-from unstall.report import graph_files
+from unstall.report.pipeline import render_graph_file
 
 AWKWARD = 'a"]; x --> y \\N <b>#35;&amp;`\n%% end\x1b[31m'
 
@@ -67,7 +67,7 @@ def test_a_share_that_rests_on_one_element_is_said_to(tmp_path):
 
 
 def test_mermaid_keeps_a_user_s_text_inside_its_label(awkward):
-    text = graph_files.render(awkward, ".mmd")
+    text = render_graph_file(awkward, ".mmd")
     assert re.sub(r'"(?:[\w ,.:=()/-]|#\d+;|<br>)*"', "T", text).split("\n")[3:] == [
         *("  subgraph g0 [T]", "    g0n1[T]:::worst", "    g0n2[T]", "    g0n0([T])"),
         *("    g0n1 --> g0n2", "    g0n2 -->|T| g0n0", "  end", ""),
@@ -77,7 +77,7 @@ def test_mermaid_keeps_a_user_s_text_inside_its_label(awkward):
 
 
 def test_dot_keeps_a_user_s_text_inside_its_label(awkward):
-    text = graph_files.render(awkward, ".dot")
+    text = render_graph_file(awkward, ".dot")
     assert re.sub(r'"(?:[^"\\\n]|\\["\\n])*"', "T", text).split("\n")[3:] == [
         *("  subgraph cluster_0 {", "    label=T;", "    g0n1 [label=T, color=red, penwidth=3];"),
         *("    g0n2 [label=T];", "    g0n0 [label=T, shape=oval];"),

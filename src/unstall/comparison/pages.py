@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from unstall.analysis.timeline.thinning import keep_extremes
+from unstall.analysis.timeline.tracks import keep_extremes
 from unstall.common import units
 from unstall.comparison.gate import NOTABLE_ADJUSTMENT, change_of_means
 from unstall.comparison.result import (
