@@ -33,7 +33,7 @@ BUILTIN = {"reader__data_loader": "builtin"}
 
 
 def run(tool: list[str], **keys: object) -> Path:
-    """In the working folder. Returns that of the results."""
+    """Run the tool on the base workload in the working folder, and return the folder of its results."""
     Path("workload").mkdir(exist_ok=True)
     Path("workload/benchmark.yaml").write_text(yaml.safe_dump(BASE))
     out = Path(tempfile.mkdtemp(dir="."))
@@ -294,7 +294,22 @@ def imitation(_: list[str]) -> None:
     print_table(["pipeline", "real samples/s", "emulated", "error"], rows)
 
 
-PARTS = {part.__name__: part for part in (agreement, harness, timing, generation, checkpoints, scale, imitation)}
+def planted(_: list[str]) -> None:
+    """Compare the utilisation and the rate with those that follow from planted step and preprocessing times."""
+    keys = {**BUILTIN, "dataset__num_files_train": 256, "reader__batch_size": 4, "train__computation_time": 0.02}
+    fresh(**keys)
+    rows = []
+    for workers, preprocess_seconds in ((0, 0.005), (1, 0.002), (1, 0.01), (2, 0.02)):
+        batch_seconds = 4 * preprocess_seconds
+        period = max(0.02, batch_seconds / workers) if workers else 0.02 + batch_seconds
+        out = run(OURS, **keys, reader__read_threads=workers, reader__preprocess_time=preprocess_seconds)
+        figures = (2 / period, metric(out, "train_au_mean_percentage"), 4 / period, rate(out))
+        rows.append([f"{workers} workers, {preprocess_seconds:g} s a sample", *(f"{value:.1f}" for value in figures)])
+    print_table(["case", "planted utilisation (%)", "measured", "planted samples/s", "measured"], rows)
+
+
+PARTS_WITH_DLIO = (agreement, harness, timing, generation, checkpoints)
+PARTS = {part.__name__: part for part in (*PARTS_WITH_DLIO, scale, imitation, planted)}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
@@ -307,9 +322,9 @@ if __name__ == "__main__":
         with tempfile.TemporaryDirectory() as folder:
             os.chdir(folder)
             sys.exit(workloads(given))
-    if arguments.dlio is None:
+    if arguments.dlio is None and any(PARTS[part] in PARTS_WITH_DLIO for part in arguments.parts):
         sys.exit("Install DLIO in an environment of its own, and give --dlio its dlio_benchmark.")
-    peer = [os.path.abspath(arguments.dlio)]
+    peer = [os.path.abspath(arguments.dlio)] if arguments.dlio else []
     for part in arguments.parts:
         progress(part)
         with tempfile.TemporaryDirectory() as folder:

@@ -460,6 +460,12 @@ def test_a_byte_order_mark_and_nan_are_read(folder):
     assert "NaN" in text and write_report(folder).read_text() == expected
 
 
+def test_the_order_of_the_stored_epochs_does_not_matter(folder):
+    expected, path = write_report(folder).read_text(), folder / "0_per_epoch_stats.json"
+    path.write_text(json.dumps(dict(reversed(read(path).items()))))
+    assert write_report(folder).read_text() == expected
+
+
 def test_a_missing_or_oversized_file_is_named(folder, monkeypatch):
     with pytest.raises(UsageError, match="not a folder"):
         write_report(folder / "summary.json")

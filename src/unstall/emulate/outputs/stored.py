@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import contextlib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import datetime
@@ -167,14 +168,14 @@ def read_epochs(folder: Path) -> dict[str, StoredEpoch]:
         path = folder / files.DLIO_2_EPOCH_STATS
     epochs = {}
     for number, epoch in _read_json(path, dict[str, dict[str, Any]]).items():
-        if not number.isdecimal():
+        if not re.fullmatch("[0-9]{1,18}", number):
             raise _damage_error(path, f"{number!r} is not the number of an epoch")
         parts = {key: _convert(part, Span, path, number) for key, part in epoch.items() if isinstance(part, dict)}
         parts_in_order = {key: parts[key] for key in sorted(parts, key=lambda key: parts[key].start)}
         epochs[number] = StoredEpoch(_convert(epoch, Span, path, number), parts_in_order)
     if not epochs:
         raise _damage_error(path, "it lists no epoch")
-    return epochs
+    return {number: epochs[number] for number in sorted(epochs, key=int)}  # A JSON tool may have reordered the keys.
 
 
 def read_step_totals(folder: Path, ranks: int, epochs: Iterable[str]) -> dict[tuple[str, str], StepTotals]:
