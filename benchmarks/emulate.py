@@ -1,4 +1,4 @@
-"""`unstall emulate` beside DLIO and beside bare loops, on the same workloads and data."""
+"""Compare `unstall emulate` with DLIO and with bare loops, on the same workloads and data."""
 
 import argparse
 import importlib.util
@@ -143,7 +143,7 @@ def seconds(tool: list[str], **keys: object) -> float:
 
 
 def generation(dlio: list[str]) -> None:
-    """Each tool's start-up is taken off, as the time for one small file. A JPEG counts as its pixels."""
+    """Compare how fast data is generated, less each tool's time for one small file. A JPEG counts as its pixels."""
     idle = []
     for tool in (OURS, dlio):
         shutil.rmtree("data", ignore_errors=True)
@@ -227,7 +227,7 @@ TINY_MODEL = "{vocab_size:64,hidden_size:32,ffn_hidden_size:64,num_attention_hea
 
 
 def workloads(folder: Path) -> None:
-    """Those for an object store go to a server of our own on loopback."""
+    """Resolve and run each workload file. One that names an object store gets a server of our own on loopback."""
     import boto3
     from moto.server import ThreadedMotoServer
 

@@ -17,7 +17,8 @@ from emulating import call_emulate, command, emulate, emulate_in_process, items_
 from support import TESTS, wait_until, write
 
 import unstall
-from unstall.emulate import find_max, preflight
+from unstall.capture.launcher.resources import machine
+from unstall.emulate import find_max
 from unstall.emulate.ranks import Ranks
 
 FIXTURES = TESTS / "fixtures"
@@ -214,7 +215,7 @@ def test_an_object_store_is_read_and_its_secret_is_kept(tmp_path, s3):
 
 
 def test_a_dry_run_needs_nothing_and_prints_a_workload_file(tmp_path, monkeypatch):
-    monkeypatch.setattr(preflight.limits, "memory_bytes", lambda: 10**11)
+    monkeypatch.setattr(machine, "memory_limit_bytes", lambda: 10**11)
     text = call_emulate(tmp_path, "workload=resnet50_h100", "--dry-run", "--ranks", 8).stdout
     assert yaml.safe_load(text)["reader"]["batch_size"] == 400
     for words in (

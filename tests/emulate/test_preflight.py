@@ -7,6 +7,7 @@ from dataclasses import replace
 import pytest
 from emulating import run_on_threads
 
+from unstall.capture.launcher.resources import machine
 from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate import find_max, preflight
 from unstall.emulate.config.workload import (
@@ -34,9 +35,9 @@ ONLY_CHECKPOINTS = Workflow(train=False, checkpoint=True)
 @pytest.fixture
 def small_host(monkeypatch):
     """Pretend that the host has 4 cores and 1 MB of memory."""
-    monkeypatch.setattr(preflight.limits, "cores", lambda: [0, 1, 2, 3])
-    monkeypatch.setattr(preflight.limits, "cpu_quota", lambda: None)
-    monkeypatch.setattr(preflight.limits, "memory_bytes", lambda: 10**6)
+    monkeypatch.setattr(machine, "allowed_cores", lambda: [0, 1, 2, 3])
+    monkeypatch.setattr(machine, "cpu_quota", lambda: None)
+    monkeypatch.setattr(machine, "memory_limit_bytes", lambda: 10**6)
 
 
 @pytest.mark.parametrize(
@@ -58,6 +59,12 @@ def test_ranks_on_one_host_share_its_cores(small_host, hosts, expected):
     workload = Workload(reader=Reader(read_threads=3, odirect=True))
     for future in run_on_threads(len(hosts), lambda ranks: preflight.host_warnings(workload, ranks), hosts):
         assert [text.partition(",")[0] for text in future.result()] == expected
+
+
+def test_a_cpu_quota_lowers_the_cores(small_host, monkeypatch):
+    monkeypatch.setattr(machine, "cpu_quota", lambda: machine.CpuQuota(0.5, None))
+    [warning] = preflight.host_warnings(Workload(reader=Reader(odirect=True)), Ranks())
+    assert "0.5 cores for 1 reader" in warning and "Run fewer ranks on a host" in warning
 
 
 @pytest.mark.parametrize(("stdev", "warns"), [(0, False), (50_000, False), (500_000, True), (68_341_808, True)])

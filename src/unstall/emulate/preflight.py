@@ -8,7 +8,6 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from unstall.capture.launcher.resources import machine
-from unstall.capture.launcher.resources.machine import allowed_cores, memory_limit_bytes
 from unstall.common import units, words
 from unstall.common.errors import UnstallError, UsageError
 from unstall.emulate import schedule
@@ -98,7 +97,7 @@ def host_warnings(workload: Workload, ranks: Ranks) -> list[str]:
     """Return the warnings about cores and memory, each from the lowest rank that has it. All ranks must call this."""
     if not _reads_files(workload):
         return []
-    cores_by_rank = ranks.all_gather(frozenset(allowed_cores()))
+    cores_by_rank = ranks.all_gather(frozenset(machine.allowed_cores()))
     own_warnings = _warn_of_few_cores(workload, ranks, cores_by_rank), _warn_of_page_cache(workload, ranks)
     first_of_each_kind = (next(filter(None, kind), None) for kind in zip(*ranks.all_gather(own_warnings), strict=True))
     return [warning for warning in first_of_each_kind if warning]
@@ -180,7 +179,7 @@ def _warn_of_few_cores(workload: Workload, ranks: Ranks, cores_by_rank: list[fro
     sharing_ranks = [rank for rank in ranks.local_ranks if rank == ranks.rank or own_cores & cores_by_rank[rank]]
     available = len(own_cores) / len(sharing_ranks)
     if quota := machine.cpu_quota():
-        available = min(available, quota[0] / len(ranks.local_ranks))
+        available = min(available, quota.cores / len(ranks.local_ranks))
     if not 0 < available < readers:
         return None
     remedy = "Lower reader.read_threads" if readers > 1 else "Run fewer ranks on a host"
@@ -192,7 +191,7 @@ def _warn_of_few_cores(workload: Workload, ranks: Ranks, cores_by_rank: list[fro
 
 def _warn_of_page_cache(workload: Workload, ranks: Ranks) -> str | None:
     host_bytes = layout.split_bytes(workload.dataset, "train") * len(ranks.local_ranks) // ranks.size
-    uses_cache, memory = data_store(workload).is_local and not workload.reader.odirect, memory_limit_bytes()
+    uses_cache, memory = data_store(workload).is_local and not workload.reader.odirect, machine.memory_limit_bytes()
     if not uses_cache or not memory or host_bytes >= memory:
         return None
     return (
@@ -243,7 +242,7 @@ def _describe_training(workload: Workload, ranks: int) -> Iterator[str]:
             f"For {100 * workload.metric.au:g}% utilisation the storage must deliver {units.number(rate)} samples/s, "
             f"or {units.size(round(rate * reading.read_bytes_per_sample(workload)))}/s."
         )
-    if memory := memory_limit_bytes():
+    if memory := machine.memory_limit_bytes():
         samples_for_memory = _MLPERF_MEMORY_MULTIPLE * memory / max(layout.sample_bytes(dataset), 1)
         min_samples = max(_MLPERF_MIN_STEPS * batch_size * ranks, samples_for_memory)
         min_files = math.ceil(min_samples / dataset.num_samples_per_file)
