@@ -46,12 +46,11 @@ def join_from_environment() -> None:
 
 
 def join_as_spawned_worker(assignment: dict[str, object]) -> None:
-    """Join the run in a fresh interpreter that is about to become a loader's worker."""
-    from unstall.capture.recorder import workers
+    """Join the run of a loader whose worker this fresh interpreter is to be.
 
-    workers.prepare_spawned(assignment)
-    if session.current is None:
-        join_run(str(assignment["folder"]), str(assignment["lease"]))
+    That need not be the run in the environment, since the program may record a part of itself.
+    """
+    join_run(str(assignment["folder"]), str(assignment["lease"]))
 
 
 @session.guarded

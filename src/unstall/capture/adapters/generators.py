@@ -38,7 +38,7 @@ _LOADER_LIBRARIES = [library.name for library in LIBRARIES if library.replaces_g
 
 _not_loaders: set[CodeType] = set()
 _locations: dict[CodeType, str | None] = {}
-_feeds: dict[str, LoaderRecorder] = {}
+_sources: dict[str, LoaderRecorder] = {}
 _thread_starters: WeakIdMap[Node] = WeakIdMap()  # for each thread, the node that started it
 
 
@@ -154,7 +154,7 @@ class _OutermostGenerator:
 
     def __init__(self, code: CodeType, recorder: ProcessRecorder, key: str, node: Node) -> None:
         self._code, self._recorder, self._key, self._node = code, recorder, key, node
-        self._advance: Callable[[Any], Any] | None = self._start_epoch().pull if key in _feeds else None
+        self._advance: Callable[[Any], Any] | None = self._start_epoch().pull if key in _sources else None
 
     def advance(self, generator: Iterator[Any]) -> Any:
         """Return the generator's next element."""
@@ -177,6 +177,6 @@ class _OutermostGenerator:
 
     def _start_epoch(self) -> Epoch:
         key, recorder = self._key, self._recorder
-        if key not in _feeds or _feeds[key].recorder is not recorder:
-            _feeds[key] = LoaderRecorder(recorder, key=key, name=self._node.name, location=self._node.location)
-        return Epoch(_feeds[key], self._node.next_element)
+        if key not in _sources or _sources[key].recorder is not recorder:
+            _sources[key] = LoaderRecorder(recorder, key=key, name=self._node.name, location=self._node.location)
+        return Epoch(_sources[key], self._node.next_element)

@@ -116,7 +116,7 @@ def _register_pipeline(
     line = descriptions.creation_line(pipeline)
     # A pipeline that is made anew for each epoch is known by the line that makes it, and by that which reads it.
     # The outline tells it from another one that the same lines make, as a loop over settings does.
-    feed = LoaderRecorder(
+    source = LoaderRecorder(
         recorder,
         key=f"{key}.{line}.{name}.{descriptions.short_hash(summary.outline)}",
         name=name,
@@ -126,9 +126,9 @@ def _register_pipeline(
         batch_size=summary.batch_size,
         shuffled=summary.shuffled,
     )
-    feed.keeps_batches = keeps_batches
-    feed.state.has_workers = bool(summary.num_workers)
-    return feed
+    source.keeps_batches = keeps_batches
+    source.state.has_workers = bool(summary.num_workers)
+    return source
 
 
 def _summarise_wrapper(wrapper: object) -> PipelineSummary:

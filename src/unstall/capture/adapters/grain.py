@@ -73,7 +73,6 @@ class Worker(workers.Worker):
     def __init__(self, recorder: ProcessRecorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
         super().__init__(recorder, fields, process, forked=forked)
         self.shows_batches = fields["batched"]
-        self.advance: Callable[[Any], Any] = next
         self._concurrency = Concurrency(processes=fields["workers"])
 
     def open(self, make_iterator: Callable[[Any], Any], dataset: Any) -> Any:
@@ -82,10 +81,6 @@ class Worker(workers.Worker):
         iterator = _open_pipeline(make_iterator, dataset, None, self._concurrency)
         session.guarded(self.begin_epoch)()
         return time_iterator(iterator, self)
-
-    def pull(self, iterator: object) -> Any:
-        """Produce the iterator's next element."""
-        return self.produce(self.advance, iterator)
 
 
 # The hooks.
@@ -117,14 +112,14 @@ def _iterate(method: Callable[..., Any], dataset: Any, /, *args: Any, **kwargs: 
 def _open_pipeline(
     make_iterator: Callable[[Any], Any],
     dataset: Any,
-    account: LoaderState | None,
+    loader_state: LoaderState | None,
     concurrency: Concurrency = SAME_THREAD,
 ) -> Any:
-    """Add the nodes of the whole pipeline, and then create its iterator. Its workers are recorded into `account`."""
+    """Add the nodes of the whole pipeline, and then create its iterator. Its workers are recorded into `loader_state`."""
     consumer, node = nodes.current_consumer(), None
     if consumer is not None and versions.is_known_version("grain"):
         slot = "0" if concurrency.processes else f"grain.{descriptions.creation_line(dataset)}"
-        node = try_inspect(_add_nodes, dataset, consumer, slot, concurrency, account, is_iterated=True)
+        node = try_inspect(_add_nodes, dataset, consumer, slot, concurrency, loader_state, is_iterated=True)
     if node is None:
         return _make_bound_iterator(make_iterator, dataset)
     iterator = node.run_timed(_make_bound_iterator, make_iterator, dataset)
@@ -194,14 +189,20 @@ def _summarise(dataset: Any) -> generic.PipelineSummary:
 
 
 def _add_nodes(
-    dataset: Any, consumer: Node, slot: str, concurrency: Concurrency, account: LoaderState | None, *, is_iterated: bool
+    dataset: Any,
+    consumer: Node,
+    slot: str,
+    concurrency: Concurrency,
+    loader_state: LoaderState | None,
+    *,
+    is_iterated: bool,
 ) -> Node:
     """Add the nodes of a dataset and of all its inputs, and return the dataset's own."""
     dataset = _skip_hidden_steps(dataset)
     is_indexed, location = isinstance(dataset, sys.modules["grain"].MapDataset), descriptions.find_location(dataset)
     if is_indexed and is_iterated:
         node = consumer.add_input(slot, "iter", f"num_threads={_DEFAULT_THREADS}", location, concurrency, waits_for=1)
-        _add_nodes(dataset, node, "0", Concurrency(threads=_DEFAULT_THREADS), account, is_iterated=False)
+        _add_nodes(dataset, node, "0", Concurrency(threads=_DEFAULT_THREADS), loader_state, is_iterated=False)
         return _iterator_nodes.put(dataset, node)
     if shards := _list_worker_shards(dataset):
         name, parameters = _name_operation(type(shards[0])), f"num_workers={len(shards)}"
@@ -221,20 +222,20 @@ def _add_nodes(
         hook_function(getattr(type(dataset), "_getitems", None), _get_items)
     else:
         _iterator_nodes.put(dataset, node)
-    if shards and account is not None:
-        _plan_workers(shards, node, account)
+    if shards and loader_state is not None:
+        _plan_workers(shards, node, loader_state)
     iterates_inputs = not is_indexed and type(dataset).__name__ != "PrefetchIterDataset"
     for position, step in enumerate(inputs if node is not consumer else ()):
         input_slot = str(position) if len(inputs) <= MAX_SEPARATE_INPUTS else "0"
-        _add_nodes(step, node, input_slot, input_concurrency, account, is_iterated=iterates_inputs)
+        _add_nodes(step, node, input_slot, input_concurrency, loader_state, is_iterated=iterates_inputs)
     return node
 
 
-def _plan_workers(shards: list[Any], node: Node, account: LoaderState) -> None:
+def _plan_workers(shards: list[Any], node: Node, loader_state: LoaderState) -> None:
     batched = any("_batch_size" in vars(step) for step in _list_steps(shards[0]))
     for number, shard in enumerate(shards):
         fields = {"adapter": __name__, "worker": number, "workers": len(shards), "path": node.path, "batched": batched}
-        _worker_plans.put(shard, (account, fields))
+        _worker_plans.put(shard, (loader_state, fields))
 
 
 def _list_steps(dataset: Any) -> list[Any]:

@@ -82,16 +82,16 @@ def _hook_loader_classes(base: Any) -> None:
             # A library's loader with iterators of its own may never call its base's `__init__`.
             code = getattr(vars(cls).get("__init__"), "__code__", None)
             if code and (cls.__module__.startswith("torch.") or file_origin(code.co_filename) == "library"):
-                hook_function(vars(cls)["__init__"], _init_and_remember_origin)
+                hook_function(vars(cls)["__init__"], _init_and_remember_site)
 
 
-def _init_and_remember_origin(init: Callable[..., None], loader: object, /, *args: Any, **kwargs: Any) -> None:
+def _init_and_remember_site(init: Callable[..., None], loader: object, /, *args: Any, **kwargs: Any) -> None:
     init(loader, *args, **kwargs)
-    _remember_origin(loader)
+    _remember_site(loader)
 
 
 @session.guarded
-def _remember_origin(loader: object) -> None:
+def _remember_site(loader: object) -> None:
     creation_site(loader)
 
 
@@ -132,7 +132,7 @@ def _register_loader(loader: Any, recorder: ProcessRecorder, key: str, location:
     name, shuffled = torch_graph.dataset_name(loader), torch_graph.is_shuffled(loader)
     counts = {field: settings.get(field) for field in ("batch_size", "num_workers", "prefetch_factor")}
     switches = {field: settings.get(field) for field in ("persistent_workers", "pin_memory", "in_order")}
-    feed = LoaderRecorder(
+    source = LoaderRecorder(
         recorder,
         key=f"{key}.{name}.{shuffled}",
         name=name,
@@ -147,48 +147,52 @@ def _register_loader(loader: Any, recorder: ProcessRecorder, key: str, location:
     if note := versions.unknown_version_note(class_package(type(loader))):  # a subclass may be another library's
         recorder.note(note)
     collate = settings.get("collate_fn")
-    feed.trusts_items = type(collate) is FunctionType and collate.__module__ == "torch.utils.data._utils.collate"
+    source.trusts_items = type(collate) is FunctionType and collate.__module__ == "torch.utils.data._utils.collate"
     # A sampler of batches may be given under either name, and then has the size.
     holders = (settings, members(settings.get("batch_sampler")), members(settings.get("sampler")))
-    feed.usual_samples = next((size for holder in holders if type(size := holder.get("batch_size")) is int), UNKNOWN)
+    source.usual_samples = next((size for holder in holders if type(size := holder.get("batch_size")) is int), UNKNOWN)
     if not versions.is_known_version("torch"):  # its workers go unseen, and waiting for them is no stage
-        feed.state.has_workers = bool(counts["num_workers"])
-    return feed
+        source.state.has_workers = bool(counts["num_workers"])
+    return source
 
 
 @session.guarded
-def _add_nodes(loader: Any, feed: LoaderRecorder) -> tuple[Node | None, FetchTimer | None]:
+def _add_nodes(loader: Any, source: LoaderRecorder) -> tuple[Node | None, FetchTimer | None]:
     """Return the loader's node and the timer of its datasets, as far as the loader can be described."""
-    consumer = nodes.current_consumer() or feed.tree.root
-    node = try_inspect(torch_graph.add_loader_node, loader, consumer, str(feed.key), feed.location)
+    consumer = nodes.current_consumer() or source.tree.root
+    node = try_inspect(torch_graph.add_loader_node, loader, consumer, str(source.key), source.location)
     if node is None or "dataset" not in (settings := members(loader)):
         return node, None
     return node, try_inspect(FetchTimer, node, settings["dataset"])
 
 
 @session.guarded
-def _count_collated_items(iterator: Any, account: LoaderState) -> None:
-    """For an iterator without workers, tell `account` how many items go into each batch."""
+def _count_collated_items(iterator: Any, loader_state: LoaderState) -> None:
+    """For an iterator without workers, tell `loader_state` how many items go into each batch."""
     fetcher = getattr(iterator, "_dataset_fetcher", None)
     if fetcher is not None and fetcher.auto_collation:
         collate = fetcher.collate_fn
 
         @calls_collate
         def counting_collate(items: Any) -> Any:
-            account.items = len(items) if type(items) is list else UNKNOWN
+            loader_state.items = len(items) if type(items) is list else UNKNOWN
             return collate(items)
 
         fetcher.collate_fn = counting_collate
 
 
 def _plan_worker(loader: Any, node: Node | None, process: Any) -> tuple[LoaderState, dict[str, Any]] | None:
-    """Return the loader's account and what a starting worker needs to know, or None for another kind of process."""
+    """Return the loader's state and what a starting worker needs to know, or None for another kind of process."""
     recorder = current_recorder()
-    account = recorder.sampler.local.thread.loader if recorder is not None else None
-    if account is None or process._target.__name__ != "_worker_loop" or len(process._args) <= _WORKER_COUNT_ARGUMENT:
+    loader_state = recorder.current_loader if recorder is not None else None
+    if (
+        loader_state is None
+        or process._target.__name__ != "_worker_loop"
+        or len(process._args) <= _WORKER_COUNT_ARGUMENT
+    ):
         return None
     usual_items = _items_without_trailer(loader)
-    return account, {
+    return loader_state, {
         "adapter": __name__,
         "worker": process._args[_WORKER_ID_ARGUMENT],
         "workers": process._args[_WORKER_COUNT_ARGUMENT],
@@ -279,9 +283,9 @@ def _unpickle_with_trailer(data: bytes) -> Any:
 
 @session.guarded
 def _reading_trailers(
-    advance: Callable[[Any], Any], iterator: Any, account: LoaderState
+    advance: Callable[[Any], Any], iterator: Any, loader_state: LoaderState
 ) -> Callable[[Any], Any] | None:
-    """Wrap `advance` so that it passes each batch's trailer to `account`. Return None if no worker sends any."""
+    """Wrap `advance` so that it passes each batch's trailer to `loader_state`. Return None if no worker sends any."""
     queue = getattr(iterator, "_worker_result_queue", None)
     if queue is None or not hasattr(queue, "_unstall_inbox") or not hasattr(iterator, "_rcvd_idx"):
         return None
@@ -295,8 +299,8 @@ def _reading_trailers(
         ticket = (iterator._rcvd_idx - 1) & _MAX_INT32
         if usual_items is None:  # batches are handed out as they arrive
             ticket = next(iter([*arrivals]), UNKNOWN)  # a copy, since another thread may be adding to it
-        account.ticket = ticket
-        account.items, account.receive_us = arrivals.pop(ticket) if ticket in arrivals else no_trailer
+        loader_state.ticket = ticket
+        loader_state.items, loader_state.receive_us = arrivals.pop(ticket) if ticket in arrivals else no_trailer
         return batch
 
     return advance_and_read_trailer
@@ -360,13 +364,13 @@ class Worker(workers.Worker):
         self.begin_epoch()
         if self._timer is not None:
             self._timer.attach(fetcher)
-        collate, collates_items, account = fetcher.collate_fn, fetcher.auto_collation, self.loader_state
+        collate, collates_items, loader_state = fetcher.collate_fn, fetcher.auto_collation, self.loader_state
         self._dataset, self._collate = fetcher.dataset, collate
 
         @calls_collate
         def timed_collate(items: Any) -> Any:
             self._collate_start_ns = monotonic_ns()
-            account.items = len(items) if collates_items and type(items) is list else UNKNOWN
+            loader_state.items = len(items) if collates_items and type(items) is list else UNKNOWN
             return collate(items)
 
         fetcher.collate_fn = timed_collate

@@ -31,8 +31,8 @@ _THREADED_STEPS = ("Prefetcher", "PinMemory")
 class _MapperNodes(NamedTuple):
     mapper: Node
     function: Node
-    account: LoaderState | None
-    """The account of the loader, into which the mapper's worker processes are recorded."""
+    loader_state: LoaderState | None
+    """The state of the loader, into which the mapper's worker processes are recorded."""
 
 
 # The key is the object inside a ParallelMapper that starts its workers.
@@ -69,12 +69,12 @@ def _iterate(make_iterator: Callable[[Any], Any], loader: Any) -> Any:
     return time_iterator(iterator, epoch)
 
 
-def _open_pipeline(make_iterator: Callable[[Any], Any], loader: Any, account: LoaderState | None) -> Any:
+def _open_pipeline(make_iterator: Callable[[Any], Any], loader: Any, loader_state: LoaderState | None) -> Any:
     """Add the nodes of the whole pipeline, and then create its iterator."""
     consumer, node = nodes.current_consumer(), None
     if consumer is not None and versions.is_known_version("torchdata"):
         slot = f"torchdata.{descriptions.creation_line(loader)}"
-        node = try_inspect(_add_nodes, loader.root, consumer, slot, SAME_THREAD, account)
+        node = try_inspect(_add_nodes, loader.root, consumer, slot, SAME_THREAD, loader_state)
     return make_iterator(loader) if node is None else node.run_timed(make_iterator, loader)
 
 
@@ -87,7 +87,7 @@ def _start_mapper_workers(original: Callable[..., Any], mapper: Any, /, *args: A
         def plan_worker(process: Any) -> tuple[LoaderState, dict[str, Any]] | None:
             number, path = process._args[_WORKER_ID_ARGUMENT], known.mapper.path
             fields = {"adapter": __name__, "worker": number, "workers": mapper.num_workers, "path": path}
-            return None if known.account is None else (known.account, fields)
+            return None if known.loader_state is None else (known.loader_state, fields)
 
         with expect_workers(plan_worker):
             return original(mapper, *args, **kwargs)
@@ -125,7 +125,9 @@ def _find_map_function(step: Any) -> Any:
     return getattr(function, "map_fn", function) if vars(step).get("prebatch") else function
 
 
-def _add_nodes(step: Any, consumer: Node, slot: str, concurrency: Concurrency, account: LoaderState | None) -> Node:
+def _add_nodes(
+    step: Any, consumer: Node, slot: str, concurrency: Concurrency, loader_state: LoaderState | None
+) -> Node:
     """Add the nodes of a step and of all its inputs, and return the step's own."""
     fields, name, location = vars(step), type(step).__name__, descriptions.find_location(step)
     function = _find_map_function(step)
@@ -146,7 +148,7 @@ def _add_nodes(step: Any, consumer: Node, slot: str, concurrency: Concurrency, a
         function_location = descriptions.find_location(function, location)
         reader = node.add_input("function", descriptions.find_name(function), "", function_location, pool)
         starter = step._it.source if fields.get("prebatch") else step._it
-        _parallel_mappers.put(starter, _MapperNodes(node, reader, account))
+        _parallel_mappers.put(starter, _MapperNodes(node, reader, loader_state))
     for position, source in enumerate(_list_inputs(step) if node is not consumer else ()):
-        _add_nodes(source, reader, str(position), Concurrency(threads=1) if reads_ahead else SAME_THREAD, account)
+        _add_nodes(source, reader, str(position), Concurrency(threads=1) if reads_ahead else SAME_THREAD, loader_state)
     return node

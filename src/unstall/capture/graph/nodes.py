@@ -280,8 +280,8 @@ def current_consumer() -> Node | None:
     if (node := local.state.node) is not None:
         return node
     recorder = session.current.recorder if session.current is not None else None
-    account = None if recorder is None or recorder.closed else recorder.sampler.local.thread.loader
-    return None if account is None else account.root_node
+    loader_state = None if recorder is None or recorder.closed else recorder.current_loader
+    return None if loader_state is None else loader_state.root_node
 
 
 # For each bound object, its node under each consumer. The key None has the latest.

@@ -48,8 +48,10 @@ class Snapshotter:
     `age_seconds` is how long the run has lasted so far. A `forked` worker also counts the pages that it copies.
     """
 
-    def __init__(self, writer: StreamWriter, account: LoaderState, age_seconds: float, *, forked: bool = False) -> None:
-        self._writer, self._account = writer, account
+    def __init__(
+        self, writer: StreamWriter, loader_state: LoaderState, age_seconds: float, *, forked: bool = False
+    ) -> None:
+        self._writer, self._loader_state = writer, loader_state
         self._copied_pages = _CopiedPages() if forked else None
         self._taken = 0
         self._budget = TimeBudget(
@@ -64,32 +66,32 @@ class Snapshotter:
         """Allow extra snapshots if this is one of the first epochs. They are counted from 0 over the whole run."""
         if number < CLOSELY_WATCHED_EPOCHS:
             self._budget.grant(free_runs=_FIRST_SNAPSHOTS, credit_ns=_FIRST_CREDIT_NS // (1 + number))
-            self._account.open_files.enable()
+            self._loader_state.open_files.enable()
 
     @session.guarded
-    def after_batch(self, lane: ThreadState, batch: object, samples: int, **position: int) -> None:
+    def after_batch(self, thread: ThreadState, batch: object, samples: int, **position: int) -> None:
         """Take a snapshot if one is due. Call this on the producing thread, outside the timed call.
 
         `batch` is None if a worker has seen it already, and `samples` is negative if it is unknown.
         """
-        account = self._account
-        account.open_files.count_closed_files()
+        loader_state = self._loader_state
+        loader_state.open_files.count_closed_files()
         if not self._budget.allows(now := monotonic_ns()):
             return
         copied = self._copied_pages.read_bytes() if self._copied_pages else None  # it has a schedule of its own
-        cpu_start, totals = thread_time_ns(), account.estimate()
+        cpu_start, totals = thread_time_ns(), loader_state.estimate()
         self._writer.event(
             "look",
-            source=account.source_id,
+            source=loader_state.source_id,
             time=now,
             loading=totals.wall,
             loading_cpu=totals.cpu,
             loading_queued=totals.queued,
             batch=None if batch is None else try_inspect(self._describe_batch, batch, samples),
             copied=copied,
-            gil=vars(account.gil).copy(),
-            files=account.open_files.summary(),
-            **_read_process_counters(lane),
+            gil=vars(loader_state.gil).copy(),
+            files=loader_state.open_files.summary(),
+            **_read_process_counters(thread),
             **position,
         )
         self._taken += 1
@@ -145,13 +147,13 @@ class _CopiedPages:
         return self._copied_bytes
 
 
-def _read_process_counters(lane: ThreadState) -> dict[str, int]:
+def _read_process_counters(thread: ThreadState) -> dict[str, int]:
     """Return the kernel's totals for this process as fields of a snapshot, without those that the system lacks."""
     process_cpu_ns, thread_cpu_ns = process_time_ns(), thread_time_ns()
     major_faults = resource.getrusage(resource.RUSAGE_SELF).ru_majflt
     counters = {"cpu": process_cpu_ns, "own_cpu": thread_cpu_ns, "major_faults": major_faults}
-    if lane.stopwatch.run_queue.is_counted:
-        counters["queued"] = lane.stopwatch.run_queue.waited_ns()
+    if thread.stopwatch.run_queue.is_counted:
+        counters["queued"] = thread.stopwatch.run_queue.waited_ns()
     if io := _IO_COUNTERS.search(read_proc_file(b"/proc/self/io")):
         counters["read"], counters["storage_read"] = int(io["read"]), int(io["storage"])
     if resident := _RESIDENT_KB.search(read_proc_file(b"/proc/self/status")):
