@@ -1,5 +1,9 @@
 """Helpers for the tests of pipeline graphs: plant one in a run, and read one from a report."""
 
+import subprocess
+import sys
+
+from support import profile
 from synthetic import MS, Synthetic
 
 import unstall
@@ -35,6 +39,17 @@ class PlantedGraph(Synthetic):
 
     def nodes(self):
         return nodes_by_name(self.report().loaders[0])
+
+
+def profile_beside_plain(folder, *command):
+    """Profile a program while it also runs without unstall, and assert that both print the same."""
+    for name in ("plain", "profiled"):
+        (folder / name).mkdir(parents=True)
+    with subprocess.Popen([sys.executable, *command], cwd=folder / "plain", stdout=subprocess.PIPE, text=True) as plain:
+        outcome = profile(folder / "run", *command, cwd=folder / "profiled")
+        printed, _ = plain.communicate()
+    assert (printed, plain.returncode) == (outcome.stdout, 0), f"without unstall:\n{printed}\nwith:\n{outcome.stdout}"
+    return outcome
 
 
 def nodes_by_name(loader):

@@ -14,7 +14,7 @@ from simulated_cuda import TOTAL_BYTES, SimulatedGpu, simulated_nvml
 
 import unstall
 from unstall.api.rendering import render_text
-from unstall.capture.device import cuda, timer
+from unstall.capture import device
 from unstall.runfile.codes import DeviceMetric
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
@@ -23,21 +23,21 @@ GB, MS = 10**9, 10**6
 
 @pytest.fixture
 def gpu(monkeypatch):
-    monkeypatch.setattr(cuda, "_spare_events", defaultdict(list))
-    monkeypatch.setattr(cuda, "_pending_spans", defaultdict(deque))
-    with simulated_nvml(monkeypatch), SimulatedGpu(monkeypatch) as device:
-        yield device
+    monkeypatch.setattr(device, "_spare_events", defaultdict(list))
+    monkeypatch.setattr(device, "_pending_spans", defaultdict(deque))
+    with simulated_nvml(monkeypatch), SimulatedGpu(monkeypatch) as gpu:
+        yield gpu
     sys.setprofile(None)
-    assert device.offences == []
+    assert gpu.offences == []
 
 
 class TimedLoop:
     """Drives a device timer as an epoch does, on the simulated clock, and keeps the rows that it writes."""
 
     def __init__(self, gpu, monkeypatch):
-        monkeypatch.setattr(timer, "monotonic_ns", lambda: round(gpu.now * 1e9))
+        monkeypatch.setattr(device, "monotonic_ns", lambda: round(gpu.now * 1e9))
         self.gpu, self.rows = gpu, defaultdict(list)
-        self.timer = timer.create_device_timer(self, 1)
+        self.timer = device.create_device_timer(self, 1)
 
     def event(self, *_, **__):
         pass
@@ -203,7 +203,7 @@ def test_no_event_is_used_in_a_capture_a_background_thread_or_a_forked_child(gpu
 
 
 def test_a_device_far_behind_takes_a_bounded_number_of_events(gpu):
-    stream, written = cuda.StreamTimer(torch.cuda, 0), []
+    stream, written = device.StreamTimer(torch.cuda, 0), []
     gpu.launch(60)
     for _ in range(2000):
         stream.end(stream.begin(), written.append)

@@ -12,10 +12,9 @@ from pytest import approx
 from torch.utils.data import DataLoader, IterableDataset, WeightedRandomSampler, get_worker_info
 
 import unstall
-from unstall.capture.snapshots import columns, snapshotter
-from unstall.capture.snapshots.columns import select_sample_columns, survey_batch
+from unstall.capture.snapshots import snapshotter
+from unstall.capture.snapshots.contents import count_tokens, fingerprint_samples, select_sample_columns, survey_batch
 from unstall.capture.snapshots.random_state import RandomStateProbe
-from unstall.capture.snapshots.values import count_tokens, fingerprint_samples
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:This process .* is multi-threaded", "ignore:This DataLoader will create"
@@ -227,7 +226,7 @@ def test_tokens_per_second(recorded):
 
 
 def test_a_snapshot_that_fails_costs_only_itself(recorded, monkeypatch):
-    monkeypatch.setattr(columns, "survey_batch", {}.__getitem__)
+    monkeypatch.setattr(snapshotter, "survey_batch", {}.__getitem__)
     report = recorded(lambda: list(unstall.watch([torch.ones(4, 2)] * 20)))
     assert (report.complete, report.loaders[0].samples) == (True, 80)
     assert any("raised KeyError" in note for note in report.notes) and "padding-waste" in report.unchecked

@@ -4,12 +4,11 @@ import importlib.util
 
 import pytest
 
-pytestmark = pytest.mark.alone
 GIB = 2**30
 
 CARDS = """
     import pynvml, torch
-    from planting import tell
+    from planting import print_json
 
     pynvml.nvmlInit()
     cards = []
@@ -18,7 +17,7 @@ CARDS = """
         handle = pynvml.nvmlDeviceGetHandleByUUID(uuid)
         total = pynvml.nvmlDeviceGetMemoryInfo(handle).total
         cards.append({"uuid": uuid, "number": pynvml.nvmlDeviceGetIndex(handle), "total": total})
-    tell(cards=cards)
+    print_json(cards=cards)
 """
 BUSY = """
     import torch
@@ -46,11 +45,11 @@ def test_nvml_is_read_for_the_gpu_that_the_program_uses(profiled, plain, by):
 def test_gpu_memory_follows_torch(plain):
     source = """
         import torch, unstall
-        from planting import tell
+        from planting import print_json
 
         held = torch.empty(2**28, dtype=torch.uint8, device="cuda")
         torch.empty(2**29, dtype=torch.uint8, device="cuda")
-        tell(reading=vars(unstall.gpu_memory()[0]), card=torch.cuda.get_device_name(0))
+        print_json(reading=vars(unstall.gpu_memory()[0]), card=torch.cuda.get_device_name(0))
     """
     printed = plain(source)
     reading = printed["reading"]

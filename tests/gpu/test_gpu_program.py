@@ -2,13 +2,11 @@
 
 import pytest
 
-pytestmark = pytest.mark.alone
-
 
 def test_nothing_waits_for_the_device(profiled):
     source = """
         import torch, unstall
-        from planting import Kernels, tell
+        from planting import Kernels, print_json
 
         kernels, pinned = Kernels(), torch.ones(8, 4).pin_memory()
         pinned.to("cuda", non_blocking=True)
@@ -21,7 +19,7 @@ def test_nothing_waits_for_the_device(profiled):
         torch.cuda.set_sync_debug_mode("default")
         torch.cuda.synchronize()
         list(unstall.watch([pinned] * 2, name="reads the events"))
-        tell(running=running)
+        print_json(running=running)
     """
     outcome = profiled(source)
     assert outcome.printed == {"running": True}
@@ -31,7 +29,7 @@ def test_nothing_waits_for_the_device(profiled):
 def test_batches_and_random_state_are_unchanged_with_workers(profiled, plain):
     source = """
         import torch
-        from planting import Slow, tell
+        from planting import Slow, print_json
 
         if __name__ == "__main__":
             torch.manual_seed(0)
@@ -40,7 +38,7 @@ def test_batches_and_random_state_are_unchanged_with_workers(profiled, plain):
             for _ in range(2):
                 for batch in loader:
                     total += batch.cuda(non_blocking=True)[0] * torch.rand(1024, device="cuda")
-            tell(total=total.tolist(), next=[torch.rand(1).item(), torch.rand(1, device="cuda").item()])
+            print_json(total=total.tolist(), next=[torch.rand(1).item(), torch.rand(1, device="cuda").item()])
     """
     outcome = profiled(source)
     assert outcome.printed == plain(source)
@@ -50,7 +48,7 @@ def test_batches_and_random_state_are_unchanged_with_workers(profiled, plain):
 def test_a_graph_can_be_captured_across_a_batch(profiled):
     source = """
         import torch
-        from planting import Slow, tell
+        from planting import Slow, print_json
 
         total, graph = torch.zeros(1, device="cuda"), torch.cuda.CUDAGraph()
         total += 1
@@ -62,7 +60,7 @@ def test_a_graph_can_be_captured_across_a_batch(profiled):
             total += 1
         for _ in batches:
             graph.replay()
-        tell(total=total.item())
+        print_json(total=total.item())
     """
     outcome = profiled(source)
     assert outcome.printed == {"total": 1 + 24}
@@ -72,10 +70,10 @@ def test_a_graph_can_be_captured_across_a_batch(profiled):
 def test_cuda_is_not_started_for_a_program_that_does_not_use_it(profiled):
     source = """
         import torch, unstall
-        from planting import Slow, tell
+        from planting import Slow, print_json
 
         list(torch.utils.data.DataLoader(Slow(20, 0.005)))
-        tell(readings=len(unstall.gpu_memory()), started=torch.cuda.is_initialized())
+        print_json(readings=len(unstall.gpu_memory()), started=torch.cuda.is_initialized())
     """
     outcome = profiled(source)
     assert outcome.printed == {"readings": 0, "started": False}
@@ -87,12 +85,12 @@ def test_no_context_is_made_on_a_gpu_that_the_program_leaves_alone(profiled, pla
         pytest.skip("needs two GPUs")
     source = """
         import torch
-        from planting import Slow, tell
+        from planting import Slow, print_json
 
         total = torch.zeros(1, 1024, device="cuda:1")
         for batch in torch.utils.data.DataLoader(Slow(20, 0.005)):
             total += batch.to("cuda:1")
-        tell(contexts=[torch._C._cuda_hasPrimaryContext(index) for index in range(torch.cuda.device_count())])
+        print_json(contexts=[torch._C._cuda_hasPrimaryContext(index) for index in range(torch.cuda.device_count())])
     """
     outcome = profiled(source)
     assert outcome.printed == plain(source)

@@ -5,17 +5,16 @@ from statistics import mean
 
 import pytest
 
-pytestmark = pytest.mark.alone
-
 
 def test_the_peak_bounds_a_large_product_of_matrices(plain):
     source = """
         import torch, unstall
-        from planting import seconds_of, tell
+        from planting import time_on_device, print_json
 
         matrix = torch.randn(8192, 8192, dtype=torch.float16, device="cuda")
-        reached = 2 * 8192**3 / seconds_of(lambda: matrix @ matrix, repeats=21)
-        tell(name=torch.cuda.get_device_name(), peak=unstall.peak_flops(matrix.device, matrix.dtype), reached=reached)
+        reached = 2 * 8192**3 / time_on_device(lambda: matrix @ matrix, repeats=21)
+        peak = unstall.peak_flops(matrix.device, matrix.dtype)
+        print_json(name=torch.cuda.get_device_name(), peak=peak, reached=reached)
     """
     printed = plain(source)
     if printed["peak"] is None:
@@ -27,7 +26,7 @@ def test_the_peak_bounds_a_large_product_of_matrices(plain):
 def test_throughput_waits_for_nothing_and_gives_the_devices_rate_once_synchronised(plain):
     source = """
         import torch, unstall
-        from planting import Kernels, tell
+        from planting import Kernels, print_json
 
         kernels, batches = Kernels(), [torch.zeros(8, 4, device="cuda")] * 30
         throughput = unstall.Throughput()
@@ -41,7 +40,7 @@ def test_throughput_waits_for_nothing_and_gives_the_devices_rate_once_synchronis
         for batch in throughput.watch(batches):
             throughput.update(batch)
             throughput.compute()
-        tell(rate=rate, busy=busy, running=kernels.are_running())
+        print_json(rate=rate, busy=busy, running=kernels.are_running())
     """
     printed = plain(source)
     assert printed["rate"] == pytest.approx(8 / mean(printed["busy"]), rel=0.1)
@@ -53,7 +52,7 @@ def test_the_lightning_callback_logs_the_devices_rate_and_not_the_hosts(plain):
         pytest.skip("Lightning is not installed")
     source = """
         import lightning, torch
-        from planting import Kernels, Slow, tell
+        from planting import Kernels, Slow, print_json
         from unstall.integrations.lightning import ThroughputMonitor
 
         kernels = Kernels()
@@ -75,7 +74,7 @@ def test_the_lightning_callback_logs_the_devices_rate_and_not_the_hosts(plain):
             logger=lightning.pytorch.loggers.CSVLogger("."), enable_checkpointing=False, enable_progress_bar=False,
         )
         trainer.fit(Model(), torch.utils.data.DataLoader(Slow(320, 0), batch_size=8, pin_memory=True))
-        tell(rate=float(trainer.logged_metrics["train/device/samples_per_sec"]), busy=kernels.busy())
+        print_json(rate=float(trainer.logged_metrics["train/device/samples_per_sec"]), busy=kernels.busy())
     """
     printed = plain(source)
     assert printed["rate"] == pytest.approx(8 / mean(printed["busy"]), rel=0.1)

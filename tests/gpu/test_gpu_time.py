@@ -4,29 +4,28 @@ import sys
 
 import pytest
 
-pytestmark = pytest.mark.alone
 times_copies = pytest.mark.skipif(sys.version_info < (3, 11), reason="copies are timed from Python 3.11 on")
 
 LOOP = """
     import sys, torch
-    from planting import Kernels, Slow, tell
+    from planting import Kernels, Slow, print_json
 
     load, kernel = map(float, sys.argv[1:])
     kernels = Kernels()
     for batch in torch.utils.data.DataLoader(Slow(60, load)):
         batch.to("cuda")  # a blocking copy waits for the step before
         kernels.launch(kernel)
-    tell(idle=kernels.idle())
+    print_json(idle=kernels.idle())
 """
 COPIES = """
     import sys, torch, unstall
-    from planting import Kernels, seconds_of, tell
+    from planting import Kernels, time_on_device, print_json
 
     memory, place = sys.argv[1:]
     kernels = Kernels()
     images = torch.ones(256, 2**20, dtype=torch.uint8)
     images = images.pin_memory() if memory == "pinned" else images
-    seconds = seconds_of(lambda: images.to("cuda", non_blocking=True))
+    seconds = time_on_device(lambda: images.to("cuda", non_blocking=True))
 
     def batches():
         for _ in range(20):
@@ -37,7 +36,7 @@ COPIES = """
         kernels.launch(0.02)
         torch.cuda.synchronize()
         del batch
-    tell(seconds=seconds, counts_pinned=hasattr(torch.cuda, "host_memory_stats"))
+    print_json(seconds=seconds, counts_pinned=hasattr(torch.cuda, "host_memory_stats"))
 """
 
 

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from unstall.capture.device.cuda import device_bytes
+from unstall.capture.device import device_bytes
 
 
 @dataclass(frozen=True, kw_only=True)

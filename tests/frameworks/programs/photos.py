@@ -1,15 +1,15 @@
-"""What the programs beside this file share: real JPEGs, a small model, and a step that is slow or not."""
+"""Real JPEGs, a small model and planted delays, for the training programs beside this file."""
 
 import io
-import sys
 import time
 
 import numpy as np
 import torch
 from PIL import Image
 
-STARVED = "--starved" in sys.argv
-WORKERS = 0 if "--no-workers" in sys.argv else 2
+# Whoever runs a program sets these first.
+COUNT, WORKERS = 85, 2
+FETCH_SECONDS, STEP_SECONDS = 0.01, 0.005
 
 
 def jpeg(number):
@@ -19,15 +19,13 @@ def jpeg(number):
 
 
 def fetch(item):
-    """Stands for slow storage."""
-    if STARVED:
-        time.sleep(0.01)
+    """Return the item as slowly as remote storage would."""
+    time.sleep(FETCH_SECONDS)
     return item
 
 
 def accelerator_step():
-    if not STARVED:
-        time.sleep(0.1)
+    time.sleep(STEP_SECONDS)
 
 
 def model():

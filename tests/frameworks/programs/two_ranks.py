@@ -1,12 +1,12 @@
-"""Lightning on two ranks, one with batches of 2 and one with batches of 6."""
+"""Lightning on two ranks, one with batches of 2 and one with batches of 6. A step takes a second."""
 
 import json
-import time
 
 import lightning
 import torch
 
 from unstall.integrations.lightning import ThroughputMonitor
+from unstall.throughput import meter
 
 
 class Last(lightning.pytorch.loggers.Logger):
@@ -23,13 +23,14 @@ class Last(lightning.pytorch.loggers.Logger):
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layer = torch.nn.Linear(1, 1)
+        self.layer, self.seconds = torch.nn.Linear(1, 1), 0
+        meter.perf_counter = lambda: self.seconds
 
     def train_dataloader(self):
         return iter([torch.ones(2 + 4 * self.global_rank, 1)] * 12)
 
     def training_step(self, batch):
-        time.sleep(0.02)
+        self.seconds += 1
         return self.layer(batch).sum()
 
     def configure_optimizers(self):

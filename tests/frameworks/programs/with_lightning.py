@@ -26,10 +26,10 @@ class Classifier(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
     def train_dataloader(self):
-        return DataLoader(photos.Photos(165), 8, shuffle=True, num_workers=photos.WORKERS)
+        return DataLoader(photos.Photos(photos.COUNT), 8, shuffle=True, num_workers=photos.WORKERS)
 
     def val_dataloader(self):
-        return DataLoader(photos.Photos(30), 8, num_workers=photos.WORKERS)
+        return DataLoader(photos.Photos(14), 8, num_workers=photos.WORKERS)
 
 
 if __name__ == "__main__":

@@ -8,7 +8,7 @@ import torch
 
 if __name__ == "__main__":
     loader = timm.data.create_loader(
-        photos.Photos(165),
+        photos.Photos(photos.COUNT),
         input_size=(3, 32, 32),
         batch_size=8,
         is_training=True,

@@ -6,5 +6,5 @@ import photos
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 if __name__ == "__main__":
-    loader = StatefulDataLoader(photos.Photos(165), 8, shuffle=True, num_workers=photos.WORKERS)
+    loader = StatefulDataLoader(photos.Photos(photos.COUNT), 8, shuffle=True, num_workers=photos.WORKERS)
     print(json.dumps({"train": photos.train(loader, epochs=2)}))

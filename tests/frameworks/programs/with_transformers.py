@@ -34,7 +34,7 @@ if __name__ == "__main__":
     arguments = transformers.TrainingArguments(
         "output",
         use_cpu=True,
-        max_steps=12,
+        max_steps=photos.COUNT // 14,
         per_device_train_batch_size=8,
         gradient_accumulation_steps=3,
         dataloader_num_workers=photos.WORKERS,
@@ -44,5 +44,5 @@ if __name__ == "__main__":
         report_to=[],
         disable_tqdm=True,
     )
-    transformers.Trainer(model, arguments, train_dataset=Sentences(165), eval_dataset=Sentences(30)).train()
+    transformers.Trainer(model, arguments, train_dataset=Sentences(photos.COUNT), eval_dataset=Sentences(14)).train()
     print(json.dumps(SAMPLES))

@@ -6,8 +6,8 @@ import photos
 import webdataset
 
 if __name__ == "__main__":
-    with webdataset.ShardWriter("photos-%d.tar", maxcount=42, verbose=0) as shards:
-        for number in range(165):
+    with webdataset.ShardWriter("photos-%d.tar", maxcount=photos.COUNT // 4 + 1, verbose=0) as shards:
+        for number in range(photos.COUNT):
             shards.write({"__key__": str(number), "jpg": photos.jpeg(number), "cls": number % 2})
     dataset = webdataset.WebDataset("photos-{0..3}.tar", shardshuffle=False).map(photos.fetch).decode("torchrgb")
     loader = webdataset.WebLoader(

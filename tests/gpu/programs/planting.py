@@ -18,19 +18,19 @@ def timed(function):
     return first, second
 
 
-def seconds_of(function, repeats=5):
-    """The median on the device."""
+def time_on_device(function, repeats=5):
+    """Return the median seconds that the device takes for what `function` queues."""
     pairs = [timed(function) for _ in range(repeats)]
     torch.cuda.synchronize()
     return sorted(first.elapsed_time(second) for first, second in pairs)[repeats // 2] / 1000
 
 
 class Kernels:
-    """They spin for a number of cycles. The clock rate drifts, so the truth comes from events around each."""
+    """Kernels that spin for a number of cycles. The clock rate drifts, so events around each give its length."""
 
     def __init__(self):
         self.model = torch.zeros(1, device="cuda")
-        self._per_second = _TRIAL_CYCLES / seconds_of(lambda: torch.cuda._sleep(_TRIAL_CYCLES))
+        self._per_second = _TRIAL_CYCLES / time_on_device(lambda: torch.cuda._sleep(_TRIAL_CYCLES))
         self._pairs = []
 
     def launch(self, seconds):
@@ -40,12 +40,12 @@ class Kernels:
         return not self._pairs[-1][1].query()
 
     def busy(self):
-        """The seconds of each."""
+        """Return the seconds that each kernel ran."""
         torch.cuda.synchronize()
         return [first.elapsed_time(second) / 1000 for first, second in self._pairs]
 
     def idle(self):
-        """The seconds before each; 0 for the first."""
+        """Return the seconds that the device was idle before each kernel, and 0 for the first."""
         torch.cuda.synchronize()
         return [0] + [before[1].elapsed_time(after[0]) / 1000 for before, after in pairwise(self._pairs)]
 
@@ -62,5 +62,5 @@ class Slow(torch.utils.data.Dataset):
         return torch.rand(1024)
 
 
-def tell(**facts):
+def print_json(**facts):
     print(json.dumps(facts))

@@ -115,7 +115,7 @@ def _open_pipeline(
     loader_state: LoaderState | None,
     concurrency: Concurrency = SAME_THREAD,
 ) -> Any:
-    """Add the nodes of the whole pipeline, and then create its iterator. Its workers are recorded into `loader_state`."""
+    """Add the nodes of the whole pipeline, and then create its iterator. Its workers count for `loader_state`."""
     consumer, node = nodes.current_consumer(), None
     if consumer is not None and versions.is_known_version("grain"):
         slot = "0" if concurrency.processes else f"grain.{descriptions.creation_line(dataset)}"

@@ -16,7 +16,7 @@ from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.thread_state import ThreadState
 from unstall.capture.sampler.threads import native_thread_ids, own_native_ids
 from unstall.capture.session import try_inspect
-from unstall.capture.snapshots import columns, values
+from unstall.capture.snapshots.contents import count_tokens, fingerprint_samples, select_sample_columns, survey_batch
 from unstall.runfile.writer import StreamWriter
 
 # Snapshots may take this share of the time, and less as the run goes on.
@@ -99,7 +99,7 @@ class Snapshotter:
 
     def _describe_batch(self, batch: object, samples: int) -> dict[str, Any]:
         """Return the fields that a snapshot stores about its batch."""
-        contents = columns.survey_batch(batch)
+        contents = survey_batch(batch)
         if samples < 0:
             samples = len(contents.columns[0]) if contents.columns else 0
         fields: dict[str, Any] = {
@@ -109,11 +109,11 @@ class Snapshotter:
             "tensors": contents.tensors,
             "opaque": contents.opaque,
         }
-        per_sample = columns.select_sample_columns(contents.columns, samples)
-        if (counts := values.count_tokens(per_sample)) is not None:
+        per_sample = select_sample_columns(contents.columns, samples)
+        if (counts := count_tokens(per_sample)) is not None:
             fields["slots"], fields["tokens"] = counts
         if self._taken < _MAX_FINGERPRINTED_SNAPSHOTS:
-            fields["contents"], fields["keys"] = values.fingerprint_samples(per_sample)
+            fields["contents"], fields["keys"] = fingerprint_samples(per_sample)
             if contents.opaque and not any(getattr(column, "ndim", 1) > 1 for column in per_sample):
                 fields["contents"] = []  # only labels were seen, and the samples themselves were out of sight
         return fields
