@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from unstall.capture.inspection.batches import BatchPart, BatchWalk
 from unstall.capture.inspection.objects import SCALAR_TYPES
-from unstall.capture.snapshots import values as snapshots_values
-from unstall.capture.snapshots.columns import select_sample_columns, survey_batch
+from unstall.capture.snapshots import contents as snapshots_values
+from unstall.capture.snapshots.contents import select_sample_columns, survey_batch
 from unstall.common.masking.text import mask_keys
 from unstall.runfile.trial import NarrowerDtype
 
