@@ -213,3 +213,16 @@ def test_a_loader_that_takes_turns_with_training_trains_too(every, role):
     turns = dict.fromkeys(range(0, 96, every), lambda: trainer.call(other, 99, CallKind.BATCH, 1))
     trainer.epoch(main, [1] * 96, 9, after=turns)
     assert loaders_by_name(run)["Other"].role == role
+
+
+def test_a_wait_for_another_rank_goes_to_the_batch_that_was_late_and_is_no_part_of_the_step():
+    run = BuiltRun()
+    for rank, (waits, steps) in enumerate([([5, 5, 5], [40, 25, 25]), ([15, 5, 5], [10, 10, 10])]):
+        trainer = run.trainer()
+        trainer.epoch(trainer.source(rank=rank), waits, steps)
+    times = run.profile().batch_times
+    assert (milliseconds(times.peer_wait), milliseconds(times.step)) == ([10, 0, 0], [30, 25, 25])
+
+
+def test_a_wait_that_only_the_totals_show_is_spread_over_the_longer_steps():
+    assert peer_waits(([0] * 20, [10, 10, 10, 230] * 5, {}), ([30] * 20, 10, {})) == approx([0.6, 0])

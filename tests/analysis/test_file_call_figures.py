@@ -32,7 +32,7 @@ class Call(NamedTuple):
 
 def add_log(run, calls, pid=1, is_cut_short=False):
     """Add the file calls of a process. Unless they say otherwise they are 2 ms apart, on the main thread."""
-    file_ids = {path: number for number, path in enumerate(dict.fromkeys(call.path for call in calls))}
+    file_ids = {path: number for number, path in enumerate(dict.fromkeys(call.path for call in calls), 100 * pid)}
     rows, stacks = [], {}
     for position, call in enumerate(calls):
         start = 2 * position if call.start is None else call.start
@@ -61,6 +61,8 @@ def worker_profile(calls):
     worker.spend(frame("Images.load", line=10), cpu=5)
     worker.spend(frame("Labels.load", line=50), cpu=5)
     worker.snapshot(batch=BatchStructure(samples=2, bytes=30, wide_bytes=0, tensors=1))
+    worker.snapshot(batch=BatchStructure(samples=2, bytes=8, wide_bytes=0, tensors=1, opaque=True))
+    add_log(run, [Call("read", "/elsewhere", 9999)], pid=77)
     add_log(run, calls, pid=2)
     _, [profile] = add_file_calls(run.build(), NO_IO, [run.profile()])
     return profile
@@ -154,3 +156,11 @@ def test_notes_say_if_nothing_was_seen_or_not_all_was_kept():
     assert ["saw no call on a data file" in note for note in run.report().notes] == [True]
     add_log(run, [Call("stat", "/a")], is_cut_short=True)
     assert ["more file calls than are kept" in note for note in run.report().notes] == [True]
+
+
+def test_the_same_operation_counts_for_more_than_the_nearest_call():
+    opener, reader = ([("/p/train.py", 3, name)] for name in ("opener", "reader"))
+    calls = [Call("read", "/d/a.jpg", stack=reader), Call("open", "/d/a.jpg", stack=opener)]
+    calls += [Call("open", "/d/b.jpg"), Call("read", "/d/b.jpg"), Call("read", "/d/a.jpg")]
+    stages = worker_profile(calls).loader.io.stages
+    assert {stage.name: stage.operations for stage in stages} == {"reader": {"read": 3}, "opener": {"open": 2}}

@@ -115,3 +115,8 @@ def test_the_tree_of_a_wrapped_loader_goes_under_the_wrappers_node(run, trainer)
         ("loader", (1,)),
         ("wrapper", (2,)),
     ]
+
+
+def test_a_node_that_only_took_time_to_open_is_measured(run, trainer):
+    trainer.node("open", 0, 250)
+    assert [(node.total_seconds, node.share, node.mean_seconds) for node in run.loader().graph] == [(0.25, 1, None)]

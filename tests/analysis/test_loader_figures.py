@@ -251,9 +251,9 @@ def test_rivals_for_the_gil_are_counted_by_line():
     assert count_gil_rivals(run.profile()) == {frame("log"): 2, frame("poll"): 1}
 
 
-def slow_batches_among(fetches, step=1, wait=100):
+def slow_batches_among(fetches, step=1, wait=100, workers=1):
     run, trainer = one_trainer()
-    trainer.epoch(trainer.source(num_workers=1), [wait] * len(fetches), step)
+    trainer.epoch(trainer.source(num_workers=workers), [wait] * len(fetches), step)
     worker = run.worker(trainer)
     for fetch in fetches:
         worker.work(fetch)
@@ -277,6 +277,7 @@ def test_slow_batches_are_found_with_their_stage():
         ([10] * 30 + [41] * 10, {}, True),
         ([10] * 29 + [200] * 11, {}, False),
         ([10] * 38 + [160, 160], {"step": 170}, False),
+        ([10] * 38 + [160, 160], {"step": 85, "workers": 2}, False),
         ([100] * 39 + [1200], {"wait": 60}, False),
         ([100] * 39 + [1200], {"wait": 50}, True),
     ],
@@ -295,3 +296,24 @@ def test_epochs_and_batches_at_a_time():
     assert [(times // MS).tolist() for times in profile.epoch_start_intervals] == [[100, 1000], [115, 1015]]
     pairs = [[profile.batches_before(snapshot) for snapshot in pair] for pair in profile.trainer_snapshot_pairs]
     assert (pairs, profile.seconds_in(CallKind.OPENED)) == ([[0, 2], [3, 5]], approx(0.01))
+
+
+def test_a_second_process_of_the_same_attempt_does_not_warm_up_again():
+    run = BuiltRun()
+    for started in (0, 9000):
+        trainer = run.trainer(started=started)
+        trainer.epoch(trainer.source(), [10] * 20, 30)
+    assert run.loader().steady.batches == 38
+
+
+@pytest.mark.parametrize(("timed", "seconds"), [(17, 0.004), (18, 0.01), (24, 0.01), (25, 0.004)])
+def test_timed_batches_stand_as_they_are_if_they_are_the_loops_and_the_prefetched_ones(timed, seconds):
+    run, trainer = one_trainer()
+    source, worker = trainer.source(num_workers=1), run.worker(trainer)
+    for _ in range(2):
+        trainer.epoch(source, [5] * 10, 5)
+    for _ in range(timed):
+        worker.work(10)
+    worker.spend("decode", cpu=80)
+    worker.spend(frame("_worker_loop", "torch.utils.data._utils.worker"), "seed", cpu=500)
+    assert run.profile().fetch_times.tolist() == approx([seconds] * timed)

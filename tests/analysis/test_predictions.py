@@ -16,7 +16,7 @@ from unstall.analysis.what_if.predictor import (
     rescale_predictions,
     to_predictions,
 )
-from unstall.runfile.codes import CallFlag, TimeKind
+from unstall.runfile.codes import CallFlag, CallKind, TimeKind
 from unstall.runfile.events import EMULATED, BatchStructure, GilCounts, WorkerLaunch
 
 WORKER_LOOP = frame("_worker_loop", "torch.utils.data._utils.worker")
@@ -310,3 +310,50 @@ def test_predictions_are_in_the_loaders_own_rate(samples, rates):
     [prediction] = rescale_predictions(to_predictions([Outcome({"cores": 4}, 2, 1, 3, "but")], run.loader()), 3)
     assert (prediction.samples_per_second, prediction.low, prediction.high) == approx(rates)
     assert (prediction.change, prediction.speedup, prediction.caveat) == ({"cores": 4}, 2, "but")
+
+
+def test_the_model_has_steps_without_their_wait_for_a_core_and_counts_native_threads():
+    run, trainer, worker = run_with_a_worker()
+    worker.snapshot(cpu=300, own_cpu=100, native_threads=2)
+    for trainer.now, queued, loading_queued in [(200, 7, 3), (300, 37, 8)]:
+        trainer.snapshot(queued=queued * MS, loading_queued=loading_queued * MS)
+    pipeline = build_pipeline(run.profile())
+    assert (pipeline.step.mean(), pipeline.work_cores) == approx((0.0075, 3))
+
+
+@pytest.mark.parametrize(("batch_bytes", "sharing"), [(10**7, 0.8 * 0.3 / 20), (10**6, 0.0009)])
+def test_the_collation_of_large_batches_in_workers_is_mostly_shared_memory(batch_bytes, sharing):
+    run, _, worker = run_with_a_worker()
+    worker.snapshot(batch=BatchStructure(4, batch_bytes, 0, tensors=1))
+    worker.spend("default_collate", cpu=300)
+    assert build_pipeline(run.profile()).sharing == approx(sharing)
+
+
+@pytest.mark.parametrize(("pause", "receive", "receive_delay"), [(4, 0.0013, 0.0087), (6, 0.01, 0.015 / 4)])
+def test_a_worker_is_busy_if_it_works_halfway_through_the_receive(pause, receive, receive_delay):
+    run, trainer = one_trainer()
+    source, worker = trainer.source(num_workers=1), run.worker(trainer)
+    for ticket in range(10):
+        trainer.call(source, 9, CallKind.BATCH, 90, step=10, ticket=ticket, receive=10_000)
+        worker.now = 100 * ticket
+        worker.work(1, ticket=ticket)
+        worker.now = 100 * ticket + 80 + pause
+        worker.work(5, ticket=99)
+    worker.spend("decode", cpu=60)
+    pipeline = build_pipeline(run.profile())
+    assert (pipeline.receive, pipeline.receive_delay) == approx((receive, receive_delay))
+
+
+def test_freeing_is_by_the_batch_and_a_refill_is_without_the_wait_for_a_core():
+    run, trainer, _ = run_with_a_worker((500,) + (100,) * 19, num_workers=4, iterable=True)
+    trainer.call(1, 2, CallKind.FREED, 60)
+    pipeline = build_pipeline(run.profile())
+    assert (pipeline.freeing, pipeline.refill, pipeline.usable_workers) == approx((0.003, 0.2, 1))
+
+
+def test_the_interval_of_a_faster_accelerator_may_pass_the_pace_of_the_present_steps():
+    run, trainer = one_trainer()
+    trainer.epoch(trainer.source(), [10] * 20, 90)
+    trainer.spend("decode", cpu=200)
+    outcome = outcomes_by_change(run)["accelerator_speedup=2"]
+    assert (outcome.speedup, outcome.high) == approx((100 / 55, (100 / 55) ** 1.13 * math.exp(0.1)))

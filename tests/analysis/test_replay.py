@@ -115,3 +115,8 @@ def test_a_cheaper_hand_off_shortens_all_its_parts():
 )
 def test_peaks_are_cut_to_one_level(share, costs):
     assert without_peaks(np.array([1.0, 12, 1, 6]), share).tolist() == approx(costs)
+
+
+def test_an_epoch_that_is_shortened_for_the_replay_pays_for_its_start_once():
+    long = replace(BASE, epochs=(10**6,) * 3)
+    assert replay_seconds(replace(long, opening=2, refill=5)) - replay_seconds(long) == approx(3 * 7, abs=1e-3)

@@ -77,6 +77,8 @@ def test_a_wait_for_helper_threads_goes_to_what_they_did():
     wait = [(WALL, 1000), (TimeKind.HELPER_WAIT, 1000, "gather")]
     helpers = [(TimeKind.HELPER_CPU, 1, "decode"), (TimeKind.HELPER_BLOCKED, 3, "read")]
     assert times_from(*wait, *helpers) == {"decode": (250, 0), "read": (0, 750)}
+    beside = times_from((WALL, 1000), (BLOCKED, 600, "sleep"), (TimeKind.HELPER_WAIT, 400, "gather"), *helpers)
+    assert beside == {"decode": (100, 0), "read": (0, 300), "sleep": (0, 600)}
     assert times_from(*wait) == {"gather": (0, 1000)}
 
 
@@ -94,7 +96,7 @@ def test_time_without_a_sample_is_a_stage_of_its_own(wall, name):
 )
 def test_workers_count_only_as_far_as_the_loop_waits_for_them_beside_notable_work_of_its_own(in_trainer, shares):
     run, trainer = one_trainer()
-    trainer.epoch(trainer.source(num_workers=2), [50] * 10, 50)
+    trainer.epoch(trainer.source(num_workers=2), [50] * 10, 150)
     trainer.spend("augment", cpu=in_trainer)
     trainer.spend(frame("_MultiProcessingDataLoaderIter._get_data", "torch.utils.data.dataloader"), blocked=100)
     worker = run.worker(trainer)
@@ -196,3 +198,14 @@ def test_managing_workers_produces_nothing(stack, is_managing):
 def test_a_lazy_read_is_the_steps():
     stacks = [(frame("View.X", "anndata.views"),), (frame("View.X"),), (frame("View.obs", "anndata"),), ()]
     assert [naming.is_lazy_read(stack) for stack in stacks] == [True, False, False, False]
+
+
+def test_a_trace_shares_the_callers_samples_beside_other_stages():
+    trace = [(TimeKind.TRACED_OWN, 1, "caller"), (TimeKind.TRACED_TAIL, 3, "scale", "caller")]
+    times = times_from((WALL, 1000), (CPU_TOTAL, 1000), (CPU, 80, "caller"), (CPU, 20, "other"), *trace)
+    assert times == {"scale": (600, 0), "caller": (200, 0), "other": (200, 0)}
+
+
+def test_a_trace_gets_only_the_blocked_time_that_samples_leave():
+    times = times_from((WALL, 1000), (BLOCKED, 700, "sleeps"), (TimeKind.TRACED_BLOCKED, 6, "holds_gil"))
+    assert times == {"sleeps": (0, 700), "holds_gil": (0, 300)}

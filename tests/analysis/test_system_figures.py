@@ -41,6 +41,15 @@ def test_memory_is_the_largest_hosts_and_cpu_and_reads_are_sums(quota, available
     assert (report.io.read_bytes, report.io.storage_read_bytes) == (17, None)
 
 
+def test_a_task_adds_memory_only_while_it_runs_and_the_longest_gives_the_machines_readings():
+    run = BuiltRun()
+    for seconds, throttled in [([0, 2], 0), ([0, 4, 10], 50)]:
+        monitor = add_readings(run.monitor(), seconds, memory=[100] * 3, peak=[100] * 3)
+        add_readings(monitor, [0, seconds[-1]], "machine", periods=[0, 100], throttled=[0, throttled])
+    host = resources.describe_hosts(run.build())["a"]
+    assert (host.usage["memory"].tolist(), host.throttled) == ([200, 200, 200, 100, 100], 0.5)
+
+
 def test_tasks_that_share_a_host_add_up():
     run = BuiltRun(cores=2)
     for cores, busy in [((0, 1), 10), ((2, 3), 16), ((2, 3), 16)]:
@@ -85,7 +94,7 @@ def test_a_steady_rise_goes_by_the_lowest_readings(values, rise):
 
 @pytest.mark.parametrize(("seconds", "limit", "growth"), [(12, 3720, 10), (12, 3721, None), (8, 100, None)])
 def test_growth_counts_if_it_lasts_and_reaches_the_limit_soon_enough(seconds, limit, growth):
-    monitor = add_readings(BuiltRun().monitor(), range(seconds + 1), memory=range(0, 999, 10))
+    monitor = add_readings(BuiltRun().monitor(), range(50, 51 + seconds), memory=range(0, 999, 10))
     assert resources.growth_towards_limit(monitor.build().usage, limit) == growth
 
 
@@ -189,6 +198,10 @@ def test_the_verdict_names_the_missing_ranks(seen, world_size, missing, words):
     assert any("The missing ranks recorded no loader" in note for note in report.notes) == bool(missing)
 
 
+def test_a_jobs_size_is_the_largest_that_can_be_true():
+    assert ranks.largest_world_size([2, None, 8, 0, 10**12]) == 8
+
+
 def test_a_long_list_of_ranks_is_cut():
     assert ranks.format_ranks(range(0, 100, 2)) == "ranks 0, 2, 4, 6, 8, 10, 12, 14 and 42 more"
 
@@ -201,6 +214,9 @@ def test_a_gpus_utilisation_is_weighted_by_time_and_covers_only_training():
     utilisation, memory = [0, 0, 100, 20, 0], [1, 2, 30, 4, 5]
     add_readings(monitor, [0, 5, 11, 14, 30], "gpu", gpu=[1] * 5, utilisation=utilisation, memory=memory)
     trainer.epoch(trainer.source(), [10_000, 5000], 0)
+    early = run.trainer()
+    early.now = 10_000
+    early.epoch(early.source(), [2000], 0)
     assert [astuple(gpu) for gpu in run.report().gpus] == [("a", 1, "H100", approx(0.4), 30, 80)]
 
 

@@ -15,15 +15,14 @@ from unstall.analysis.loaders.profile import LoaderProfile, ReopenedFiles
 from unstall.analysis.result import Io, LoaderIo
 from unstall.analysis.stages import naming
 from unstall.runfile.events import Frame
-from unstall.runfile.run import IoLog, Run
+from unstall.runfile.run import CallerFrame, IoLog, Run
 
 if TYPE_CHECKING:
     from unstall.runfile.run import RowArray
 
 _StageLabel = tuple[str, str | None]
 """A stage's name and location."""
-_BareStack = tuple[tuple[str, int, str], ...]
-"""The file, line and unqualified function of each frame of a file call, innermost first."""
+_CallerStack = tuple[CallerFrame, ...]
 _LogsByProcess = Mapping[tuple[str, int], list[int]]
 """The positions of the logs of each host and process id."""
 
@@ -170,7 +169,7 @@ def _split_by_stage(profile: LoaderProfile, table: FileCallTable, rows: RowArray
     return {labels[stage]: stage_rows for stage, stage_rows in table.slowest_groups(rows, stages, _MAX_STAGES)}
 
 
-def _trusted_stacks(log: IoLog) -> dict[int, _BareStack]:
+def _trusted_stacks(log: IoLog) -> dict[int, _CallerStack]:
     """Return a log's stacks by the position of their call, without empty ones from threads that do run Python.
 
     faulthandler shows nothing while another thread uses it, so a thread is native only if it never shows a frame.
@@ -207,16 +206,16 @@ class _StackLabeller:
             if frame.origin != "label":
                 self._frames_by_function[frame.file, frame.function.rpartition(".")[2]].append(frame)
         self._stages = {(stage.file, stage.function): stage for stage in profile.loader.stages}
-        self._label_by_stack: dict[_BareStack, _StageLabel] = {(): _NATIVE}
+        self._label_by_stack: dict[_CallerStack, _StageLabel] = {(): _NATIVE}
         self._label_by_function: dict[tuple[str, str], _StageLabel] = {}
 
-    def label(self, stack: _BareStack) -> _StageLabel:
+    def label(self, stack: _CallerStack) -> _StageLabel:
         """Return the name and location of the stage that a stack belongs to."""
         if stack not in self._label_by_stack:
             self._label_by_stack[stack] = self._find_label(stack)
         return self._label_by_stack[stack]
 
-    def _find_label(self, stack: _BareStack) -> _StageLabel:
+    def _find_label(self, stack: _CallerStack) -> _StageLabel:
         """Choose the innermost stage of the report, or function of the user's that was too quick to be one."""
         for file, line, function in stack:
             frame = self._nearest_frame(file, line, function)

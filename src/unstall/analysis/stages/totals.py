@@ -148,9 +148,10 @@ def _build_traits(total: _StageTotal) -> StageTraits:
 def _build_stage(key: naming.FunctionKey | str, total: _StageTotal, whole: float) -> Stage:
     """Return the stage, placed at the line where it spent most time."""
     frame = max(total.by_line, key=total.by_line.__getitem__, default=None)
+    _, function = naming.function_key(frame) if frame else (None, None)
     return Stage(
         name=naming.display_name(frame) if frame else str(key),
-        function=naming.function_key(frame)[1] if frame else None,
+        function=function,
         location=f"{frame.short_file}:{frame.line}" if frame else None,
         file=frame.file if frame else None,
         line=frame.line if frame else None,

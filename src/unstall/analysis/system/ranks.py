@@ -59,8 +59,8 @@ def describe_missing_ranks(missing: Sequence[int], world_size: int | None) -> st
 def format_ranks(ranks: Sequence[int]) -> str:
     """Return sorted ranks as words such as `rank 3` or `ranks 0, 2-7`."""
     # Consecutive ranks are all at the same distance from their positions.
-    grouped = groupby(enumerate(ranks), lambda pair: pair[1] - pair[0])
-    ranges = [[rank for _, rank in pairs] for _, pairs in grouped]
+    distances = {rank: rank - position for position, rank in enumerate(ranks)}
+    ranges = [list(span) for _, span in groupby(ranks, distances.get)]
     listed = [str(span[0]) if len(span) == 1 else f"{span[0]}-{span[-1]}" for span in ranges[:_MAX_LISTED_RANGES]]
     rest = sum(map(len, ranges[_MAX_LISTED_RANGES:]))
     return f"{'rank' if len(ranks) == 1 else 'ranks'} {', '.join(listed)}" + (f" and {rest:,} more" if rest else "")
