@@ -229,7 +229,7 @@ def summarize_process(profile: LoaderProfile, more_values: Mapping[str, float | 
     return ProcessFigures(
         values={name: float(value) for name, value in values.items() if value is not None},
         stage_costs=stage_costs,
-        cpu_share=wait_fraction * profile.loading_cpu_share + (1 - wait_fraction) * step_cpu_use(profile)[0],
+        cpu_share=wait_fraction * profile.loading_cpu_share + (1 - wait_fraction) * step_cpu_use(profile).on_cpu_share,
         core_speed=profile.core_speed,
         workers=loader.num_workers,
         core_wait_share=1 - cpu_seconds / runnable_seconds if runnable_seconds > 0 else 0,

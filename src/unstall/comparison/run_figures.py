@@ -14,7 +14,6 @@ from unstall.analysis.batches.roles import assign_roles, feed_same_steps
 from unstall.analysis.loaders.profile import LoaderProfile, participation_shares
 from unstall.analysis.summary import profile_loaders
 from unstall.analysis.system import ranks
-from unstall.analysis.system import ranks as system_ranks
 from unstall.analysis.system.attempts import changed_command_note, incomplete_reason
 from unstall.analysis.system.ranks import describe_missing_ranks, unrecorded_ranks
 from unstall.analysis.system.resources import memory_use
@@ -77,7 +76,7 @@ def summarize_run(run: Run) -> MeasuredResult:
         for profile in reversed(profiles)
         if profile.loader.role == main.loader.role and profile.loader.batches
     }
-    missing_ranks = tuple(sorted({*system_ranks.missing_ranks(by_rank.keys(), world_size), *unrecorded_ranks(run)}))
+    missing_ranks = tuple(sorted({*ranks.missing_ranks(by_rank.keys(), world_size), *unrecorded_ranks(run)}))
     memory_values = {PEAK_MEMORY.name: memory.peak_bytes, "average_memory_bytes": memory.average_bytes}
     figures = summarize_process(main, {**memory_values, **_combine_ranks(run, list(by_rank.values()))})
     step = StageCost(float(main.batch_times.step.sum()) / (main.loader.samples or main.loader.batches))

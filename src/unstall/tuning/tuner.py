@@ -79,7 +79,7 @@ def measure_recorded_step(folder: Path) -> TrainingStep:
     profile = min(profiles, key=lambda profile: order(profile.loader), default=None)
     if profile is None or (steady := profile.loader.steady) is None or not profile.batch_times.wait_is_known:
         raise UsageError(f"{folder} shows no training step. Give a run of the training script, or --step-time.")
-    return TrainingStep(float(profile.batch_times.step[-steady.batches :].mean()), step_cpu_use(profile)[0])
+    return TrainingStep(float(profile.batch_times.step[-steady.batches :].mean()), step_cpu_use(profile).on_cpu_share)
 
 
 def tune_factory(session: BenchSession, job: TrialJob, max_memory: int | None) -> Tuning:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from unstall.capture.inspection.batches import BatchPart, BatchWalk
 from unstall.capture.inspection.objects import SCALAR_TYPES
-from unstall.capture.snapshots import contents as snapshots_values
-from unstall.capture.snapshots.contents import select_sample_columns, survey_batch
+from unstall.capture.snapshots.columns import select_sample_columns, survey_batch
+from unstall.capture.snapshots.values import fingerprint_samples
 from unstall.common.masking.text import mask_keys
 from unstall.runfile.trial import NarrowerDtype
 
@@ -48,10 +48,10 @@ def make_device_sync(first_batch: object) -> Callable[[Any], None] | None:
     return sync if cuda_devices or is_jax else None
 
 
-def fingerprint_samples(batch: object) -> list[int]:
+def fingerprint_batch(batch: object) -> list[int]:
     """Return a checksum for each sample, or an empty list if the batch cannot be read."""
     columns = survey_batch(batch).columns
-    return snapshots_values.fingerprint_samples(select_sample_columns(columns, len(columns[0])))[0] if columns else []
+    return fingerprint_samples(select_sample_columns(columns, len(columns[0]))).contents if columns else []
 
 
 def measure_batch(batch: object) -> BatchSize:

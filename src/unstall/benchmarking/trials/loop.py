@@ -149,7 +149,7 @@ class TrialLoop:
         """Spend the time of a training step, part of it on fingerprinting the batch."""
         limits, started, cpu_started = self._limits, time.monotonic(), time.thread_time()
         if fingerprints is not None and len(fingerprints) < _MAX_FINGERPRINTS:
-            fingerprints += try_inspect(batches.fingerprint_samples, batch) or []
+            fingerprints += try_inspect(batches.fingerprint_batch, batch) or []
         if cpu_seconds := limits.step_time * limits.step_on_cpu:
             while time.thread_time() - cpu_started < cpu_seconds:
                 pass

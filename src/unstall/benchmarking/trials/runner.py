@@ -32,7 +32,7 @@ from unstall.benchmarking.trials.loop import SyncedLoader, TrialLoop
 from unstall.capture.launcher.recording import record_into
 from unstall.capture.launcher.resources.monitor_client import MonitorConnection
 from unstall.capture.session import try_inspect
-from unstall.capture.sources import watched as sources_watched
+from unstall.capture.sources.watched import watch
 from unstall.common import page_cache
 from unstall.common.errors import UsageError
 from unstall.runfile.folder import write_trial
@@ -84,7 +84,7 @@ class _TrialRunner:
         if job.loader_settings is not None:
             self._record(knobs={**set_on_torch_loader(loader, job.loader_settings), **self.trial.knobs})
         rebuild = (lambda: make_loader(*dataset)) if isinstance(loader, Iterator) and not job.is_prebuilt else None
-        watched = sources_watched.watch(SyncedLoader(loader, rebuild, sync_fn), self.trial.name, "train", count_fn)
+        watched = watch(SyncedLoader(loader, rebuild, sync_fn), self.trial.name, "train", count_fn)
         self._run_epochs(watched, _finite_length(loader))
 
     def _give_arguments(self, make_loader: Factory, make_dataset: Factory | None) -> None:
