@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from unstall.capture.inspection.batches import BatchPart, BatchWalk
 from unstall.capture.inspection.objects import SCALAR_TYPES
-from unstall.capture.snapshots.columns import select_sample_columns, survey_batch
-from unstall.capture.snapshots.values import fingerprint_samples
+from unstall.capture.snapshots.contents import fingerprint_samples, select_sample_columns, survey_batch
 from unstall.common.masking.text import mask_keys
 from unstall.runfile.trial import NarrowerDtype
 
