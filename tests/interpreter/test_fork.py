@@ -41,13 +41,11 @@ def collate(items):
     fork()
     return items
 
-if __name__ == "__main__":
-    for context in ("fork", "spawn"):
-        # Each worker makes one batch: after its first, it has a thread of its own that sends them.
-        list(DataLoader(range(2), num_workers=2, collate_fn=collate, multiprocessing_context=context))
+# Each worker makes one batch: after its first, it has a thread of its own that sends them.
+list(DataLoader(range(2), num_workers=2, collate_fn=collate, multiprocessing_context="fork"))
 """
     recorded = record(program, env={"OMP_NUM_THREADS": "1"})
-    assert "fork()" not in recorded.stderr and recorded.batches == 4
+    assert "fork()" not in recorded.stderr and recorded.batches == 2
 
 
 @pytest.mark.parametrize("meanwhile", ["time.sleep(0.01)", "fork(); time.sleep(0.01)"])

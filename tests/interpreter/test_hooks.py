@@ -93,7 +93,7 @@ def test_a_callback_runs_once_after_an_import_or_at_once_if_that_is_done(tmp_pat
         ("first = 1\nwanted = 2\nlast = 3", False, [2]),
         ("if len(''):\n  wanted = 2\nlast = 3", False, []),
         ("if len('a'):\n  wanted = 2", True, [2]),
-        ("try: wanted\nexcept NameError: wanted = 4\nlast = 3", True, [4]),
+        ("first = len('') and wanted\nwanted = 4\nlast = 3", True, [4]),
         ("first = 'wanted' in globals()\nwanted = first\nlast = 3", True, [False]),
     ],
     ids=["plain", "may be skipped", "asked for", "looked up", "looked up by text"],
