@@ -181,7 +181,7 @@ def _routing_code(code: CodeType, *, is_decorator: bool) -> CodeType:
         )
     )
     # A warning that is meant for the function's caller must pass over this frame. And a decorator may look
-    # for its own frames on the stack, as those that filter the tracebacks of JAX and Grain do.
+    # for its own frames on the stack, as those do that filter a library's tracebacks.
     warns = any(type(names) is tuple and "stacklevel" in names for names in code.co_consts)
     routing = template.replace(
         co_name=code.co_name,

@@ -11,7 +11,7 @@ from time import monotonic_ns
 from typing import Any
 
 from unstall.capture import session
-from unstall.capture.device import DeviceTimer, create_device_timer
+from unstall.capture.device.timer import DeviceTimer, create_device_timer
 from unstall.capture.graph.nodes import Node, budget, current_consumer
 from unstall.capture.recorder import prefetch_threads
 from unstall.capture.recorder.loader import LoaderRecorder
@@ -63,7 +63,7 @@ class Epoch:
     def as_node(self, name: str | None = None) -> Node:
         """Make the loader one node of the graph, for when no adapter describes what is in it. Return that node."""
         loader = self.loader
-        consumer = current_consumer() or loader.tree.root
+        consumer = current_consumer() or loader.graph.root
         self._node = node = consumer.add_input(str(loader.key), name or loader.name, "", loader.location)
         self.advance_by(self.advance)
         return node

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 from zlib import crc32
 
-from unstall.capture.device import DeviceTimer
+from unstall.capture.device.timer import DeviceTimer
 from unstall.capture.hooks import hiding
 from unstall.capture.inspection.batches import SampleCounter
 from unstall.capture.inspection.locations import user_call_lines
@@ -43,8 +43,8 @@ class LoaderRecorder:
         """What the loaders have in common that are one and the same, built anew."""
         self.name, self.location = str(description["name"]), description.get("location")
         self.state = LoaderState(self.id)
-        self.tree = recorder.forest.tree(self.key, self.id)
-        self.state.root_node = self.tree.root
+        self.graph = recorder.graph_writer.graph_for(self.key, self.id)
+        self.state.root_node = self.graph.root
         self.inspector = Snapshotter(recorder.writer, self.state, recorder.age_seconds)
         self.freeing_timer = FreeingTimer()
         self.device_clock: DeviceTimer | None = None

@@ -47,7 +47,7 @@ class ProcessRecorder:
         self.closed = False
         self.writer = StreamWriter(owner.folder, kind, **process_fields)
         self.sampler = Sampler(self.writer, rate or SamplingRate())
-        self.forest = GraphWriter(
+        self.graph_writer = GraphWriter(
             self.writer, self.note, self.sampler.rate.run_age_seconds, in_trial=self.sampler.in_trial
         )
         self.ids = itertools.count(1)
@@ -104,7 +104,7 @@ class ProcessRecorder:
             try:
                 if not self.session.in_worker:
                     self.writer.event("versions", **session.try_inspect(imported_versions) or {})
-                self.forest.write(last=True)
+                self.graph_writer.write(last=True)
                 self.writer.event("end", time=monotonic_ns(), error=error)
                 self._flush()
             except OSError as failure:
@@ -150,7 +150,7 @@ class ProcessRecorder:
         with self._flush_lock:
             try:
                 if not self.closed:
-                    self.forest.write(last=False)
+                    self.graph_writer.write(last=False)
                     self._flush()
             except OSError as failure:
                 self.session.fail(failure)

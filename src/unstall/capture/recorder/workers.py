@@ -176,10 +176,8 @@ class Worker:
     def __init__(self, recorder: ProcessRecorder, fields: dict[str, Any], process: Any, *, forked: bool) -> None:
         self.pid = os.getpid()
         self.recorder = recorder
-        self.consumer_node = recorder.forest.tree(None, fields["source"], tuple(fields["path"])).root
+        self.consumer_node = recorder.graph_writer.graph_for(None, fields["source"], tuple(fields["path"])).root
         """The node in the trainer that this process feeds."""
-        self.concurrency = {"processes": fields["workers"]}
-        """The fields to add to the description of that node's input."""
         self.loader_state = LoaderState(fields["source"])
         self.loader_state.root_node = self.consumer_node
         self.advance: Callable[[Any], Any] = next
@@ -270,6 +268,9 @@ class Worker:
             self.recorder.writer.add(layout.WORK, UNKNOWN, UNKNOWN, start, done, done, done, done, UNKNOWN)
 
     def look(self, batch: object) -> None:
+        self.take_snapshot(batch)
+
+    def take_snapshot(self, batch: object) -> None:
         """Take a snapshot after a measured batch, if one is affordable."""
         position = {"made": self.batches_made, "place": self.batches_made - self._batches_before_epoch}
         shown = batch if self.shows_batches else None
