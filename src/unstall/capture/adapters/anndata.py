@@ -43,7 +43,7 @@ def _time_as_input(read: Callable[[], Any], field: str) -> Any:
     """Call `read()`, and count it as a wait for the loader whose epoch is under way, unless it runs in a loader."""
     recorder = session.current.recorder if session.current is not None else None
     epoch = None if recorder is None or recorder.closed or generic.is_inside_loader() else recorder.latest_open_epoch()
-    if epoch is None or (node := try_inspect(_add_read_node, epoch.loader.tree, f"read {field}")) is None:
+    if epoch is None or (node := try_inspect(_add_read_node, epoch.loader.graph, f"read {field}")) is None:
         return read()
     return epoch.read_lazy_batch(lambda: node.call(read))
 

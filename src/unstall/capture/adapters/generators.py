@@ -145,7 +145,7 @@ def _time_generator(generator: Any, function: FunctionType, arguments: dict[str,
     if code in _not_loaders or os.environ.get(session.ENVIRONMENT_SOURCES):
         return None
     key = f"{slot}.{user_call_line()}"  # one function often serves training and evaluation, from different lines
-    outermost = _OutermostGenerator(code, recorder, key, add_node(recorder.forest.graph_for(key, None).root))
+    outermost = _OutermostGenerator(code, recorder, key, add_node(recorder.graph_writer.graph_for(key, None).root))
     return iterators.stand_in(generator, outermost.advance)
 
 

@@ -159,7 +159,7 @@ def _register_loader(loader: Any, recorder: ProcessRecorder, key: str, location:
 @session.guarded
 def _add_nodes(loader: Any, source: LoaderRecorder) -> tuple[Node | None, FetchTimer | None]:
     """Return the loader's node and the timer of its datasets, as far as the loader can be described."""
-    consumer = nodes.current_consumer() or source.tree.root
+    consumer = nodes.current_consumer() or source.graph.root
     node = try_inspect(torch_graph.add_loader_node, loader, consumer, str(source.key), source.location)
     if node is None or "dataset" not in (settings := members(loader)):
         return node, None

@@ -11,7 +11,7 @@ from time import monotonic_ns
 from typing import Any
 
 from unstall.capture import session
-from unstall.capture.device.timer import DeviceTimer, create_device_timer
+from unstall.capture.device import DeviceTimer, create_device_timer
 from unstall.capture.graph.nodes import Node, budget, current_consumer
 from unstall.capture.recorder import prefetch_threads
 from unstall.capture.recorder.loader import LoaderRecorder

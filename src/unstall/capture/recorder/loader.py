@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 from zlib import crc32
 
-from unstall.capture.device.timer import DeviceTimer
+from unstall.capture.device import DeviceTimer
 from unstall.capture.hooks import hiding
 from unstall.capture.inspection.batches import SampleCounter
 from unstall.capture.inspection.locations import user_call_lines
