@@ -180,6 +180,21 @@ def test_a_real_tree_counts_shared_pages_once_a_spike_and_a_queued_batch():
     assert queued.memory - spiked.memory == approx(20 * MB, abs=4 * MB) and queued.peak - queued.memory < 3 * MB
 
 
+def test_memory_that_is_freed_during_a_reading_is_not_counted_twice():
+    source = "print(flush=True); input()\nwhile True: bytearray(b'x') * 40_000_000"
+    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        try:
+            program.stdout.readline()
+            meter = PreciseTreeMeter(program.pid)
+            idle = meter.read(exact=True).memory
+            program.stdin.write(b"\n")
+            program.stdin.flush()
+            peak = max(meter.read(exact=True).peak for _ in range(500))
+        finally:
+            program.kill()
+    assert peak - idle < 44 * MB
+
+
 def read_system_stream(folder):
     [path] = folder.glob("system-*")
     return StreamReader(path).read()
