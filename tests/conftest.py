@@ -2,7 +2,6 @@ import itertools
 import os
 
 import pytest
-from noise import pytest_addoption, pytest_collection_modifyitems, pytest_runtest_setup  # noqa: F401 - hooks
 from support import profile, write
 
 import unstall
