@@ -60,9 +60,10 @@ test-wheel: .venv/ready
 		++workload.reader.data_loader=builtin ++workload.train.computation_time=0 '++workload.evaluation.eval_time=$${workload.train.computation_time}'; \
 	venv/bin/unstall report out --html out.html; grep -q 'File calls' out.html
 
-benchmarks: .venvs/peers/ready
-	set -e; for name in cases what_if stages overhead crossover scale gate tune memory following file_calls html_report traces; do .venvs/peers/bin/python benchmarks/$$name.py; done
+benchmarks: .venvs/peers/ready .venvs/frameworks/ready
+	set -e; for name in cases bench_accuracy what_if stages overhead crossover scale gate tune memory following file_calls html_report traces; do .venvs/peers/bin/python benchmarks/$$name.py; done
 	.venvs/peers/bin/python benchmarks/emulate.py $(if $(DLIO),--dlio $(DLIO))
+	.venvs/frameworks/bin/python benchmarks/frameworks.py
 
 .venv/ready: pyproject.toml requirements/constraints.txt $(wildcard src/unstall/capture/native/*.[ch])
 	$(PYTHON) -m venv .venv

@@ -1,1 +1,1 @@
-"""The functions that `unstall` exports. docs/python.md describes them."""
+"""The functions that `unstall` exports. docs/reference.md describes them."""

@@ -1,1 +1,1 @@
-"""Choose the loader settings that `tune` tries, and judge them. docs/tune.md gives the method."""
+"""Choose the loader settings that `tune` tries, and judge them. docs/benchmarking.md gives the method."""

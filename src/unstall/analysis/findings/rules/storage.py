@@ -55,8 +55,8 @@ class StorageLatency(Finding):
     """The loader mostly waits, for one request at a time. The loop waits too, although the workers use little CPU.
 
     Reported when: The loader starves the loop, {MIN_BLOCKED_SHARE:.0%} of the time of a batch is blocked, and no pool
-    of threads overlaps the waits. If unstall sees no reading, the message says so. With [`--io`](io.md), it also
-    gives the size and latency of a read.
+    of threads overlaps the waits. If unstall sees no reading, the message says so. With
+    [`--io`](report.md#see-the-file-calls), it also gives the size and latency of a read.
 
     What to do: Fetch the items of a batch concurrently, or pack them into large shards. The gain is for
     {CONCURRENT_REQUESTS} requests at once.
@@ -146,8 +146,8 @@ class ReopenedFiles(Finding):
 
     Reported when: The loader starves the loop, the same file is open during several batches and closed after each, and
     opening and closing are {MIN_OPENING_SHARE:.0%} of the work. A native call can hide that share. Then a few files
-    must be seen reopened in one of every {MIN_REOPENINGS} samples, or with [`--io`](io.md), be open for
-    {MIN_OPENING_SHARE:.0%} of the stage's time.
+    must be seen reopened in one of every {MIN_REOPENINGS} samples, or with [`--io`](report.md#see-the-file-calls), be
+    open for {MIN_OPENING_SHARE:.0%} of the stage's time.
 
     What to do: Open each file once in each worker, and keep the handle.
     """

@@ -37,8 +37,8 @@ def _seconds_to_start_workers(profile: LoaderProfile) -> float:
 class TooFewWorkers(Finding):
     """The loop waits for data while cores are idle, or while the workers are blocked.
 
-    Reported when: The loader starves the loop, and the [replay](what-if.md) is {MIN_SPEEDUP} times as fast with more
-    workers.
+    Reported when: The loader starves the loop, and the [replay](report.md#what-will-a-fix-gain) is {MIN_SPEEDUP} times
+    as fast with more workers.
 
     What to do: Use the number of workers that the report gives. It is the smallest number that comes close to the
     best speed, among those that the cores can keep running.
