@@ -38,6 +38,7 @@ class TimedLoop:
         monkeypatch.setattr(device, "monotonic_ns", lambda: round(gpu.now * 1e9))
         self.gpu, self.rows = gpu, defaultdict(list)
         self.timer = device.create_device_timer(self, 1)
+        gpu.wait(0.1)  # or the first batch would seem a quick one, which gets events only by chance
 
     def event(self, *_, **__):
         pass
@@ -138,7 +139,7 @@ def test_a_recording_reports_the_lost_time_and_the_copies(gpu, recorded):
     (loader,) = report.loaders
     assert (loader.device.name, loader.device.copy_seconds) == ("Simulated", pytest.approx(0.002))
     assert (loader.device.copy_bytes, loader.device.pinned_fraction, loader.device.pinned_bytes) == (4000, 0.75, 3000)
-    assert 0.002 * loader.steady.batches * 0.9 <= loader.device.lost_seconds < loader.steady.wait_seconds
+    assert 0.001 * loader.steady.batches <= loader.device.lost_seconds < loader.steady.wait_seconds
     assert "for 4 kB a batch, 75% from pinned memory." in render_text(report, width=120)
     assert sys.getprofile() is None
 

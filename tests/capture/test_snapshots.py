@@ -243,7 +243,7 @@ def test_copied_pages_are_counted_again_only_after_enough_page_faults(monkeypatc
     usage = SimpleNamespace(
         RUSAGE_SELF=0, getpagesize=lambda: 1 << 20, getrusage=lambda _: SimpleNamespace(ru_minflt=megabytes["faulted"])
     )
-    monkeypatch.setattr(snapshotter, "kernel", SimpleNamespace(read=read))
+    monkeypatch.setattr(snapshotter, "read_proc_file", read)
     monkeypatch.setattr(snapshotter, "resource", usage)
     pages, copied = snapshotter._CopiedPages(), []
     # The worker has allocated 10 MB of its own, and shares 1 MB.

@@ -112,7 +112,10 @@ def test_many_datasets_of_one_class_are_one_node(tmp_path):
     ) == (1000, "among 1,000")
 
 
-@pytest.mark.parametrize(("levels", "width", "limit"), [(100, 1, nodes.MAX_DEPTH), (3, 8, nodes.MAX_NODES)])
+@pytest.mark.parametrize(
+    ("levels", "width", "limit"),
+    [(100, 1, nodes.MAX_DEPTH), pytest.param(3, 8, nodes.MAX_NODES, marks=pytest.mark.slow)],
+)
 def test_a_graph_too_deep_or_too_large_is_cut_with_a_note(tmp_path, levels, width, limit):
     dataset = Rows(2)
     for _ in range(levels):

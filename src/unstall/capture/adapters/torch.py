@@ -349,9 +349,9 @@ class Worker(workers.Worker):
         self._unsent.append(_Fetch(items, start, self._collate_start_ns, done) if needs_trailer else None)
 
     @session.guarded
-    def look(self, batch: object) -> None:
+    def take_snapshot(self, batch: object) -> None:
         """Take a snapshot. After the first two batches, also write the worker's cores and random generators."""
-        super().look(batch)
+        super().take_snapshot(batch)
         if self.batches_made > 1 or self.epoch >= CLOSELY_WATCHED_EPOCHS:
             return
         used = try_inspect(self._random_state.list_used_generators) if self._random_state else None

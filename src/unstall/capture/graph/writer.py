@@ -65,8 +65,6 @@ class GraphWriter:
             graph.source = source
         return graph
 
-    tree = graph_for
-
     def write(self, *, last: bool) -> None:
         """Refill the budget, and write what has changed if that is due. Call this before each flush."""
         now = monotonic_ns()
