@@ -177,7 +177,7 @@ class Epoch:
         thread = self._local.thread
         samples = self._count_samples(batch, UNKNOWN, self.loader_state)
         thread.holds_batch = True
-        self.loader.inspector.after_batch(thread, batch, samples)
+        self.loader.snapshotter.after_batch(thread, batch, samples)
         return samples, thread.flags | self._counter.flags | (self._training_flags(thread) or 0)
 
     def write_awaited(self, kind: int, samples: int, flags: int, start: int, end: int) -> None:
@@ -260,7 +260,7 @@ class Epoch:
         state = self.loader_state
         state.items = samples
         thread.end_call(state, start, end)
-        self.loader.inspector.after_batch(thread, None if state.has_workers else batch, samples)
+        self.loader.snapshotter.after_batch(thread, None if state.has_workers else batch, samples)
         self._find_device_clock(thread)
         if self._is_flooding:
             thread.due_ns = min(thread.due_ns, end + _FLOOD_DRAIN_EVERY_NS)

@@ -45,7 +45,7 @@ class LoaderRecorder:
         self.state = LoaderState(self.id)
         self.graph = recorder.graph_writer.graph_for(self.key, self.id)
         self.state.root_node = self.graph.root
-        self.inspector = Snapshotter(recorder.writer, self.state, recorder.age_seconds)
+        self.snapshotter = Snapshotter(recorder.writer, self.state, recorder.age_seconds)
         self.freeing_timer = FreeingTimer()
         self.device_clock: DeviceTimer | None = None
 
@@ -70,7 +70,7 @@ class LoaderRecorder:
         """Count the epoch, together with those of the loaders that this one was rebuilt from."""
         self.state.epoch = self.recorder.epoch_counts[self.key]
         self.recorder.epoch_counts[self.key] += 1
-        self.inspector.begin_epoch(self.state.epoch)
+        self.snapshotter.begin_epoch(self.state.epoch)
 
     def link_to_outer(self, outer: LoaderState) -> None:
         """Note that another loader takes its batches from this one."""

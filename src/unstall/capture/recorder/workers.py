@@ -85,11 +85,6 @@ def current_worker() -> Worker | None:
     return _worker if _worker is not None and _worker.pid == os.getpid() else None
 
 
-def prepare_spawned(fields: dict[str, Any]) -> None:
-    """Leave the run that the environment named, so that the worker joins the one in its assignment."""
-    session.current = None
-
-
 def _start_process(start: Callable[[Any], None], process: Any) -> None:
     assignment = _assign(process) if _is_worker(process) else None
     start(process)
@@ -188,7 +183,7 @@ class Worker:
         self.batches_made = 0
         self._batches_before_epoch = 0
         self._hand_off_due_ns = 0
-        self._inspector = Snapshotter(recorder.writer, self.loader_state, fields["age"], forked=forked)
+        self._snapshotter = Snapshotter(recorder.writer, self.loader_state, fields["age"], forked=forked)
         self._thread = recorder.sampler.local.thread
         self._start_up_began_ns: int | None = None
         self._cpu_ns_by_sender: dict[int | None, int] = {}
@@ -220,7 +215,7 @@ class Worker:
             self._thread.end_call(self.loader_state, began_ns, monotonic_ns())
         self.is_starting, self._batches_before_epoch = False, self.batches_made
         self.epoch += 1
-        self._inspector.begin_epoch(self.epoch)
+        self._snapshotter.begin_epoch(self.epoch)
 
     def advance_by(self, advance: Callable[[Any], Any], node: Node | None = None) -> None:
         """Have `pull` get the batches with this function, as the work of `node` if there is one."""
@@ -274,7 +269,7 @@ class Worker:
         """Take a snapshot after a measured batch, if one is affordable."""
         position = {"made": self.batches_made, "place": self.batches_made - self._batches_before_epoch}
         shown = batch if self.shows_batches else None
-        self._inspector.after_batch(self._thread, shown, self.loader_state.items, **position)
+        self._snapshotter.after_batch(self._thread, shown, self.loader_state.items, **position)
 
     def _before_flush(self) -> None:
         if self._ends_with_lease and not self.recorder.session.has_lease():
