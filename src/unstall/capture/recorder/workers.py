@@ -249,7 +249,7 @@ class Worker:
             if is_measured and not self.recorder.closed:
                 thread.end_call(state, start, end)
                 if done:
-                    self.look(batch)
+                    self.take_snapshot(batch)
             else:
                 state.unmeasured_ns += end - start
             self.batches_made += 1
@@ -261,9 +261,6 @@ class Worker:
         """
         if done and notable and not self.recorder.closed:
             self.recorder.writer.add(layout.WORK, UNKNOWN, UNKNOWN, start, done, done, done, done, UNKNOWN)
-
-    def look(self, batch: object) -> None:
-        self.take_snapshot(batch)
 
     def take_snapshot(self, batch: object) -> None:
         """Take a snapshot after a measured batch, if one is affordable."""
