@@ -1,7 +1,5 @@
 """Run `unstall emulate` on a small workload, and stand in for MPI with threads."""
 
-import contextlib
-import io
 import json
 import pickle
 import queue
@@ -11,10 +9,9 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import pytest
+from in_process import call_cli
 from support import UNSTALL, write
 
-from unstall.cli import main
 from unstall.emulate.ranks import Ranks
 
 MPIRUN = shutil.which("mpirun", path=Path(sys.executable).parent) or "mpirun"
@@ -52,17 +49,8 @@ def emulate(folder, *words, status=0, env=None, **keys):
 
 def call_emulate(folder, *arguments, status=0):
     """Run `unstall emulate` with these arguments inside the test's process."""
-    argv = ["unstall", "emulate", *map(str, arguments)]
-    stdout, stderr = (io.TextIOWrapper(io.BytesIO(), "utf-8", write_through=True) for _ in range(2))
-    with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
-        patch.chdir(folder)
-        patch.setattr(sys, "argv", argv)
-        with pytest.raises(SystemExit) as exit_info:
-            main()
-    done = subprocess.CompletedProcess(
-        argv, status, *(stream.buffer.getvalue().decode() for stream in (stdout, stderr))
-    )
-    assert exit_info.value.code == status, done.stderr
+    done = call_cli("emulate", *arguments, cwd=folder)
+    assert done.returncode == status, done.stderr
     return done
 
 

@@ -11,7 +11,7 @@ import time
 
 import psutil
 import pytest
-from commands import call_unstall
+from in_process import call_cli
 from support import TESTS, UNSTALL, wait_until, write
 
 import unstall
@@ -39,8 +39,8 @@ def sweep(tmp_path_factory):
     options = "--sweep batches=6,10 --set first_ms=20 --repeat 2 --epochs 2 --warmup-batches 3 --max-time 99"
     options += " --tag disk=ssd --scenario small --csv x --data data --json -o out"
     write(folder / "data" / "shard", "12345")
-    output = call_unstall("bench", f"{FILE}:sleepy", *options.split(), cwd=folder)
-    assert output.status == 0, output.stderr
+    output = call_cli("bench", f"{FILE}:sleepy", *options.split(), cwd=folder)
+    assert output.returncode == 0, output.stderr
     return folder, output
 
 
@@ -50,7 +50,7 @@ def test_a_sweep_is_interleaved_in_fresh_processes(sweep):
     assert [unstall.load(trial).loaders[0].batches for trial in trials] == [12, 20, 20, 12]
     assert len({path.name.split("-")[2] for trial in trials for path in trial.glob("consumer-*")}) == 4
     assert "[4/4] sleepy batches=6" in output.stderr and "unstall compare out" in output.stderr
-    assert call_unstall("report", "out", "--json", cwd=folder).json == output.json
+    assert call_cli("report", "out", "--json", cwd=folder).json == output.json
 
 
 def test_the_figures_of_a_configuration(sweep):
@@ -106,9 +106,9 @@ def test_each_failure_is_reported_and_the_rest_is_kept(tmp_path, capfd):
         "nothing": "returned nothing",
     }
     factories = [f"{FILE}:{name}" for name in (*messages, "quick")]
-    output = call_unstall("bench", *factories, "--repeat", "1", "--json", cwd=tmp_path)
+    output = call_cli("bench", *factories, "--repeat", "1", "--json", cwd=tmp_path)
     *failed, kept = output.json["loaders"]
-    assert (output.status, kept["samples"], len(kept["repeats"]), kept["error"]) == (1, 48, 1, None)
+    assert (output.returncode, kept["samples"], len(kept["repeats"]), kept["error"]) == (1, 48, 1, None)
     assert [loader["error"] for loader in failed if messages[loader["name"]] not in loader["error"]] == []
     assert {loader["samples_per_second"] for loader in failed} == {None}
     assert "unstall: error: nothing:" in output.stderr and not output.json["complete"]
@@ -260,8 +260,8 @@ def test_stopping_a_benchmark_keeps_what_ended_and_leaves_no_process(tmp_path, s
     ],
 )
 def test_wrong_usage_is_refused_before_any_work(tmp_path, words, message):
-    output = call_unstall("bench", *words.replace("FILE", str(FILE)).split(), cwd=tmp_path)
-    assert output.status == 2 and message in output.stderr and not list(tmp_path.iterdir())
+    output = call_cli("bench", *words.replace("FILE", str(FILE)).split(), cwd=tmp_path)
+    assert output.returncode == 2 and message in output.stderr and not list(tmp_path.iterdir())
 
 
 def test_a_benchmark_is_replaced_only_with_force(tmp_path):

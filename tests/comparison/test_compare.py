@@ -5,7 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 from built_results import MACHINE, STEADY_RATES, build_result
-from commands import call_unstall
+from in_process import call_cli
 from support import TESTS
 
 import unstall
@@ -127,7 +127,7 @@ def test_scenarios_and_tags():
 def test_equal_names_are_labelled_by_their_files_and_a_list_of_files_holds_repeats(tmp_path):
     for file, value in (("old.csv", 1), ("new.csv", 3)):
         (tmp_path / file).write_text(f"name,ms\nnet,{value}\n")
-    output = call_unstall("compare", "old.csv", "new.csv", "old.csv", "--metric", "ms:lower", "--json", cwd=tmp_path)
+    output = call_cli("compare", "old.csv", "new.csv", "old.csv", "--metric", "ms:lower", "--json", cwd=tmp_path)
     assert [entry["name"] for entry in output.json["rankings"][0]["entries"]] == ["old.csv", "old.csv #2", "new.csv"]
     (entry,) = unstall.compare([tmp_path / "old.csv", tmp_path / "new.csv"], metric="ms:lower").rankings[0].entries
     assert (entry.name, entry.value, entry.observations) == ("net", 2, 2)

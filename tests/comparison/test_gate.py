@@ -4,7 +4,7 @@ import random
 
 import pytest
 from built_results import MACHINE, STEADY_RATES, build_result
-from commands import call_unstall
+from in_process import call_cli
 from support import TESTS
 
 import unstall
@@ -193,13 +193,13 @@ def test_long_names_leave_the_metrics_whole():
 )
 def test_the_command(tmp_path, arguments, status, text):
     (tmp_path / "both.csv").write_text("name,top1\nold,0.90\nold,0.91\nold,0.92\nnew,0.70\nnew,0.71\nnew,0.72\n")
-    output = call_unstall("check", *arguments.split(), "--metric", "top1:higher", cwd=tmp_path)
-    assert output.status == status and text in output.stdout + output.stderr
+    output = call_cli("check", *arguments.split(), "--metric", "top1:higher", cwd=tmp_path)
+    assert output.returncode == status and text in output.stdout + output.stderr
 
 
 def test_a_configuration_that_failed_does_not_pass():
-    output = call_unstall("check", "benchmark-1", "--against", "sleepy", cwd=TESTS / "fixtures")
-    assert output.status == 1 and output.stdout.startswith("INCONCLUSIVE") and "no such shard" in output.stderr
+    output = call_cli("check", "benchmark-1", "--against", "sleepy", cwd=TESTS / "fixtures")
+    assert output.returncode == 1 and output.stdout.startswith("INCONCLUSIVE") and "no such shard" in output.stderr
 
 
 def test_single_values_need_a_stated_noise():

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from built_results import MACHINE, build_result
-from commands import call_unstall
+from in_process import call_cli
 from support import TESTS, wait_until
 
 import unstall
@@ -76,11 +76,11 @@ def test_the_commands(tmp_path):
         unstall.History(tmp_path / "h").add([{"name": "a", "ms": value}], commit=f"c{number}")
     (tmp_path / "new.csv").write_text("name,ms\na,30\n")
     metric = ["--metric", "ms:lower"]
-    assert "commit c5" in " ".join(call_unstall("history", "plot", "h", *metric, cwd=tmp_path).stdout.split())
-    assert call_unstall("check", "new.csv", "--against", "h", *metric, cwd=tmp_path).status == 3
-    messages = [call_unstall("history", "add", "h", "new.csv", cwd=tmp_path).stderr for _ in range(2)]
+    assert "commit c5" in " ".join(call_cli("history", "plot", "h", *metric, cwd=tmp_path).stdout.split())
+    assert call_cli("check", "new.csv", "--against", "h", *metric, cwd=tmp_path).returncode == 3
+    messages = [call_cli("history", "add", "h", "new.csv", cwd=tmp_path).stderr for _ in range(2)]
     assert messages == ["Added 1 result to h.\n", "h has that already.\n"]
-    (listed,) = call_unstall("history", "list", "h", *metric, "--json", cwd=tmp_path).json["series"]
+    (listed,) = call_cli("history", "list", "h", *metric, "--json", cwd=tmp_path).json["series"]
     assert [point["commit"] for point in listed["points"]] == [*(f"c{number}" for number in range(8)), None]
 
 

@@ -4,7 +4,7 @@ import json
 import math
 
 import pytest
-from commands import call_unstall
+from in_process import call_cli
 
 import unstall
 
@@ -47,8 +47,8 @@ def test_a_value_that_is_not_finite_in_records_is_a_regression(after):
 )
 def test_the_exit_status(tmp_path, cells, status):
     write_losses(tmp_path / "a", FINITE), write_losses(tmp_path / "b", cells + FINITE[len(cells) :])
-    output = call_unstall("check", "b", "--against", "a", "--metric", "loss:lower", cwd=tmp_path)
-    assert output.status == status
+    output = call_cli("check", "b", "--against", "a", "--metric", "loss:lower", cwd=tmp_path)
+    assert output.returncode == status
 
 
 def test_nan_is_an_error_even_without_a_baseline():

@@ -122,6 +122,10 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
+def test_the_readme_shows_a_report():
+    assert blocks(README, "text")[0].startswith("INPUT-BOUND")
+
+
 def test_the_readme_lists_every_page():
     table = README.read_text().partition("## Documentation")[2]
     assert set(re.findall(r"\(docs/(.+?)\)", table)) == {page.name for page in DOCS.glob("*.md")}

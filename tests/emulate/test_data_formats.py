@@ -191,7 +191,9 @@ def test_hdf5_has_the_layout_that_is_asked_for(tmp_path):
     ],
 )
 def test_compressed_csv(tmp_path, compression, ending, unpack):
-    workload, files = generated(tmp_path, "csv", compression=compression, record_dims=(50,), record_element_type="f4")
+    workload, files = generated(
+        tmp_path, "csv", compression=compression, record_dims=(50,), record_element_type="float32"
+    )
     assert files[0].endswith("img_0_of_2.csv" + ending)
     with unpack(files[0]) as file:
         assert decoded(workload, files) == [list(map(float, line.split(b","))) for line in file]

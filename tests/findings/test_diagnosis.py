@@ -36,7 +36,7 @@ def test_the_page_of_findings_is_current():
 def test_each_finding_has_its_own_code_its_entry_and_a_test():
     codes = [finding_class.code for finding_class in finding_classes()]
     tests = "".join(path.read_text() for path in Path(__file__).parent.glob("test_*.py"))
-    assert len(set(codes)) == len(codes) >= 27
+    assert len(set(codes)) == len(codes) >= 27  # fewer would mean that discovery has missed a module
     for finding_class in finding_classes():
         assert f"def test_{finding_class.code.replace('-', '_')}" in tests
         assert re.search(r"\n\s*Reported when: .*\n\s*What to do: ", finding_class.__doc__, re.DOTALL)

@@ -5,7 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from commands import call_unstall
+from in_process import call_cli
 from support import TESTS, write
 
 import unstall
@@ -211,7 +211,7 @@ def test_the_command_passes_workers_to_a_factory(tmp_path, monkeypatch):
     """
     write(tmp_path / "pool.py", source)
     options = ["--step-time", "1ms", "--trial-time", "0.05", "--max-memory", "4GB", "--json"]
-    output = call_unstall("tune", "pool.py:make", *options, cwd=tmp_path)
+    output = call_cli("tune", "pool.py:make", *options, cwd=tmp_path)
     tuning, trials = output.json, unstall.load(output.json["path"])
     workers = tuning["attempts"][1]["settings"]["workers"]
     assert workers > 1 and tuning["data_change"] == "none" and "[1] make" in output.stderr

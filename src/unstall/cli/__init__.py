@@ -24,6 +24,7 @@ class _Commands(click.Group):
     """A group that lists its commands in the order of use, and masks the arguments that click's errors repeat."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
+        """Return the commands in the order in which they were added, where click would sort them."""
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:

@@ -66,7 +66,7 @@ class LiveOptions:
 
     @property
     def are_given(self) -> bool:
-        """Whether the user gave any of them."""
+        """Return whether the user gave any of them."""
         return self != LiveOptions()
 
 

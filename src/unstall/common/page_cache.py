@@ -42,10 +42,15 @@ def data_size(path: str) -> int:
 def evict(path: str) -> None:
     """Ask the kernel to drop the pages of the files under `path`. It keeps those that some process has mapped."""
     for file in _walk_files(path) if sys.platform == "linux" else ():
-        with contextlib.suppress(OSError), open(file.path, "rb", buffering=0) as opened:
-            with contextlib.suppress(OSError):
-                os.fdatasync(opened)  # pages that are not written yet cannot be dropped
-            os.posix_fadvise(opened.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict_file(file.path)
+
+
+def evict_file(path: str) -> None:
+    """Ask Linux to drop the pages of one file. A file that cannot be opened is passed over."""
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        with contextlib.suppress(OSError):
+            os.fdatasync(file)  # pages that are not written yet cannot be dropped
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
 def cached_fraction(path: str) -> float | None:

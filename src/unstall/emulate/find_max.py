@@ -15,6 +15,7 @@ import psutil
 
 from unstall.capture.launcher.resources.machine import allowed_cores
 from unstall.common.errors import UsageError
+from unstall.common.page_cache import evict_file
 from unstall.emulate import job, preflight
 from unstall.emulate.config.workload import Excluded, Workload
 from unstall.emulate.data.listing import FileList
@@ -166,7 +167,4 @@ def _evict_from_page_cache(shard: Shard) -> None:
         per_file = shard.workload.dataset.num_samples_per_file
         numbers = {sample // per_file for batch in shard.batches(1, range(shard.steps)) for sample in batch}
     for number in numbers:
-        with contextlib.suppress(OSError), open(shard.files[number], "rb", buffering=0) as file:
-            with contextlib.suppress(OSError):
-                os.fdatasync(file)  # Pages that are not written yet cannot be dropped.
-            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        evict_file(shard.files[number])

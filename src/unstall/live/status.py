@@ -29,7 +29,7 @@ class Rates:
 
     @property
     def lost_fraction(self) -> float | None:
-        """The wait that counts: the GPU's where that is measured, and else the loop's."""
+        """Return the wait that counts: the GPU's where that is measured, and else the loop's."""
         return self.wait_fraction if self.gpu_wait_fraction is None else self.gpu_wait_fraction
 
 
@@ -111,7 +111,7 @@ class Status:
 
     @property
     def main_loaders(self) -> list[LoaderStatus]:
-        """The first loader of each rank, which is its training loader if it has one."""
+        """Return the first loader of each rank, which is its training loader if it has one."""
         by_rank: dict[int, LoaderStatus] = {}
         for loader in self.loaders:
             by_rank.setdefault(loader.rank, loader)

@@ -47,7 +47,7 @@ class ThroughputMeter:
 
     @property
     def has_steps(self) -> bool:
-        """Whether an optimiser step has ended yet."""
+        """Return whether an optimiser step has ended yet."""
         return bool(self._step_ends)
 
     def pause(self) -> None:

@@ -122,5 +122,5 @@ class Finding(ABC):
 
     @property
     def mostly_in_stage(self) -> str:
-        """The clause `, mostly in decode` for a message, or nothing if no stage is blamed."""
+        """Return the clause `, mostly in decode` for a message, or nothing if no stage is blamed."""
         return f", mostly in {self.stage.name}" if self.stage else ""

@@ -37,7 +37,7 @@ class LoaderContext:
 
     @cached_property
     def predictor(self) -> Predictor | None:
-        """The replay of this loader, if it can be replayed. Fitting it is slow, so ask after the cheap checks."""
+        """Return the replay of this loader, if it can be replayed. Fitting it is slow, so ask after the cheap checks."""
         # The replay knows nothing of a native library's threads and buffers.
         return None if self.profile.has_native_pipeline else Predictor.fit(self.profile)
 
@@ -48,18 +48,18 @@ class LoaderContext:
 
     @property
     def is_input_bound(self) -> bool:
-        """Whether the loop waits too long for this loader itself, and not mainly for other ranks."""
+        """Return whether the loop waits too long for this loader itself, and not mainly for other ranks."""
         loader = self.profile.loader
         return loader.verdict == "input-bound" and (loader.wait_seconds or 0) > (loader.peer_wait_seconds or 0)
 
     @property
     def starves_loop(self) -> bool:
-        """Whether the loop waits in the middle of epochs, because batches are made too slowly."""
+        """Return whether the loop waits in the middle of epochs, because batches are made too slowly."""
         return self.is_input_bound and self.profile.starved_seconds >= STARVED_SHARE * self.profile.loader.seconds
 
     @cached_property
     def batch_stages(self) -> dict[Stage, StageTraits]:
-        """The stages that make each batch, largest first, without worker start-up and hand-off."""
+        """Return the stages that make each batch, largest first, without worker start-up and hand-off."""
         return {
             stage: traits for stage, traits in self.profile.stages if not traits.at_start_up and stage.name != HAND_OFF
         }
@@ -70,7 +70,7 @@ class LoaderContext:
 
     @property
     def top_stage(self) -> Stage | None:
-        """The largest stage that is a function."""
+        """Return the largest stage that is a function."""
         return next((stage for stage in self.batch_stages if stage.function), None)
 
     def share_of_work(self, part: StagePart) -> float:

@@ -78,7 +78,7 @@ class LoaderUse:
 
     @property
     def thread_fetches(self) -> bool:
-        """Whether the background thread makes the batches itself, so that arrows start there."""
+        """Return whether the background thread makes the batches itself, so that arrows start there."""
         return self.is_background and not self.workers
 
 

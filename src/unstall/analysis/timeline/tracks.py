@@ -53,13 +53,13 @@ class Track:
 
     @property
     def busy(self) -> RowArray:
-        """The duration of each call."""
+        """Return the duration of each call."""
         durations: RowArray = self.end - self.start
         return durations
 
     @property
     def is_batch(self) -> RowArray:
-        """Whether each call gave a batch."""
+        """Return whether each call gave a batch."""
         return np.isin(self.kind, (CallKind.BATCH, CallKind.RELAYED))
 
     def shift(self, nanoseconds: int) -> Track:

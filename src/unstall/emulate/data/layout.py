@@ -10,7 +10,7 @@ import numpy as np
 
 from unstall.common import units
 from unstall.common.errors import UsageError
-from unstall.emulate.config.workload import Column, Dataset, Split
+from unstall.emulate.config.workload import Column, Dataset, ElementType, Split
 
 Shape = tuple[int, ...]
 
@@ -102,16 +102,13 @@ def all_folders(dataset: Dataset) -> list[str]:
 
 
 def element_type(dataset: Dataset) -> np.dtype[np.generic]:
-    """Return the type of a sample's elements. Images and Parquet's default column always hold bytes."""
-    try:
-        dtype = np.dtype(dataset.record_element_type)
-    except (TypeError, ValueError, SyntaxError):
-        dtype = np.dtype(object)
-    if dtype.kind not in "biuf" or dtype.itemsize > 8:
-        raise UsageError(
-            f"dataset.record_element_type is {dataset.record_element_type!r}. Give a NumPy number type, such as uint8."
-        )
-    return np.dtype("uint8") if dataset.format in (*IMAGE_FORMATS, "parquet") else dtype
+    """Return the NumPy type of a sample's elements."""
+    return np.dtype(element_type_name(dataset))
+
+
+def element_type_name(dataset: Dataset) -> ElementType:
+    """Return the name of the elements' type. Images and Parquet's default column always hold bytes."""
+    return "uint8" if dataset.format in (*IMAGE_FORMATS, "parquet") else dataset.record_element_type
 
 
 def effective_compression(dataset: Dataset) -> str:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Any, cast
 
 import msgspec
 
@@ -74,7 +73,7 @@ def normalise_dataset(dataset: Dataset) -> Dataset:
         data_folder=default.data_folder,
         record_length_bytes=dataset.record_length_bytes if uses_length else default.record_length_bytes,
         record_length_bytes_resize=0,
-        record_element_type=cast(Any, str(layout.element_type(dataset))),
+        record_element_type=layout.element_type_name(dataset),
         compression=dataset.compression if is_compressed else "none",
         compression_level=dataset.compression_level if is_compressed else default.compression_level,
         hdf5=dataset.hdf5 if is_hdf5 else Hdf5(),
