@@ -199,6 +199,12 @@ def test_a_trainer_on_another_thread(recorded):
     assert report.loaders[0].stages[0].name == "read"
 
 
+def test_samples_are_counted_behind_wide_metadata(recorded):
+    metadata = dict.fromkeys(range(300), 0)
+    batch = {"a": metadata, "b": metadata, "inputs": {"x": np.zeros((8, 3))}}
+    assert recorded(lambda: drain(unstall.watch([batch] * 2))).loaders[0].samples == 16
+
+
 def test_wrong_arguments():
     with pytest.raises(TypeError, match="--source"):
         unstall.watch(batches)
@@ -212,8 +218,9 @@ def test_recording_loads_no_third_party_module(tmp_path):
     source = f"""
 import sys, unstall
 before = set(sys.modules)
-with unstall.record({str(tmp_path)!r}):
-    list(unstall.watch(range(9)))
+for force in (False, True):
+    with unstall.record({str(tmp_path)!r}, force=force):
+        list(unstall.watch(range(9)))
 loaded = {{name.partition(".")[0] for name in set(sys.modules) - before}}
 print(loaded - sys.stdlib_module_names, "torch" in sys.modules)
 """

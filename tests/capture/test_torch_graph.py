@@ -12,7 +12,7 @@ from torch.utils import data
 import unstall
 from unstall.capture.adapters import torch_graph
 from unstall.capture.graph import nodes
-from unstall.capture.versions import is_known_version
+from unstall.capture.inspection.versions import is_known_version
 
 pytestmark = pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")
 

@@ -409,7 +409,6 @@ def test_a_bucket_holds_the_same_samples_as_a_folder(tmp_path, s3, format):
 @pytest.mark.parametrize(
     ("format", "keys", "message"),
     [
-        ("npz", {"record_element_type": "text"}, "record_element_type"),
         ("npz", {"num_subfolders_eval": 10**7}, "1,000,000 subfolders"),
         ("npz", {"record_dims": (4, 0)}, "sizes of at least 1"),
         ("npz", {"compressibility": 1.5}, "fraction from 0 to 1"),

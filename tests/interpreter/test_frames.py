@@ -7,7 +7,7 @@ import weakref
 
 import pytest
 
-from unstall.capture import versions
+from unstall.capture.inspection import versions
 from unstall.capture.sampler.threads import current_frames
 
 

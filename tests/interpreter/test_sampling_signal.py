@@ -3,7 +3,7 @@
 import pytest
 from recorder_support import innermost_functions
 
-from unstall.capture import versions
+from unstall.capture.inspection import versions
 from unstall.runfile.codes import TimeKind
 
 LOADER = """

@@ -2,7 +2,7 @@
 
 import pytest
 
-from unstall.capture import versions
+from unstall.capture.inspection import versions
 
 PRETENDS = """
 import sys, time, unstall

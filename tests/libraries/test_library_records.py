@@ -11,7 +11,7 @@ from support import profile, write
 
 import unstall
 from unstall import libraries
-from unstall.capture import versions
+from unstall.capture.inspection import versions
 from unstall.libraries import LIBRARIES, Library, find_library
 
 SOURCE = Path(unstall.__file__).parent

@@ -40,7 +40,7 @@ def join_from_environment() -> None:
     join_run(folder, os.environ.get(session.ENVIRONMENT_LEASE, ""))
     mark_attached(folder)
     if names := os.environ.get(session.ENVIRONMENT_SOURCES):
-        from unstall.capture.sources.named_functions import time_named_functions
+        from unstall.capture.adapters.named_functions import time_named_functions
 
         time_named_functions(names.splitlines())
 

@@ -1,1 +1,1 @@
-"""Write and read the run folder. docs/run-format.md describes what is on disk."""
+"""Write and read the run folder. docs/development.md describes what is on disk."""

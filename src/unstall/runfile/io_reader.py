@@ -24,7 +24,7 @@ _ROW = np.dtype(
         *(("thread", "<i4"), ("spare", "<u2"), ("operation", "<u2")),
     ]
 )
-# The `operation` codes of the rows that are not calls. docs/run-format.md says what their columns hold.
+# The `operation` codes of the rows that are not calls. docs/development.md says what their columns hold.
 _PATH_ROW, _STACK_ROW, _STACK_SAMPLE_ROW = 101, 102, 104
 _TEXT_BYTES_PER_ROW = 46  # all of a row but its `operation`
 # These limits keep a damaged or hostile log from exhausting the memory.

@@ -6,6 +6,7 @@ A name is never proof: the content must be unstall's too, and a symbolic link is
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import re
 from pathlib import Path
@@ -13,7 +14,6 @@ from typing import Any
 
 from unstall.common.errors import UsageError
 from unstall.runfile import layout
-from unstall.runfile.json_file import DamagedFileError, decode_json
 
 _HEAD_BYTES = 4096
 _MANIFEST_START = b'{\n  "format": "%s"' % layout.FORMAT_NAME.encode()
@@ -154,10 +154,10 @@ def _read_manifest_fields(path: Path | None) -> dict[str, Any]:
     if path is None or not (data := _read_head(path, layout.MAX_MANIFEST_BYTES)):
         return {}
     try:
-        fields = decode_json(data, dict[str, Any], path)
-    except DamagedFileError:
+        fields = json.loads(data)  # not with msgspec, since `unstall.record` runs this inside the program
+    except (ValueError, RecursionError):
         return {}
-    return fields if fields.get("format") == layout.FORMAT_NAME else {}
+    return fields if isinstance(fields, dict) and fields.get("format") == layout.FORMAT_NAME else {}
 
 
 def _read_head(path: Path, size: int = _HEAD_BYTES) -> bytes | None:

@@ -84,7 +84,7 @@ class StreamWriter:
         return sum(map(len, self._packed))
 
     def event(self, name: str, /, **fields: object) -> None:
-        """Add one event. docs/run-format.md lists the names, and `events` has the fields."""
+        """Add one event. docs/development.md lists the names, and `events` has the fields."""
         self._events.append({name: fields})
         if name == "end":
             self._has_ended = True

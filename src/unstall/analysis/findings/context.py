@@ -37,7 +37,7 @@ class LoaderContext:
 
     @cached_property
     def predictor(self) -> Predictor | None:
-        """Return the replay of this loader, if it can be replayed. Fitting it is slow, so ask after the cheap checks."""
+        """Return the loader's replay, if it has one. Fitting it is slow, so ask for it after the cheap checks."""
         # The replay knows nothing of a native library's threads and buffers.
         return None if self.profile.has_native_pipeline else Predictor.fit(self.profile)
 

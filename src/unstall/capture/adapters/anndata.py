@@ -8,10 +8,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import session, versions
+from unstall.capture import session
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.locations import user_call_line
 from unstall.capture.session import try_inspect
 

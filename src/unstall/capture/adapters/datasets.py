@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from unstall.capture import versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import MAX_SEPARATE_INPUTS, Concurrency, Node
 from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.locations import user_call_line
 from unstall.capture.session import try_inspect
 from unstall.capture.sources.iterators import time_as_node

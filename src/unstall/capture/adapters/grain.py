@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from unstall.capture import session, versions
+from unstall.capture import session
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import MAX_SEPARATE_INPUTS, SAME_THREAD, Concurrency, Node
 from unstall.capture.hooks.in_place import bind_arguments, hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.recorder import workers
 from unstall.capture.recorder.process import ProcessRecorder, current_recorder
 from unstall.capture.recorder.workers import current_worker, expect_workers

@@ -8,11 +8,11 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
-from unstall.capture import versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import MAX_SEPARATE_INPUTS, Node
 from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.session import try_inspect
 from unstall.capture.sources.iterators import time_iterator
 

@@ -24,13 +24,14 @@ from time import monotonic_ns
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from unstall.capture import session, versions
+from unstall.capture import session
 from unstall.capture.adapters import generic, torch_graph
 from unstall.capture.adapters.torch_graph import FetchTimer
 from unstall.capture.graph import nodes
 from unstall.capture.graph.nodes import Concurrency, Node
 from unstall.capture.hooks import imports
 from unstall.capture.hooks.in_place import bind_arguments, hide_from_compiler, hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.locations import file_origin
 from unstall.capture.inspection.objects import class_package, members
 from unstall.capture.recorder import workers

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from unstall.capture import versions
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import SAME_THREAD, Concurrency, Node
 from unstall.capture.hooks.hiding import hidden_partial
 from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.objects import members
 from unstall.capture.recorder import workers
 from unstall.capture.recorder.process import ProcessRecorder

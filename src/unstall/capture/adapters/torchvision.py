@@ -7,11 +7,11 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import versions
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import Node
 from unstall.capture.hooks import hiding
 from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.objects import members
 from unstall.capture.session import try_inspect
 

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
-from unstall.capture import session, versions
+from unstall.capture import session
 from unstall.capture.adapters import generic
 from unstall.capture.graph import descriptions, nodes
 from unstall.capture.graph.nodes import Node
 from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.session import try_inspect
 from unstall.capture.sources.iterators import time_as_node
 

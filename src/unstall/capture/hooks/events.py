@@ -17,6 +17,9 @@ if TYPE_CHECKING:
 
     Namespace = dict[str, Any]
 
+process_start_callbacks: list[Callable[[Namespace], object]] = []
+"""Each is called in a new process that is no loader's worker, with the globals of the function that it will run."""
+
 
 class OnRelease:
     """Runs callbacks when the last reference to it goes."""

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from unstall.capture.inspection import objects
 from unstall.capture.inspection.objects import CONTAINER_TYPES, SCALAR_TYPES, members, safe_length, safe_shape
-from unstall.capture.versions import is_known_version
+from unstall.capture.inspection.versions import is_known_version
 from unstall.libraries import find_library
 from unstall.runfile.codes import UNKNOWN, CallFlag
 
@@ -109,7 +109,7 @@ class SampleCounter:
     def __init__(self) -> None:
         self.quick: Callable[[Any], int] = _not_learned_yet
         self.flags = 0
-        """The flags for the rows of these batches: `Seen.GUESSED` and `Seen.UNTIMED`."""
+        """The flags for the rows of these batches: `CallFlag.GUESSED` and `CallFlag.UNTIMED`."""
         self._has_matched = False  # whether some column has had the expected size
         self._idle_surveys = 0  # the surveys in a row that have not changed a count
 
@@ -222,8 +222,8 @@ def _data_members(value: Any, limit: int) -> dict[Any, Any]:
         return _backing_dicts(value) if limit > 0 else {}
     # Half of the limit is left for what is inside the members.
     inside = members(value, min(limit, _MAX_COUNTING_PARTS // 2))
-    if issubclass(cls, CONTAINER_TYPES):
-        return inside
+    if issubclass(cls, CONTAINER_TYPES):  # scalars are left out, so that wide metadata does not use up the limit
+        return {key: item for key, item in inside.items() if not (item is None or issubclass(type(item), SCALAR_TYPES))}
     if "X" in inside or objects.class_attribute(cls, "X") is not None:
         return {"X": inside.get("X")}  # the matrix of a single-cell batch, which also has tables with a row per gene
     public = {name: member for name, member in inside.items() if type(name) is str and not name.startswith("_")}

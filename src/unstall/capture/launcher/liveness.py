@@ -17,7 +17,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from zlib import crc32
 
-from unstall.capture.launcher.resources.machine import read_system_file
 from unstall.capture.session import WARNING_TOKEN
 from unstall.runfile import layout
 from unstall.runfile.writer import find_local_streams, host_name
@@ -99,7 +98,9 @@ def _has_written_recently(folder: Path, host: str) -> bool:
 
 def _pid_namespace() -> str:
     """Return a digest that is equal for processes which see each other's pids: those of one container and boot."""
-    identity = read_system_file(Path("/proc/sys/kernel/random/boot_id"))
+    identity = ""
+    with contextlib.suppress(OSError):
+        identity = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
     with contextlib.suppress(OSError):
         identity += os.readlink("/proc/self/ns/pid")
     return f"{crc32(identity.encode()):08x}"

@@ -1,4 +1,4 @@
-/* What hooks.c needs from log.c. None of these changes errno. docs/run-format.md describes the file. */
+/* What hooks.c needs from log.c. None of these changes errno. docs/development.md describes the file. */
 #include <signal.h>
 #include <stdbool.h>
 #include <stddef.h>

@@ -14,9 +14,10 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import Any
 
-from unstall.capture import session, versions
+from unstall.capture import session
 from unstall.capture.hooks.imports import after_import
 from unstall.capture.hooks.in_place import hook_function
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.objects import members
 
 # A task that keeps a batch for longer than this works on it, even if it then ends.

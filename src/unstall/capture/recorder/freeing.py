@@ -13,8 +13,9 @@ from collections.abc import Callable
 from time import monotonic_ns
 from types import CodeType, FrameType
 
-from unstall.capture import session, versions
+from unstall.capture import session
 from unstall.capture.hooks import events
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.locations import receiving_frame
 
 # A quicker assignment is mostly the measurement's own cost.

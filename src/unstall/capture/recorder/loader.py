@@ -13,11 +13,11 @@ from unstall.capture.device import DeviceTimer
 from unstall.capture.hooks import hiding
 from unstall.capture.inspection.batches import SampleCounter
 from unstall.capture.inspection.locations import user_call_lines
+from unstall.capture.inspection.versions import unknown_version_note
 from unstall.capture.recorder.freeing import FreeingTimer
 from unstall.capture.recorder.process import ProcessRecorder
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.snapshots.snapshotter import Snapshotter
-from unstall.capture.versions import unknown_version_note
 from unstall.capture.weak_id_map import WeakIdMap
 from unstall.runfile.codes import UNKNOWN
 

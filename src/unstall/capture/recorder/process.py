@@ -13,15 +13,16 @@ from collections.abc import Callable
 from time import monotonic_ns
 from typing import TYPE_CHECKING
 
-from unstall.capture import session, versions
+from unstall.capture import session
 from unstall.capture.graph.writer import GraphWriter
 from unstall.capture.hooks.builtin_functions import before_os_exit
+from unstall.capture.inspection import versions
+from unstall.capture.inspection.versions import imported_versions, unknown_interpreter_note
 from unstall.capture.sampler.background_sampler import BackgroundSampler
 from unstall.capture.sampler.background_thread import BackgroundThread
 from unstall.capture.sampler.clocks import GarbageCollectionClock
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.thread_state import Sampler, SamplingRate
-from unstall.capture.versions import imported_versions, unknown_interpreter_note
 from unstall.runfile import layout
 from unstall.runfile.codes import TimeKind
 from unstall.runfile.writer import StreamWriter

@@ -16,7 +16,7 @@ from typing import Any
 
 from unstall.capture import session
 from unstall.capture.graph.nodes import Node
-from unstall.capture.hooks import hiding
+from unstall.capture.hooks import events, hiding
 from unstall.capture.hooks.in_place import hook_function
 from unstall.capture.recorder.process import ProcessRecorder, close_recorder, current_recorder
 from unstall.capture.sampler import clocks, threads
@@ -24,8 +24,7 @@ from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.stacks import stack_root
 from unstall.capture.sampler.thread_state import SamplingRate
 from unstall.capture.snapshots.snapshotter import Snapshotter
-from unstall.capture.sources import named_functions
-from unstall.libraries import find_library
+from unstall.libraries import LIBRARIES
 from unstall.runfile import layout
 from unstall.runfile.codes import UNKNOWN
 
@@ -102,7 +101,8 @@ def _pickle_process(dump: Callable[..., None], process: Any, file: Any, /, *args
 def _run_process(run: Callable[[Any], None], process: Any) -> None:
     if not _is_worker(process):
         # Under spawn, the main script was run again in a namespace that no import hook saw.
-        named_functions.hook_in_namespace(getattr(process._target, "__globals__", {}))
+        for callback in events.process_start_callbacks:
+            callback(getattr(process._target, "__globals__", {}))
         run(process)
     elif (worker := _begin_worker(process)) is None:
         run(process)
@@ -116,7 +116,8 @@ def _is_worker(process: Any) -> bool:
     name, module = getattr(target, "__name__", ""), str(getattr(target, "__module__", ""))
     if module.startswith("unstall.emulate."):
         return name == "_worker_loop"
-    return name in find_library(module).worker_functions
+    # A package such as torch_npu has its own copy of its namesake's loop.
+    return any(name in library.worker_functions and module.startswith(library.name) for library in LIBRARIES)
 
 
 @session.guarded

@@ -8,7 +8,7 @@ from time import monotonic_ns, sleep
 from types import FrameType
 from typing import NamedTuple
 
-from unstall.capture import versions
+from unstall.capture.inspection import versions
 from unstall.capture.sampler import clocks, threads
 from unstall.capture.sampler.loader_state import LoaderState
 from unstall.capture.sampler.thread_state import Sampler, ThreadState

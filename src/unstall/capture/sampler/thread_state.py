@@ -10,8 +10,9 @@ from time import monotonic_ns
 from types import FrameType
 from typing import NamedTuple, Protocol
 
-from unstall.capture import session, versions
+from unstall.capture import session
 from unstall.capture.budget import TimeBudget, slowdown_after
+from unstall.capture.inspection import versions
 from unstall.capture.sampler import clocks, tracer
 from unstall.capture.sampler.background_thread import resume_background_threads
 from unstall.capture.sampler.clocks import ScheduleCounts, ThreadStopwatch, ThreadTimes

@@ -14,8 +14,8 @@ from types import FrameType
 from typing import Any
 
 from unstall import libraries
-from unstall.capture import versions
 from unstall.capture.hooks.builtin_functions import replace_builtin
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.locations import frame_module, walk_stack
 from unstall.capture.sampler.stacks import MAX_STACK_DEPTH
 from unstall.libraries import find_library

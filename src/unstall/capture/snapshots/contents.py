@@ -13,8 +13,7 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from unstall.capture import versions
-from unstall.capture.inspection import objects
+from unstall.capture.inspection import objects, versions
 from unstall.capture.inspection.batches import BatchWalk
 from unstall.capture.inspection.objects import SCALAR_TYPES, is_safe_to_read
 

@@ -11,7 +11,7 @@ from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 from zlib import crc32
 
-from unstall.capture import versions
+from unstall.capture.inspection import versions
 from unstall.capture.inspection.locations import file_origin
 from unstall.capture.inspection.objects import SCALAR_TYPES, members
 

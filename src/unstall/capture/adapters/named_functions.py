@@ -25,6 +25,7 @@ def time_named_functions(names: list[str]) -> None:
     _source_names.extend(names)
     imports.after_import(imports.EVERY_MODULE, _hook_in_module)
     events.on_script_start(_watch_script)
+    events.process_start_callbacks.append(hook_in_namespace)
 
 
 @session.guarded
