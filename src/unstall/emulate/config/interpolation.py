@@ -106,7 +106,7 @@ class Resolver:
         def wrap(node: Node) -> Any:
             return node.value if isinstance(node.value, str) else _Reference(node, place)
 
-        # OmegaConf 2.3 gives a key's name as text, and 2.4 as a record with that text in `raw`.
+        # Up to 2.3, OmegaConf gives a key's name as text. 2.4 gives a record with that text in `raw`.
         visitor = GrammarVisitor(
             node_interpolation_callback=lambda name, *_: wrap(self._look_up(getattr(name, "raw", name), key, place)),
             resolver_interpolation_callback=lambda name, args, **_: wrap(self._call(name, args, key, place)),
