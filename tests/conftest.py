@@ -1,5 +1,6 @@
 import itertools
 import os
+import signal
 
 import pytest
 from support import profile, write
@@ -9,6 +10,11 @@ import unstall
 # Tests that are run as a scheduled job must not record as its tasks.
 for name in [name for name in os.environ if name.startswith(("SLURM_", "PBS_", "LSB_", "SGE_", "KUBERNETES_"))]:
     del os.environ[name]
+
+# A shell's background job ignores these signals, and the programs that the tests interrupt would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGQUIT, signal.SIG_DFL)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)
 
 
 @pytest.fixture

@@ -317,3 +317,12 @@ def test_timed_batches_stand_as_they_are_if_they_are_the_loops_and_the_prefetche
     worker.spend("decode", cpu=80)
     worker.spend(frame("_worker_loop", "torch.utils.data._utils.worker"), "seed", cpu=500)
     assert run.profile().fetch_times.tolist() == approx([seconds] * timed)
+
+
+def test_a_snapshot_belongs_to_its_batch_when_a_collection_lengthens_the_call():
+    run, trainer = one_trainer()
+    trainer.epoch(trainer.source(), [10] * 3, 10)
+    for trainer.now in (8, 31):  # before the end of the first call, and after the end of the second
+        trainer.snapshot()
+    profile = run.profile()
+    assert [profile.batches_before(snapshot) for snapshot in profile.trainer_snapshot_pairs[0]] == [0, 1]

@@ -124,7 +124,9 @@ def test_a_bad_request_is_refused_before_anything_starts(tmp_path, monkeypatch, 
 
 def test_a_run_is_replaced_only_with_force_and_the_program_may_empty_its_folder(tmp_path, monkeypatch):
     empties_its_folder = """
-        import os, shutil, unstall
+        import glob, os, shutil, time, unstall
+        while not glob.glob("run/system-*"):  # a real program's imports take longer than the monitor's start
+            time.sleep(0.01)
         shutil.rmtree("run")
         os.mkdir("run")
         open("run/manifest.json", "x").write("{}")

@@ -94,7 +94,7 @@ class LoaderProfile:
     @cached_property
     def epoch_start_intervals(self) -> Intervals:
         """Return the intervals from each epoch's first call until its first batch had come."""
-        starts, arrivals = self._epoch_start_times, self._arrival_times
+        starts, arrivals = self._epoch_start_times, np.sort(self.recording.call_times(CallKind.BATCH)[1])
         return starts, arrivals[np.searchsorted(arrivals, starts).clip(max=len(arrivals) - 1)]
 
     @cached_property
@@ -283,12 +283,13 @@ class LoaderProfile:
         """Return how many batches a process had made before the one in its snapshot."""
         if snapshot.made is not None:
             return snapshot.made
-        return int(np.searchsorted(self._arrival_times, snapshot.time, "right")) - 1
+        # A garbage collection during the snapshot moves the call's end past it, so go by the call's start.
+        return int(np.searchsorted(self._request_times, snapshot.time)) - 1
 
     @cached_property
-    def _arrival_times(self) -> RowArray:
-        _, ends = self.recording.call_times(CallKind.BATCH)
-        return np.sort(ends)
+    def _request_times(self) -> RowArray:
+        starts, _ = self.recording.call_times(CallKind.BATCH)
+        return np.sort(starts)
 
     @cached_property
     def _epoch_start_times(self) -> RowArray:
