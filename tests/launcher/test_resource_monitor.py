@@ -256,3 +256,24 @@ def test_a_manifest_masks_and_bounds_the_users_text(tmp_path, monkeypatch):
     assert described == replace(
         described, sources=("get_batch",), scenario="https://***@host", tags={"token": "***"}, git_commit=None, io=False
     )
+
+
+def test_a_spike_before_a_new_process_s_first_reading_is_in_the_peak():
+    source = """
+import os, sys
+input()
+if not os.fork():
+    b"x" * 100_000_000
+    print("freed", flush=True)
+    sys.stdin.read()
+    os._exit(0)
+os.wait()
+"""
+    with subprocess.Popen([sys.executable, "-c", source], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as program:
+        meter = TreeMeter(program.pid)
+        meter.read()
+        program.stdin.write(b"\n")
+        program.stdin.flush()
+        program.stdout.readline()
+        usage = meter.read()
+    assert usage.memory < 50e6 and 95e6 < usage.peak < 150e6

@@ -93,7 +93,9 @@ class TreeMeter:
             except (psutil.Error, OSError, KeyError):  # it has ended, or belongs to another user
                 continue
             self._update_memory_estimate(state, before, self._states.get(parent_pid))
-            if state.high_water_was_reset or (before and state.high_water > before.high_water):
+            # A process that was there at the first reading may have had its peak before the run began.
+            is_new = before is None and bool(previous)
+            if is_new or state.high_water_was_reset or (before and state.high_water > before.high_water):
                 spiked.append(state)
             self._states[pid] = state
             self._largest_high_water = max(self._largest_high_water, state.high_water)
