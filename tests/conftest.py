@@ -40,3 +40,9 @@ def recorded(tmp_path):
         return recording.report()
 
     return record
+
+
+@pytest.fixture
+def without_bytecode(monkeypatch):
+    """Keep programs from caching bytecode. Under a file size limit, Python cuts it short and later imports fail."""
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")

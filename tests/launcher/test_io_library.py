@@ -130,6 +130,7 @@ def test_bench_and_emulate_take_it_too(tmp_path):
     assert [loader["io"]["read_bytes"] for loader in report["loaders"]] == [stored, stored]
 
 
+@pytest.mark.usefixtures("without_bytecode")
 def test_a_log_that_cannot_grow_costs_only_the_rest_of_the_calls(tmp_path):
     source = """
         import os, resource
@@ -175,6 +176,7 @@ TOO_LOW = "figures on them are too low"
 
 
 @pytest.mark.parametrize("blocks", [1, 100])
+@pytest.mark.usefixtures("without_bytecode")
 def test_only_its_own_files_can_take_a_native_program_past_a_size_limit(tmp_path, blocks):
     (tmp_path / "data").write_bytes(bytes(5000))
     # The second command must still die of its own large file.

@@ -172,6 +172,7 @@ def test_a_report_that_cannot_be_written_leaves_the_status(tmp_path, stderr):
 @pytest.mark.parametrize(
     ("limit", "options"), [(0, ["--io"]), (1024, []), pytest.param(1024, ["--io"], marks=pytest.mark.slow)]
 )
+@pytest.mark.usefixtures("without_bytecode")
 def test_the_program_runs_under_any_file_size_limit(run_source, limit, options):
     outcome = run_source(
         "import sys, unstall; print(sum(unstall.watch(range(2000)))); sys.exit(7)",

@@ -82,6 +82,7 @@ def test_a_run_that_is_cut_off_keeps_its_batches_and_says_why(tmp_path, library,
     assert (report.complete, report.loaders[0].batches) == (False, 20) and cause in report.notes[0]
 
 
+@pytest.mark.usefixtures("without_bytecode")
 def test_a_full_disk_gives_one_warning_for_all_processes(run_source):
     program = """
         import os, unstall
