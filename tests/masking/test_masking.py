@@ -346,7 +346,7 @@ def test_the_examples_in_the_manual():
         (mask_urls, "hunter2 (see https://me:abc@host:80/a).", "hunter2 (see https://***@host:80/a)."),
         (mask_urls, "https://me:abcdef", "https://***"),
         (mask_urls, f"s3://bucket/{TOKENS[2]}?key=1", f"s3://bucket/{TOKENS[2]}?key=***"),
-        (mask_file_name, "/work/https:/me:abc@host/a.tar", "/work/https:***"),
+        (mask_file_name, "/data/https:/me:abc@host/a.tar", "/data/https:***"),
         (mask_file_name, "/data/a.tar?sig=abc", "/data/a.tar?***"),
     ],
 )
